@@ -1,0 +1,1 @@
+"""Times gdn_ops beside its peers. Run `python -m benchmarks`."""

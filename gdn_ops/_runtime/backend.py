@@ -1,0 +1,48 @@
+"""Resolves the `backend` argument that every op takes."""
+
+import functools
+import importlib.util
+from typing import Literal
+
+import torch
+
+from gdn_ops._runtime.checks import check_choice
+from gdn_ops._runtime.device import gpu_of, runs_kernels
+
+Backend = Literal["auto", "triton", "cute", "reference"]
+BACKENDS = ("auto", "triton", "cute", "reference")
+
+
+@functools.cache
+def cute_is_installed() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("cutlass", "tvm_ffi"))
+
+
+def choose_backend(
+    backend: str,
+    device: torch.device,
+    cute_obstacle: str | None = "this op has no CuTe DSL kernel",
+    prefer_cute: bool = False,
+) -> str:
+    """Return "triton", "cute" or "reference", or say why the one asked for cannot run.
+
+    `cute_obstacle` is the reason that the op's CuTe DSL kernel cannot take this call, if any.
+    """
+    check_choice("backend", backend, BACKENDS)
+    on_gpu = runs_kernels(device)
+    if backend == "reference" or (backend == "auto" and not on_gpu):
+        return "reference"
+    if not on_gpu:
+        raise ValueError(f"backend {backend!r} needs CUDA tensors, got tensors on {device}")
+    if (arch := gpu_of(device).arch) < 80:
+        raise ValueError(
+            f"backend {backend!r} needs a GPU of sm_80 or later, got sm_{arch}; "
+            "pass backend='reference'"
+        )
+    if cute_obstacle is None and not cute_is_installed():
+        cute_obstacle = "CuTe DSL is not installed (it comes with this package's 'cute' extra)"
+    if backend == "cute" and cute_obstacle is not None:
+        raise ValueError(f"backend 'cute' cannot run: {cute_obstacle}")
+    if backend == "auto":
+        return "cute" if prefer_cute and cute_obstacle is None else "triton"
+    return backend

@@ -1,0 +1,1 @@
+"""Our ops under the names and signatures of other libraries."""

@@ -1,0 +1,3 @@
+"""The token-by-token delta rule. Private: use the functions of `gdn_ops`."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Row normalisations. Private: use the functions of `gdn_ops`."""
+
+__all__: list[str] = []

@@ -1,0 +1,45 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from tests.support.targets import INTERPRETER, REFERENCE, TRITON
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_generate_tests(metafunc):
+    chosen = any(
+        mark.args[0] == "target" for mark in metafunc.definition.iter_markers("parametrize")
+    )
+    if "target" in metafunc.fixturenames and not chosen:
+        metafunc.parametrize("target", [REFERENCE, INTERPRETER, TRITON], indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def target(request):
+    """Pass `device=target.device` to tensors and `backend=target.backend` to ops."""
+    with request.param.activate():
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,96 @@
+"""Runs the real Triton kernels on CPU tensors, in this process and through the public ops.
+
+`TRITON_INTERPRET=1` is read at import and rules out tracing and compiling in the same process, so
+`interpreted()` reroutes launches instead. It also mends the interpreter's bf16, which multiplies
+raw bits and truncates. All of this leans on Triton's private names.
+"""
+
+import contextlib
+import functools
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from gdn_ops._runtime.device import simulate
+
+Builder = interpreter.InterpreterBuilder
+
+
+def _widen(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    values = (np.asarray(handle.data).astype(np.uint32) << 16).view(np.float32)
+    return interpreter.TensorHandle(values, tl.float32)
+
+
+def _narrow(values):
+    rounded = torch.from_numpy(np.array(values, np.float32)).bfloat16()
+    return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _bf16_repairs():
+    dot, cast, binary = Builder.create_dot, Builder.cast_impl, Builder.binary_op
+
+    def binary_op(self, left, right, op):
+        result = binary(self, _widen(left), _widen(right), op)
+        narrow = left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+        return _narrow(result.data) if narrow else result
+
+    def cast_impl(self, value, dtype):
+        if dtype.scalar == tl.bfloat16:
+            return _narrow(_widen(value).data)
+        return cast(self, _widen(value), dtype)
+
+    return mock.patch.multiple(
+        Builder,
+        create=True,
+        binary_op=binary_op,
+        cast_impl=cast_impl,
+        create_dot=lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest),
+        get_bf16=lambda self, value: _narrow([value]),
+    )
+
+
+def _loop_bound_repair():
+    """numpy 2.4 no longer turns a one-element array into an int."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patched(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return mock.patch.object(interpreter, "_patch_lang_tensor", patched)
+
+
+@functools.cache
+def _twin(function):
+    return interpreter.InterpretedFunction(function)
+
+
+def _launch(kernel, *args, **kwargs):
+    # Triton's own device functions, such as tl.sum, reach the builtins through `core`.
+    scope = interpreter._patch_lang(tl.standard.cdiv.fn)
+    try:
+        with np.errstate(all="ignore"):
+            return _twin(kernel.fn).run(*args, **kwargs)
+    finally:
+        scope.restore()
+
+
+def _call(function, *args, **kwargs):
+    return _twin(function.fn).rewrite()(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def interpreted(arch=90):
+    with (
+        simulate(arch),
+        _bf16_repairs(),
+        _loop_bound_repair(),
+        mock.patch.multiple(JITFunction, run=_launch, __call__=_call),
+    ):
+        yield

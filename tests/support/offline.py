@@ -1,0 +1,58 @@
+"""Compiles Triton kernels for any architecture without a GPU, and reads what came out."""
+
+import collections
+import contextlib
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from gdn_ops._runtime.device import simulate
+
+
+@contextlib.contextmanager
+def compile_only(arch):
+    """Every launch inside compiles for `sm_<arch>`, joins the yielded list and runs nothing."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda: f"sm{arch}",  # keys each kernel's cache
+        get_current_stream=lambda device: 0,
+    )
+    kernels, run = [], JITFunction.run
+
+    def compile_kernel(self, *args, grid, warmup, **kwargs):
+        kernels.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+        return kernels[-1]
+
+    with (
+        simulate(arch),
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(JITFunction, "run", compile_kernel),
+    ):
+        yield kernels
+
+
+def disassemble(cubin, flag="-sass"):
+    """`kernel.asm["sass"]` silently stops after 4096 instructions."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.check_output(command, text=True)
+
+
+def resources(kernel):
+    usage = disassemble(kernel.asm["cubin"], "-res-usage")
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return SimpleNamespace(registers=registers, stack=stack, shared=kernel.metadata.shared)
+
+
+def instructions(kernel):
+    """How often each SASS opcode occurs, with its modifiers: `LDG.E.128`, `HGMMA...`."""
+    sass = disassemble(kernel.asm["cubin"])
+    return collections.Counter(re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]+)", sass))
