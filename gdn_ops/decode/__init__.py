@@ -1,3 +1,5 @@
-"""The token-by-token delta rule. Private: use the functions of `gdn_ops`."""
+"""The gated delta rule token by token: decode over a state pool."""
 
-__all__: list[str] = []
+from gdn_ops.decode.functions import gated_delta_rule_update
+
+__all__ = ["gated_delta_rule_update"]

@@ -1,0 +1,61 @@
+"""The gated delta rule token by token."""
+
+import torch
+from torch import Tensor
+
+from gdn_ops._runtime.backend import Backend
+from gdn_ops._runtime.checks import check_no_grad, check_optional_tensors, check_tensors
+from gdn_ops.decode import ops  # noqa: F401  (registers the ops)
+
+
+def gated_delta_rule_update(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    pool: Tensor,
+    indices: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    l2norm_qk: bool = True,
+    beta_scale: float = 1.0,
+    softplus_beta: float = 1.0,
+    softplus_threshold: float = 20.0,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Decode: advance the states `pool[indices]` in place and return the output.
+
+    For each token and value head, in fp32, with S the K x V state:
+
+        S = exp(-exp(A_log) * softplus(a + dt_bias)) * S
+        S = S + k (beta_scale * sigmoid(b) * (v - S^T k))^T
+        o = scale * S^T q
+
+    Args:
+        q, k: `[B, T, H, K]`. The N sequences come as `[N, T, ...]`, as `[1, N, ...]` with one
+            token each, or as `[1, T, ...]` divided by `cu_seqlens`.
+        v: `[B, T, HV, V]`, of the dtype of q. HV is a multiple of H.
+        a, b: `[B, T, HV]` or `[B * T, HV]`, the raw inputs of the decay and of beta.
+        A_log, dt_bias: `[HV]`.
+        pool: `[P, HV, K, V]`, with any strides; it is fastest with K or V contiguous.
+        indices: `[N]`, each sequence's slot; no slot may be named twice. An index outside
+            `[0, P)` marks padding: its output is zero and the pool is left alone.
+        cu_seqlens: `[N + 1]`, the sequences' boundaries. Rows outside them are zero.
+        scale: `K ** -0.5` by default.
+        l2norm_qk: first divide q and k by `sqrt(sum(x^2) + 1e-6)`.
+        softplus_beta, softplus_threshold: as in `torch.nn.functional.softplus`.
+
+    Returns:
+        o, with the shape and dtype of v.
+    """
+    floats = {"q": q, "k": k, "v": v, "a": a, "b": b, "A_log": A_log, "dt_bias": dt_bias}
+    check_tensors(**floats, pool=pool, indices=indices)
+    check_optional_tensors(cu_seqlens=cu_seqlens)
+    check_no_grad("gated_delta_rule_update", "chunk_gated_delta_rule", **floats, pool=pool)
+    tensors = (q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
+    settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
+    return torch.ops.gdn.gated_delta_rule_update.default(*tensors, *settings, backend)
