@@ -9,11 +9,12 @@ give wrong numbers but never a stray access.
 import itertools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.launch import cdiv, is_traced
 
 
 class Sequences(NamedTuple):
@@ -28,6 +29,10 @@ class Sequences(NamedTuple):
         """`batch` is any `[B, T, ...]` input."""
         if cu_seqlens is None:
             return cls(None, batch.shape[0], batch.shape[1])
+        if is_traced(cu_seqlens):
+            # torch takes every argument of a device function for written once its result reaches
+            # a store's address. It may believe that of a private copy, but not of a graph's input.
+            cu_seqlens = cu_seqlens.clone(memory_format=torch.contiguous_format)
         return cls(cu_seqlens.contiguous(), cu_seqlens.shape[0] - 1, batch.shape[1])
 
     def chunk_slots(self, chunk: int) -> int:
