@@ -1,0 +1,267 @@
+"""The convolution's gradients: one pass over x and dy, then a sum of the filter's partial sums.
+
+Each program walks its chunk backwards and carries the gradient of its window. That starts as the
+final state's gradient, sheds one token of dx a step, and ends as the initial state's gradient.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.sequences import locate_chunk
+from gdn_ops.conv.layout import (
+    Tiling,
+    new_gradients,
+    readable,
+    sequences_with_slots,
+    state_strides,
+    state_width_of,
+    stride_unit,
+)
+from gdn_ops.conv.window_triton import (
+    apply_filter,
+    channel_block,
+    load_filter,
+    load_input,
+    logistic,
+    state_columns,
+    zero_unowned_tokens,
+)
+
+BACKWARD_TILING = Tiling(tokens=128, channels=128, warps=1, stages=6)
+
+
+@triton.jit
+def step_back(
+    taps: tl.tuple,
+    shift: tl.tensor,
+    window: tl.tuple,
+    d_window: tl.tuple,
+    dy: tl.tensor,
+    SILU: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """Undo one token. Return its gradients before the activation and of x, and the older window's."""
+    dz = dy.to(tl.float32)
+    if SILU:
+        z = apply_filter(taps, shift, window)
+        gate = logistic(z)
+        dz *= gate * tl.fma(-z, gate, z + 1.0)
+    last: tl.constexpr = len(taps) - 1
+    d_older = (tl.zeros_like(dz),)
+    for tap in tl.static_range(last):
+        d_older += (tl.fma(taps[tap], dz, d_window[tap]),)
+    return dz, tl.fma(taps[last], dz, d_window[last]), d_older
+
+
+@triton.jit
+def add_filter_gradient(sums: tl.tuple, window: tl.tuple, dz: tl.tensor) -> tl.tuple:
+    """`sums` holds one gradient a tap, then the bias's."""
+    updated = ()
+    for tap in tl.static_range(len(window)):
+        updated += (tl.fma(window[tap], dz, sums[tap]),)
+    return updated + (sums[len(window)] + dz,)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "sequences",
+        "length",
+        "x_batch_stride",
+        "x_token_stride",
+        "dy_batch_stride",
+        "dy_token_stride",
+        "slot_stride",
+        "channel_stride",
+        "column_stride",
+    ],
+    do_not_specialize_on_alignment=["weight", "bias", "initial_state", "d_final", "cu_seqlens"],
+)
+def conv_backward_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    initial_state: tl.tensor,
+    dy: tl.tensor,
+    d_final: tl.tensor,
+    dx: tl.tensor,
+    partial_sums: tl.tensor,
+    d_initial: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    x_batch_stride: tl.tensor,
+    x_token_stride: tl.tensor,
+    dy_batch_stride: tl.tensor,
+    dy_token_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    column_stride: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INITIAL_COLUMNS: tl.constexpr,
+    FINAL_COLUMNS: tl.constexpr,
+    SILU: tl.constexpr,
+    UNIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    slot, channels, exists = channel_block(CHANNELS, BLOCK)
+    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
+    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    x_step = tl.cast(x_token_stride, tl.int64) * UNIT
+    dy_step = tl.cast(dy_token_stride, tl.int64) * UNIT
+    if cu_seqlens is None:
+        x += sequence.to(tl.int64) * x_batch_stride * UNIT + channels
+        dy += sequence.to(tl.int64) * dy_batch_stride * UNIT + channels
+    else:
+        x += start * x_step + channels
+        dy += start * dy_step + channels
+        zero_unowned_tokens(
+            dx + channels, exists, cu_seqlens, slot, sequences, length, CHANNELS, CHUNK
+        )
+    dx += start * CHANNELS + channels
+    state = x
+    if initial_state is not None:
+        state = state_columns(initial_state, sequence, channels, slot_stride, channel_stride)
+    zero = tl.zeros([BLOCK], tl.float32)
+    sums = (zero,) * (WIDTH + 1)
+
+    if (position < size) | (position == 0):
+        end = tl.minimum(position + CHUNK, size)
+        reach = tl.minimum(end + WIDTH - 1, size)  # later outputs do not see this chunk
+        window = ()
+        for back in tl.static_range(WIDTH - 1, 0, -1):
+            window += (
+                load_input(x, x_step, state, column_stride, reach - back, exists, INITIAL_COLUMNS),
+            )
+        window += (zero,)  # a placeholder that the first token pushes out
+        d_window = (zero,) * (WIDTH - FINAL_COLUMNS)
+        for column in tl.static_range(FINAL_COLUMNS):
+            final = state_columns(
+                d_final, sequence, channels, CHANNELS * FINAL_COLUMNS, FINAL_COLUMNS
+            )
+            d_window += (tl.load(final + column, exists & (reach == size), 0.0).to(tl.float32),)
+
+        # The windows of a sequence's first tokens reach into its state, which would slow this loop.
+        floor = tl.maximum(position, WIDTH - 1)
+        for done in tl.range(0, reach - floor, num_stages=STAGES):
+            token = reach - 1 - done
+            oldest = tl.load(x + (token - WIDTH + 1) * x_step, exists).to(tl.float32)
+            window = (oldest,) + window[: WIDTH - 1]
+            dy_row = tl.load(dy + token * dy_step, exists)
+            dz, dx_row, d_window = step_back(taps, shift, window, d_window, dy_row, SILU)
+            if token < end:
+                sums = add_filter_gradient(sums, window, dz)
+            tl.store(dx + token.to(tl.int64) * CHANNELS, dx_row, exists & (token < end))
+        for token in range(tl.minimum(floor, reach) - 1, position - 1, -1):
+            oldest = load_input(
+                x, x_step, state, column_stride, token - WIDTH + 1, exists, INITIAL_COLUMNS
+            )
+            window = (oldest,) + window[: WIDTH - 1]
+            dy_row = tl.load(dy + token * dy_step, exists)
+            dz, dx_row, d_window = step_back(taps, shift, window, d_window, dy_row, SILU)
+            sums = add_filter_gradient(sums, window, dz)
+            tl.store(dx + token * CHANNELS, dx_row, exists)
+
+        if d_initial is not None:
+            if position == 0:
+                initial = state_columns(
+                    d_initial, sequence, channels, CHANNELS * INITIAL_COLUMNS, INITIAL_COLUMNS
+                )
+                for column in tl.static_range(INITIAL_COLUMNS):
+                    tl.store(initial + column, d_window[WIDTH - INITIAL_COLUMNS + column], exists)
+
+    partial_sums += slot.to(tl.int64) * ((WIDTH + 1) * CHANNELS) + channels
+    for tap in tl.static_range(WIDTH + 1):
+        tl.store(partial_sums + tap * CHANNELS, sums[tap], exists)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def conv_filter_gradient_kernel(
+    partial_sums: tl.tensor,
+    d_weight: tl.tensor,
+    d_bias: tl.tensor,
+    slots: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Adds up the chunks' partial sums in a fixed order."""
+    tap, channels, exists = channel_block(CHANNELS, BLOCK)
+    partial_sums += tap * CHANNELS + channels[None, :]
+    totals = tl.zeros([ROWS, BLOCK], tl.float32)
+    for first in range(0, slots, ROWS):
+        rows = (first + tl.arange(0, ROWS))[:, None]
+        offsets = rows.to(tl.int64) * ((WIDTH + 1) * CHANNELS)
+        totals += tl.load(partial_sums + offsets, (rows < slots) & exists[None, :], 0.0)
+    total = tl.sum(totals, 0)
+    tl.store(d_weight + channels * WIDTH + tap, total, exists & (tap < WIDTH))
+    if d_bias is not None:
+        tl.store(d_bias + channels, total, exists & (tap == WIDTH))
+
+
+def launch_conv_backward(
+    dy: Tensor,
+    d_final: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+    tiling: Tiling = BACKWARD_TILING,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of x, weight, bias and initial_state, empty for an absent input."""
+    channels, width = map(int, weight.shape)
+    sequences = sequences_with_slots(x, cu_seqlens)
+    dx, d_weight, d_bias, d_initial = new_gradients(x, weight, bias, initial_state)
+    if sequences.number == 0 or channels == 0:
+        return dx.zero_(), d_weight.zero_(), d_bias.zero_(), d_initial
+    x, *x_strides = readable(x)
+    dy, *dy_strides = readable(dy)
+    slots = sequences.chunk_slots(tiling.tokens)
+    partial_sums = x.new_empty(slots, width + 1, channels, dtype=torch.float32)
+    wrap_triton(conv_backward_kernel)[(slots * cdiv(channels, tiling.channels),)](
+        x,
+        weight.contiguous(),
+        None if bias is None else bias.contiguous(),
+        initial_state,
+        dy,
+        None if d_final is None else d_final.contiguous(),
+        dx,
+        partial_sums,
+        None if initial_state is None else d_initial,
+        *sequences,
+        *x_strides,
+        *dy_strides,
+        *state_strides(initial_state),
+        CHANNELS=channels,
+        WIDTH=width,
+        INITIAL_COLUMNS=state_width_of(initial_state),
+        FINAL_COLUMNS=state_width_of(d_final),
+        SILU=silu,
+        UNIT=stride_unit(channels),
+        CHUNK=tiling.tokens,
+        BLOCK=tiling.channels,
+        STAGES=tiling.stages,
+        num_warps=tiling.warps,
+    )
+    block, rows = 64, 64
+    wrap_triton(conv_filter_gradient_kernel)[
+        ((width + (bias is not None)) * cdiv(channels, block),)
+    ](
+        partial_sums,
+        d_weight,
+        None if bias is None else d_bias,
+        slots,
+        CHANNELS=channels,
+        WIDTH=width,
+        BLOCK=block,
+        ROWS=rows,
+    )
+    return dx, d_weight, d_bias, d_initial

@@ -1,0 +1,149 @@
+"""The convolution over whole sequences: one pass over x, in chunks of tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.sequences import locate_chunk
+from gdn_ops.conv.layout import (
+    Tiling,
+    new_final_state,
+    readable,
+    sequences_with_slots,
+    state_strides,
+    state_width_of,
+    stride_unit,
+)
+from gdn_ops.conv.window_triton import (
+    activate,
+    apply_filter,
+    channel_block,
+    load_filter,
+    load_input,
+    slide,
+    state_columns,
+    zero_unowned_tokens,
+)
+
+FORWARD_TILING = Tiling(tokens=32, channels=256, warps=1, stages=6)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "sequences",
+        "length",
+        "batch_stride",
+        "token_stride",
+        "slot_stride",
+        "channel_stride",
+        "column_stride",
+    ],
+    do_not_specialize_on_alignment=["weight", "bias", "initial_state", "cu_seqlens"],
+)
+def conv_forward_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    initial_state: tl.tensor,
+    y: tl.tensor,
+    final_state: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    batch_stride: tl.tensor,
+    token_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    column_stride: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INITIAL_COLUMNS: tl.constexpr,
+    FINAL_COLUMNS: tl.constexpr,
+    SILU: tl.constexpr,
+    UNIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    slot, channels, exists = channel_block(CHANNELS, BLOCK)
+    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
+    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    step = tl.cast(token_stride, tl.int64) * UNIT
+    if cu_seqlens is None:
+        x += sequence.to(tl.int64) * batch_stride * UNIT + channels
+    else:
+        x += start * step + channels
+        zero_unowned_tokens(
+            y + channels, exists, cu_seqlens, slot, sequences, length, CHANNELS, CHUNK
+        )
+    if (position >= size) & (position > 0):
+        return
+    state = x
+    if initial_state is not None:
+        state = state_columns(initial_state, sequence, channels, slot_stride, channel_stride)
+
+    window = (shift,)  # a placeholder that the first token pushes out
+    for back in tl.static_range(WIDTH - 1, 0, -1):
+        window += (
+            load_input(x, step, state, column_stride, position - back, exists, INITIAL_COLUMNS),
+        )
+    y += start * CHANNELS + channels
+    end = tl.minimum(position + CHUNK, size)
+    for token in tl.range(position, end, num_stages=STAGES):
+        window = slide(window, tl.load(x + token * step, exists).to(tl.float32))
+        result = activate(apply_filter(taps, shift, window), SILU)
+        tl.store(y + tl.cast(token, tl.int64) * CHANNELS, result, exists)
+
+    if final_state is not None:
+        if end == size:
+            final = state_columns(
+                final_state, sequence, channels, CHANNELS * FINAL_COLUMNS, FINAL_COLUMNS
+            )
+            for column in tl.static_range(FINAL_COLUMNS):
+                kept = size - FINAL_COLUMNS + column
+                value = load_input(x, step, state, column_stride, kept, exists, INITIAL_COLUMNS)
+                tl.store(final + column, value, exists)
+
+
+def launch_conv_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+    final_width: int,
+    tiling: Tiling = FORWARD_TILING,
+) -> tuple[Tensor, Tensor]:
+    channels, width = map(int, weight.shape)
+    sequences = sequences_with_slots(x, cu_seqlens)
+    y, final_state = x.new_empty(x.shape), new_final_state(x, initial_state, sequences, final_width)
+    if sequences.number == 0 or channels == 0:
+        return y.zero_(), final_state
+    x, batch_stride, token_stride = readable(x)
+    grid = (sequences.chunk_slots(tiling.tokens) * cdiv(channels, tiling.channels),)
+    wrap_triton(conv_forward_kernel)[grid](
+        x,
+        weight.contiguous(),
+        None if bias is None else bias.contiguous(),
+        initial_state,
+        y,
+        final_state if final_width else None,
+        *sequences,
+        batch_stride,
+        token_stride,
+        *state_strides(initial_state),
+        CHANNELS=channels,
+        WIDTH=width,
+        INITIAL_COLUMNS=state_width_of(initial_state),
+        FINAL_COLUMNS=final_width,
+        SILU=silu,
+        UNIT=stride_unit(channels),
+        CHUNK=tiling.tokens,
+        BLOCK=tiling.channels,
+        STAGES=tiling.stages,
+        num_warps=tiling.warps,
+    )
+    return y, final_state

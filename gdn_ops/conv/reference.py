@@ -1,0 +1,104 @@
+"""The convolution in plain PyTorch: the definition of correct, and the CPU path."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gdn_ops._runtime.sequences import Sequences
+from gdn_ops.conv.layout import new_final_state, new_gradients
+
+
+def _with_history(tokens: Tensor, state: Tensor | None, width: int) -> Tensor:
+    """`[..., W + T, C]` in fp32: the state's columns, zero-padded to W, and then the tokens."""
+    rows = tokens.float() if state is None else torch.cat([state.mT.float(), tokens.float()], -2)
+    return F.pad(rows, (0, 0, width + tokens.shape[-2] - rows.shape[-2], 0))
+
+
+def _inputs_by_tap(rows: Tensor, width: int) -> list[Tensor]:
+    """For each tap, the view of `rows` that it multiplies."""
+    return [rows.narrow(-2, tap + 1, rows.shape[-2] - width) for tap in range(width)]
+
+
+def _convolve(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    inputs = _inputs_by_tap(rows, weight.shape[1])
+    total = torch.zeros_like(inputs[0])
+    if bias is not None:
+        total += bias
+    for tap, shifted in zip(weight.float().T, inputs, strict=True):
+        total.addcmul_(shifted, tap)
+    return total
+
+
+def conv_reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+    final_width: int,
+) -> tuple[Tensor, Tensor]:
+    sequences = Sequences.of(x, cu_seqlens)
+    y, final_state = x.new_zeros(x.shape), new_final_state(x, initial_state, sequences, final_width)
+    tokens, outputs = x.flatten(0, 1), y.flatten(0, 1)
+    for n, (start, end) in enumerate(sequences.spans()):
+        state = None if initial_state is None else initial_state[n]
+        rows = _with_history(tokens[start:end], state, weight.shape[1])
+        z = _convolve(rows, weight, bias)
+        outputs[start:end] = F.silu(z) if silu else z
+        if final_width:
+            final_state[n] = rows[-final_width:].T
+    return y, final_state
+
+
+def conv_backward_reference(
+    dy: Tensor,
+    d_final: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    channels, width = weight.shape
+    dx, d_weight, d_bias, d_initial = new_gradients(x, weight, bias, initial_state)
+    d_tokens = dx.zero_().flatten(0, 1)
+    tokens, dy = x.flatten(0, 1), dy.flatten(0, 1)
+    sums = x.new_zeros(width + 1, channels, dtype=torch.float32)
+    for n, (start, end) in enumerate(Sequences.of(x, cu_seqlens).spans()):
+        state = None if initial_state is None else initial_state[n]
+        rows = _with_history(tokens[start:end], state, width)
+        dz = dy[start:end].float()
+        if silu:
+            z = _convolve(rows, weight, bias)
+            dz = dz * z.sigmoid() * (1 + z * (-z).sigmoid())
+        d_rows = torch.zeros_like(rows)
+        if d_final is not None:
+            d_rows[-d_final.shape[2] :] = d_final[n].T
+        for tap, d_shifted in zip(weight.float().T, _inputs_by_tap(d_rows, width), strict=True):
+            d_shifted.addcmul_(dz, tap)
+        for tap, shifted in enumerate(_inputs_by_tap(rows, width)):
+            sums[tap] += (shifted * dz).sum(0)
+        sums[width] += dz.sum(0)
+        d_tokens[start:end] = d_rows[width:]
+        if state is not None:
+            d_initial[n] = d_rows[width - state.shape[1] : width].T
+    d_weight.copy_(sums[:width].T)
+    if bias is not None:
+        d_bias.copy_(sums[width])
+    return dx, d_weight, d_bias, d_initial
+
+
+def conv_update_reference(
+    x: Tensor, pool: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+) -> Tensor:
+    """`x` and the result are `[N, T, C]`."""
+    live = (indices >= 0) & (indices < pool.shape[0])
+    slots = indices[live]
+    rows = _with_history(x[live], pool[slots], weight.shape[1])
+    z = _convolve(rows, weight, bias)
+    y = x.new_zeros(x.shape)
+    y[live] = (F.silu(z) if silu else z).to(x.dtype)
+    pool[slots] = rows[:, -pool.shape[2] :].mT.to(pool.dtype)
+    return y

@@ -1,0 +1,119 @@
+"""The convolution's decoding step: a few tokens a sequence, with the states in a pool."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.pool import PoolView
+from gdn_ops.conv.window_triton import (
+    activate,
+    apply_filter,
+    channel_block,
+    load_filter,
+    slide,
+    state_columns,
+)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "tokens",
+        "sequence_stride",
+        "token_stride",
+        "x_channel_stride",
+        "index_stride",
+        "slots",
+        "pool_offset",
+        "slot_stride",
+        "channel_stride",
+        "column_stride",
+    ],
+    do_not_specialize_on_alignment=["x", "pool", "indices", "weight", "bias"],
+)
+def conv_update_kernel(
+    x: tl.tensor,
+    pool: tl.tensor,
+    indices: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    tokens: tl.tensor,
+    sequence_stride: tl.tensor,
+    token_stride: tl.tensor,
+    x_channel_stride: tl.tensor,
+    index_stride: tl.tensor,
+    slots: tl.tensor,
+    pool_offset: tl.tensor,
+    slot_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    column_stride: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SILU: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    sequence, channels, exists = channel_block(CHANNELS, BLOCK)
+    sequence = sequence.to(tl.int64)
+    slot = tl.load(indices + sequence * index_stride)
+    x += sequence * sequence_stride + channels.to(tl.int64) * x_channel_stride
+    y += sequence * tokens * CHANNELS + channels
+    newest = tl.load(x, exists)  # early, so that it travels together with the index
+    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
+    live = (slot >= 0) & (slot < slots)
+    state = state_columns(pool + pool_offset, slot, channels, slot_stride, channel_stride)
+    column_stride = tl.cast(column_stride, tl.int64)
+
+    window = (shift,)  # a placeholder that the first token pushes out
+    for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
+        window += (tl.load(state + column * column_stride, exists & live).to(tl.float32),)
+    for left in range(tokens - 1, -1, -1):
+        window = slide(window, newest.to(tl.float32))
+        x += token_stride
+        newest = tl.load(x, exists & (left > 0))
+        result = activate(apply_filter(taps, shift, window), SILU)
+        tl.store(y, tl.where(live, result, 0.0), exists)
+        y += CHANNELS
+    tl.debug_barrier()  # the compiler may give a column's load and its store to different threads
+    for column in tl.static_range(COLUMNS):
+        tl.store(state + column * column_stride, window[WIDTH - COLUMNS + column], exists & live)
+
+
+def launch_conv_update(
+    x: Tensor,
+    pool: PoolView,
+    indices: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    block: int = 256,
+    warps: int = 4,
+) -> Tensor:
+    """`x` and the result are `[N, T, C]`."""
+    channels, width = map(int, weight.shape)
+    y = x.new_empty(x.shape)
+    if x.numel() == 0:
+        return y
+    wrap_triton(conv_update_kernel)[(x.shape[0] * cdiv(channels, block),)](
+        x,
+        pool.base,
+        indices,
+        weight.contiguous(),
+        None if bias is None else bias.contiguous(),
+        y,
+        x.shape[1],
+        *x.stride(),
+        indices.stride(0),
+        pool.shape[0],
+        pool.offset,
+        *pool.strides,
+        CHANNELS=channels,
+        WIDTH=width,
+        COLUMNS=int(pool.shape[2]),
+        SILU=silu,
+        BLOCK=block,
+        num_warps=warps,
+    )
+    return y
