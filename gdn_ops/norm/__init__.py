@@ -1,3 +1,5 @@
-"""Row normalisations. Private: use the functions of `gdn_ops`."""
+"""Norms over the last dimension: L2, gated RMS, and the fused layer and RMS norms."""
 
-__all__: list[str] = []
+from gdn_ops.norm.functions import gated_rms_norm, l2norm
+
+__all__ = ["gated_rms_norm", "l2norm"]
