@@ -1,0 +1,57 @@
+"""`gdn::chunk_gated_delta_rule`."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.library import custom_op, triton_op
+
+from gdn_ops._runtime.backend import choose_backend
+from gdn_ops._runtime.device import gpu_of
+from gdn_ops._runtime.launch import on_device_of
+from gdn_ops.chunk.arguments import SCHEMA, DeltaRule
+from gdn_ops.chunk.autograd import register_delta_rule_autograd
+from gdn_ops.chunk.passes import launch_forward
+from gdn_ops.chunk.reference import reference_forward
+
+
+@triton_op("gdn::chunk_gated_delta_rule", mutates_args=())
+def chunk_gated_delta_rule_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    output_final_state: bool = False,
+    l2norm_qk: bool = False,
+    sigmoid_beta: bool = False,
+    beta_scale: float = 1.0,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
+    call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
+    call.check()
+    if choose_backend(backend, q.device) == "reference":
+        return _reference_op(*call)
+    with on_device_of(q):
+        return launch_forward(call, gpu_of(q.device))
+
+
+# Opaque, because the reference loops over tokens and reads cu_seqlens.
+@custom_op(
+    "gdn::_chunk_gated_delta_rule_reference",
+    mutates_args=(),
+    schema=f"({SCHEMA}) -> (Tensor, Tensor)",
+)
+def _reference_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = DeltaRule(*arguments)
+    output, final_state = reference_forward(call)
+    return output, final_state if call.output_final_state else final_state.new_empty(0)
+
+
+_reference_op.register_fake(lambda *arguments: DeltaRule(*arguments).new_outputs())
+register_delta_rule_autograd(chunk_gated_delta_rule_op)

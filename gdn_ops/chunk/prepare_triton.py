@@ -1,0 +1,208 @@
+"""Everything about a chunk that needs no state, for all chunks at once.
+
+With G the running sum of g, D[i, j] = exp(G_i - G_j) for i >= j, and q, k normalised and scaled:
+
+    inverse = (I + strict_lower(k k^T * D) diag(beta))^-1        scores = (q k^T * D) diag(beta)
+
+The l2norm is never applied to q and k themselves. Its row factors go into these matrices and into
+the gains, so the scans read the op's own q and k, with no rounding added.
+
+Most chunks get 16-bit matrices. Where that is too coarse, a chunk is marked *split*: the rounding
+errors of each triangle are kept, transposed, in the unused half of its tile.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops._runtime.products import low_part, product
+from gdn_ops._runtime.sequences import Sequences, locate_chunk, unowned_rows
+from gdn_ops._runtime.triangular import fast_inverse, precise_inverse
+from gdn_ops.chunk.arguments import DeltaRule
+from gdn_ops.chunk.gates_triton import chunk_decays, log_decays, row_factors, write_strengths
+from gdn_ops.chunk.layout import head_strides
+from gdn_ops.chunk.plan import Plan
+from gdn_ops.chunk.tiles_triton import zero_rows
+
+# The rows of `Prepared.gains`: what each token's ...
+KEY_GAIN = tl.constexpr(0)  # k @ state is multiplied by: exp(G) / |k|
+QUERY_GAIN = tl.constexpr(1)  # q @ state is multiplied by: scale exp(G) / |q|
+CARRY_GAIN = tl.constexpr(2)  # write is worth at the chunk's end: beta exp(G_last - G) / |k|
+GAINS = tl.constexpr(3)
+
+# Among similar keys the terms of a product cancel, but their rounding errors do not: the output is
+# 4% off for one repeated key at beta = 1, and diverges at 2. A chunk is split when the squares in
+# a row of its triangle add up to more than this. Random keys of 128 stay near beta^2 / 2.
+SIMILARITY_LIMIT = tl.constexpr(6.0)
+
+
+class Prepared(NamedTuple):
+    inverse: Tensor  # [HV, B * T, chunk], a token's row of its chunk's matrix
+    scores: Tensor  # likewise
+    gains: Tensor  # [HV, slots, GAINS, chunk]
+    summary: Tensor  # [HV, slots, 2]: the decay over the chunk, and 1 if it is split
+
+
+@triton.jit
+def pack_triangle(matrix: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    token = tl.arange(0, CHUNK)
+    below = token[:, None] >= token[None, :]
+    return tl.where(below, matrix.to(DTYPE), tl.trans(low_part(matrix, DTYPE)))
+
+
+@triton.jit
+def unpack_triangle(tile: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    token = tl.arange(0, CHUNK)
+    row, column = token[:, None], token[None, :]
+    high = tl.where(row >= column, tile, 0.0).to(tl.float32)
+    return high + tl.where(row > column, tl.trans(tile), 0.0).to(tl.float32)
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "length", "tokens", "slots", "g_stride", "beta_stride"],
+    do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "cu_seqlens"],
+)
+def prepare_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    inverse: tl.tensor,
+    scores: tl.tensor,
+    gains: tl.tensor,
+    summary: tl.tensor,
+    output: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    g_stride: tl.tensor,
+    beta_stride: tl.tensor,
+    scale: tl.tensor,
+    beta_scale: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    HEADS: tl.constexpr,
+    L2NORM: tl.constexpr,
+    SIGMOID_BETA: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = k.dtype.element_ty
+    slot = tl.program_id(0) // (HV // HEADS)
+    first_head = (tl.program_id(0) % (HV // HEADS) * HEADS).to(tl.int64)
+    if cu_seqlens is not None:
+        rows, unowned, any_unowned = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
+        if any_unowned:
+            zero_rows(output + rows * (HV * V) + first_head * V, unowned, HEADS * V)
+    _, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    if position >= size:
+        return
+    token, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
+    row, valid = start + position + token, token < size - position
+
+    key_head = first_head // (HV // H)
+    in_tile = valid[:, None] & (channel < K)
+    q_rows = (row * q_stride + key_head * q_head_stride) * STRIDE_UNIT
+    k_rows = (row * k_stride + key_head * k_head_stride) * STRIDE_UNIT
+    queries = tl.load(q + q_rows[:, None] + channel, in_tile, 0.0)
+    keys = tl.load(k + k_rows[:, None] + channel, in_tile, 0.0)
+    key_key = product(keys, tl.trans(keys), None, DTYPE)
+    query_key = product(queries, tl.trans(keys), None, DTYPE)
+
+    query_factor = row_factors(queries, L2NORM)
+    key_factor = row_factors(keys, L2NORM)
+    # Splitting short sequences keeps one that is fed in small pieces as exact as a decoded one.
+    delicate = tl.zeros([CHUNK], tl.int32) + size < CHUNK
+    if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of fp16's range
+        extreme = tl.maximum(query_factor, key_factor) > 16.0
+        delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
+    query_factor *= tl.cast(scale, tl.float32)
+    query_key *= query_factor[:, None]
+    key_key = tl.where(token[:, None] > token[None, :], key_key * key_factor[:, None], 0.0)
+
+    for index in range(HEADS):
+        head = first_head + index
+        raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
+        raw_beta = tl.load(beta + row * beta_stride + head, valid, 0.0).to(tl.float32)
+        write_factor = key_factor * write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
+        decay, from_start, to_end, total = chunk_decays(
+            log_decays(raw_g, A_log, dt_bias, head, valid), CHUNK, DTYPE == tl.float32
+        )
+        chunk = head * slots + slot
+        chunk_gains = gains + chunk * (GAINS * CHUNK) + token
+        tl.store(chunk_gains + KEY_GAIN * CHUNK, key_factor * from_start)
+        tl.store(chunk_gains + QUERY_GAIN * CHUNK, query_factor * from_start)
+        tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
+
+        decay *= write_factor[None, :]
+        lower = key_key * decay
+        similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
+        split = 0 if DTYPE == tl.float32 else tl.max((delicate | similar).to(tl.int32), 0)
+        tl.store(summary + chunk * 2, total)
+        tl.store(summary + chunk * 2 + 1, tl.cast(split, tl.float32))
+
+        tile = (head * tokens + row)[:, None] * CHUNK + token[None, :]
+        if DTYPE == tl.float32:
+            tl.store(scores + tile, query_key * decay, valid[:, None])
+            tl.store(inverse + tile, precise_inverse(lower, CHUNK), valid[:, None])
+        elif split != 0:
+            tl.store(scores + tile, pack_triangle(query_key * decay, DTYPE, CHUNK), valid[:, None])
+            packed = pack_triangle(precise_inverse(lower, CHUNK), DTYPE, CHUNK)
+            tl.store(inverse + tile, packed, valid[:, None])
+        else:
+            tl.store(scores + tile, query_key * decay, valid[:, None])
+            tl.store(inverse + tile, fast_inverse(lower, CHUNK).to(tl.float32), valid[:, None])
+
+
+def launch_prepare(call: DeltaRule, sequences: Sequences, plan: Plan, output: Tensor) -> Prepared:
+    """Also zeroes the rows of `output`, the coming scan's, that no sequence owns."""
+    q, k, g, beta = call.q, call.k, call.g, call.beta
+    heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)
+    prepared = Prepared(
+        inverse=k.new_empty(heads, tokens, plan.chunk),
+        scores=k.new_empty(heads, tokens, plan.chunk),
+        gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),
+        summary=k.new_empty((heads, slots, 2), dtype=torch.float32),
+    )
+    wrap_triton(prepare_kernel)[(slots * (heads // plan.prepare_heads),)](
+        q,
+        k,
+        g,
+        beta,
+        call.A_log,
+        call.dt_bias,
+        *prepared,
+        output,
+        *sequences,
+        tokens,
+        slots,
+        *head_strides(q),
+        *head_strides(k),
+        g.stride(0),
+        beta.stride(0),
+        call.query_scale,
+        call.beta_scale,
+        **plan.constants,
+        BK=plan.key_block,
+        HEADS=plan.prepare_heads,
+        L2NORM=call.l2norm_qk,
+        SIGMOID_BETA=call.sigmoid_beta,
+        num_warps=4,
+        num_stages=1,
+    )
+    return prepared

@@ -1,0 +1,58 @@
+"""One sequence's rows of a tensor, moved a chunk at a time by TMA or through pointers.
+
+The window ends with the sequence. So a last, partial chunk reads zeros rather than its neighbour,
+whose NaN would spread as 0 * NaN, and writes nothing over it.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def open_window(
+    first: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_TMA: tl.constexpr,
+) -> tl.tensor:
+    """`rows` must be positive. Tiles are CHUNK x BLOCK, and zero beyond `columns`."""
+    if USE_TMA:
+        window = tl.make_tensor_descriptor(first, [rows, columns], [stride, 1], [CHUNK, BLOCK])
+    else:
+        column = tl.arange(0, BLOCK)[None, :]
+        row = tl.arange(0, CHUNK)[:, None]
+        window = (first, row, column, rows, column < columns, tl.cast(stride, tl.int64))
+    return window
+
+
+@triton.jit
+def load_tile(window: tl.tensor, position: tl.tensor, USE_TMA: tl.constexpr) -> tl.tensor:
+    if USE_TMA:
+        tile = window.load([position, 0])
+    else:
+        first, row, column, rows, in_width, stride = window
+        pointers = first + position * stride + (row * stride + column)
+        tile = tl.load(pointers, (row < rows - position) & in_width, 0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    window: tl.tensor, position: tl.tensor, tile: tl.tensor, USE_TMA: tl.constexpr
+) -> None:
+    if USE_TMA:
+        window.store([position, 0], tile)
+    else:
+        first, row, column, rows, in_width, stride = window
+        pointers = first + position * stride + (row * stride + column)
+        tl.store(pointers, tile, (row < rows - position) & in_width)
+
+
+@triton.jit
+def zero_rows(rows: tl.tensor, chosen: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """`rows` points at each row's first element. WIDTH is a multiple of 16."""
+    for column in range(0, WIDTH, 16):
+        tl.store(rows[:, None] + column + tl.arange(0, 16)[None, :], 0.0, chosen[:, None])
