@@ -31,7 +31,7 @@ from gdn_ops.conv.window_triton import (
     zero_unowned_tokens,
 )
 
-BACKWARD_TILING = Tiling(tokens=128, channels=128, warps=1, stages=6)
+BACKWARD_TILING = Tiling(tokens=128, channels=128, warps=1, group=4, stages=3)
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def step_back(
     dy: tl.tensor,
     SILU: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
-    """Undo one token. Return its gradients before the activation and of x, and the older window's."""
+    """Undo one token: return dz (before the activation), dx and the older window's gradient."""
     dz = dy.to(tl.float32)
     if SILU:
         z = apply_filter(taps, shift, window)
@@ -57,8 +57,9 @@ def step_back(
 
 
 @triton.jit
-def add_filter_gradient(sums: tl.tuple, window: tl.tuple, dz: tl.tensor) -> tl.tuple:
+def add_filter_gradient(sums: tl.tuple, window: tl.tuple, dz: tl.tensor, counts: tl.tensor) -> tl.tuple:
     """`sums` holds one gradient a tap, then the bias's."""
+    dz = tl.where(counts, dz, 0.0)
     updated = ()
     for tap in tl.static_range(len(window)):
         updated += (tl.fma(window[tap], dz, sums[tap]),)
@@ -107,6 +108,7 @@ def conv_backward_kernel(
     UNIT: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     slot, channels, exists = channel_block(CHANNELS, BLOCK)
@@ -132,7 +134,7 @@ def conv_backward_kernel(
 
     if (position < size) | (position == 0):
         end = tl.minimum(position + CHUNK, size)
-        reach = tl.minimum(end + WIDTH - 1, size)  # later outputs do not see this chunk
+        reach = tl.minimum(end + GROUP, size)  # the next W - 1 outputs see this chunk too
         window = ()
         for back in tl.static_range(WIDTH - 1, 0, -1):
             window += (
@@ -146,26 +148,31 @@ def conv_backward_kernel(
             )
             d_window += (tl.load(final + column, exists & (reach == size), 0.0).to(tl.float32),)
 
-        # The windows of a sequence's first tokens reach into its state, which would slow this loop.
-        floor = tl.maximum(position, WIDTH - 1)
-        for done in tl.range(0, reach - floor, num_stages=STAGES):
-            token = reach - 1 - done
-            oldest = tl.load(x + (token - WIDTH + 1) * x_step, exists).to(tl.float32)
-            window = (oldest,) + window[: WIDTH - 1]
-            dy_row = tl.load(dy + token * dy_step, exists)
-            dz, dx_row, d_window = step_back(taps, shift, window, d_window, dy_row, SILU)
-            if token < end:
-                sums = add_filter_gradient(sums, window, dz)
-            tl.store(dx + token.to(tl.int64) * CHANNELS, dx_row, exists & (token < end))
-        for token in range(tl.minimum(floor, reach) - 1, position - 1, -1):
+        # Whole groups first. The loop after takes the rest, and windows that reach into the state.
+        groups = tl.maximum(reach - tl.maximum(position, WIDTH - 1), 0) // GROUP
+        for group in tl.range(0, groups, num_stages=STAGES):
+            top = reach - 1 - group * GROUP
+            x_top, dy_top = x + (top - WIDTH + 1) * x_step, dy + top * dy_step
+            dx_top = dx + top.to(tl.int64) * CHANNELS
+            x_rows, dy_rows = (), ()
+            for i in tl.static_range(GROUP):
+                x_rows += (tl.load(x_top - i * x_step, exists),)
+                dy_rows += (tl.load(dy_top - i * dy_step, exists),)
+            for i in tl.static_range(GROUP):
+                window = (x_rows[i].to(tl.float32),) + window[: WIDTH - 1]
+                dz, dx_row, d_window = step_back(taps, shift, window, d_window, dy_rows[i], SILU)
+                sums = add_filter_gradient(sums, window, dz, top - i < end)
+                tl.store(dx_top - i * CHANNELS, dx_row, exists & (top - i < end))
+        for left in range(reach - groups * GROUP - position, 0, -1):
+            token = position + left - 1
             oldest = load_input(
                 x, x_step, state, column_stride, token - WIDTH + 1, exists, INITIAL_COLUMNS
             )
             window = (oldest,) + window[: WIDTH - 1]
             dy_row = tl.load(dy + token * dy_step, exists)
             dz, dx_row, d_window = step_back(taps, shift, window, d_window, dy_row, SILU)
-            sums = add_filter_gradient(sums, window, dz)
-            tl.store(dx + token * CHANNELS, dx_row, exists)
+            sums = add_filter_gradient(sums, window, dz, token < end)
+            tl.store(dx + token.to(tl.int64) * CHANNELS, dx_row, exists & (token < end))
 
         if d_initial is not None:
             if position == 0:
@@ -248,6 +255,7 @@ def launch_conv_backward(
         UNIT=stride_unit(channels),
         CHUNK=tiling.tokens,
         BLOCK=tiling.channels,
+        GROUP=tiling.group,
         STAGES=tiling.stages,
         num_warps=tiling.warps,
     )

@@ -27,7 +27,7 @@ from gdn_ops.conv.window_triton import (
     zero_unowned_tokens,
 )
 
-FORWARD_TILING = Tiling(tokens=32, channels=256, warps=1, stages=6)
+FORWARD_TILING = Tiling(tokens=32, channels=256, warps=1, group=4, stages=3)
 
 
 @triton.jit(
@@ -65,6 +65,7 @@ def conv_forward_kernel(
     UNIT: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     slot, channels, exists = channel_block(CHANNELS, BLOCK)
@@ -91,10 +92,15 @@ def conv_forward_kernel(
         )
     y += start * CHANNELS + channels
     end = tl.minimum(position + CHUNK, size)
-    for token in tl.range(position, end, num_stages=STAGES):
-        window = slide(window, tl.load(x + token * step, exists).to(tl.float32))
-        result = activate(apply_filter(taps, shift, window), SILU)
-        tl.store(y + tl.cast(token, tl.int64) * CHANNELS, result, exists)
+    for first in tl.range(position, end, GROUP, num_stages=STAGES):
+        inputs, outputs = x + first * step, y + tl.cast(first, tl.int64) * CHANNELS
+        rows = ()  # every load precedes the first store, which the compiler cannot move them past
+        for i in tl.static_range(GROUP):
+            rows += (tl.load(inputs + i * step, exists & (first + i < end)),)
+        for i in tl.static_range(GROUP):
+            window = slide(window, rows[i].to(tl.float32))
+            result = activate(apply_filter(taps, shift, window), SILU)
+            tl.store(outputs + i * CHANNELS, result, exists & (first + i < end))
 
     if final_state is not None:
         if end == size:
@@ -143,6 +149,7 @@ def launch_conv_forward(
         UNIT=stride_unit(channels),
         CHUNK=tiling.tokens,
         BLOCK=tiling.channels,
+        GROUP=tiling.group,
         STAGES=tiling.stages,
         num_warps=tiling.warps,
     )

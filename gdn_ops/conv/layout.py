@@ -12,7 +12,8 @@ class Tiling(NamedTuple):
     tokens: int  # that one program walks through
     channels: int
     warps: int
-    stages: int  # tokens in flight
+    group: int  # tokens loaded together; at least W - 1
+    stages: int  # groups in flight
 
 
 def stride_unit(channels: int) -> int:
