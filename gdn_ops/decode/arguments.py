@@ -19,6 +19,9 @@ from gdn_ops._runtime.checks import (
 )
 from gdn_ops.decode.steps import Options, Steps
 
+# scale, l2norm_qk, beta_scale, softplus_beta and softplus_threshold, as the caller gave them
+Settings = tuple[float | None, bool, float, float, float]
+
 
 class Update(NamedTuple):
     """The tensors of `gated_delta_rule_update` as the caller gave them, in the op's order."""
@@ -99,17 +102,12 @@ def _check_sequence_count(update: Update) -> None:
         )
 
 
-def update_options(
-    key_dim: int,
-    scale: float | None,
-    l2norm_qk: bool,
-    beta_scale: float,
-    softplus_beta: float,
-    softplus_threshold: float,
-) -> Options:
-    scale = int(key_dim) ** -0.5 if scale is None else scale
+def update_options(update: Update, settings: Settings) -> Options:
+    """Checks the settings."""
+    scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold = settings
+    scale = int(update.k.shape[-1]) ** -0.5 if scale is None else scale
     check_finite("scale", scale)
-    check_finite("beta_scale", beta_scale, at_least=0.0)
+    check_finite("beta_scale", beta_scale)
     check_finite("softplus_beta", softplus_beta)
     check_finite("softplus_threshold", softplus_threshold)
     if softplus_beta <= 0:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+import gdn_ops.decode.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import check_no_grad, check_optional_tensors, check_tensors
-from gdn_ops.decode import ops  # noqa: F401  (registers the ops)
+from gdn_ops.chunk.arguments import DeltaRule
 
 
 def gated_delta_rule_update(
@@ -59,3 +60,42 @@ def gated_delta_rule_update(
     tensors = (q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
     settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
     return torch.ops.gdn.gated_delta_rule_update.default(*tensors, *settings, backend)
+
+
+def recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    output_final_state: bool = False,
+    l2norm_qk: bool = False,
+    sigmoid_beta: bool = False,
+    beta_scale: float = 1.0,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_gated_delta_rule`, computed token by token in fp32: for sequences of a few tokens.
+
+    Per value head and token, with a K x V state S::
+
+        S = exp(g) * S
+        S = S + outer(k, beta * (v - k @ S))
+        o = scale * q @ S
+
+    The arguments are those of `chunk_gated_delta_rule`, and so is the backward pass: q and k are
+    `[B, T, H, K]`, v is `[B, T, HV, V]`, g and beta are `[B, T, HV]`.
+
+    Returns:
+        The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.
+    """
+    inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
+    call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
+    call.check_types()
+    o, final_state = torch.ops.gdn.recurrent_gated_delta_rule.default(*call, backend)
+    return o, final_state if output_final_state else None

@@ -1,14 +1,62 @@
-"""The pooled update as an op, and its choice of backend."""
+"""The ops of the token-by-token delta rule, and their choice of backend."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.library import custom_op, triton_op
 
 from gdn_ops._runtime.backend import choose_backend
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops._runtime.pool import PoolView
-from gdn_ops.decode.arguments import Update, check_update, update_options
+from gdn_ops.chunk.arguments import SCHEMA, DeltaRule
+from gdn_ops.chunk.autograd import register_delta_rule_autograd
+from gdn_ops.decode.arguments import Settings, Update, check_update, update_options
+from gdn_ops.decode.launch_cute import launch_update_cute, repeat_update_cute
 from gdn_ops.decode.recurrence_triton import launch_recurrence
-from gdn_ops.decode.reference import update_reference
+from gdn_ops.decode.reference import recurrent_reference, update_reference
+from gdn_ops.decode.steps import VECTOR_BYTES, Options, Steps, state_layout
+
+
+def cute_obstacle(pool: Tensor) -> str | None:
+    """Why the CuTe DSL kernel cannot update this pool, judged from its metadata alone."""
+    if pool.device.type not in ("cuda", "meta"):
+        return f"it needs CUDA tensors, got tensors on {pool.device}"
+    if state_layout(PoolView(pool, 0, tuple(pool.shape), pool.stride())) == "strided":
+        return (
+            "it needs a pool whose K x V matrices are dense, in either order, and a multiple of "
+            f"{VECTOR_BYTES} bytes apart"
+        )
+    return None
+
+
+def _choose_update_backend(backend: str, pool: Tensor) -> str:
+    obstacle = cute_obstacle(pool)
+    if obstacle is None and not is_traced(pool) and pool.data_ptr() % VECTOR_BYTES:
+        obstacle = f"it needs a pool that starts on a {VECTOR_BYTES}-byte boundary"
+    # AOTInductor builds Triton kernels into a package, but would have to call Python for CuTe DSL.
+    prefer_cute = not torch.compiler.is_exporting()
+    return choose_backend(backend, pool.device, obstacle, prefer_cute)
+
+
+def _run_update(update: Update, settings: Settings, backend: str) -> Tensor:
+    traced = is_traced(update.pool)
+    if not traced and (o := repeat_update_cute(update, settings, backend)) is not None:
+        return o
+    check_update(update)
+    options = update_options(update, settings)
+    chosen = _choose_update_backend(backend, update.pool)
+    pool = PoolView.of(update.pool)
+    if chosen == "triton":
+        with on_device_of(update.pool):
+            o = launch_recurrence(update.steps(), options, pool, update.indices)
+    elif traced:
+        o = _opaque_update(*update._replace(pool=pool.base), *pool[1:], *settings, backend)
+    elif chosen == "cute":
+        o = launch_update_cute(update, settings, backend)
+    else:
+        o = update_reference(update.steps(), options, update.pool, update.indices)
+    return o.view(update.v.shape)
 
 
 @triton_op("gdn::gated_delta_rule_update", mutates_args=("pool",))
@@ -32,15 +80,7 @@ def update_op(
 ) -> Tensor:
     update = Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
     settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
-    check_update(update)
-    options = update_options(q.shape[-1], *settings)
-    chosen = choose_backend(backend, q.device)
-    if chosen == "triton":
-        with on_device_of(q):
-            o = launch_recurrence(update.steps(), options, PoolView.of(pool), indices)
-        return o.view(v.shape)
-    view = PoolView.of(pool)
-    return _opaque_update(*update[:7], view.base, indices, cu_seqlens, *view[1:], *settings, chosen)
+    return _run_update(update, settings, backend)
 
 
 @custom_op("gdn::_gated_delta_rule_update_opaque", mutates_args=("buffer",))
@@ -69,10 +109,62 @@ def _opaque_update(
     pool = PoolView(buffer, pool_offset, tuple(pool_shape), tuple(pool_strides)).tensor()
     update = Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
     settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
-    options = update_options(q.shape[-1], *settings)
-    return update_reference(update.steps(), options, pool, indices).view(v.shape)
+    return _run_update(update, settings, backend)
 
 
-@_opaque_update.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
-    return v.new_empty(v.shape)
+_opaque_update.register_fake(lambda q, k, v, *rest: v.new_empty(v.shape))
+
+
+@triton_op("gdn::recurrent_gated_delta_rule", mutates_args=())
+def recurrent_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    output_final_state: bool = False,
+    l2norm_qk: bool = False,
+    sigmoid_beta: bool = False,
+    beta_scale: float = 1.0,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
+    call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
+    call.check()
+    if choose_backend(backend, q.device) == "reference":
+        return _recurrent_reference_op(*call)
+    states = None
+    if initial_state is not None:  # only read, so a view needs no detour through its base
+        states = PoolView(initial_state, 0, tuple(initial_state.shape), initial_state.stride())
+    final_state = v.new_empty(call.state_shape if output_final_state else 0, dtype=torch.float32)
+    with on_device_of(q):
+        final_states = final_state if output_final_state else None
+        return launch_recurrence(*_as_steps(call), states, None, final_states), final_state
+
+
+def _as_steps(call: DeltaRule) -> tuple[Steps, Options]:
+    return (
+        Steps(call.q, call.k, call.v, call.g, call.beta, call.A_log, call.dt_bias, call.cu_seqlens),
+        Options(call.query_scale, call.l2norm_qk, call.sigmoid_beta, call.beta_scale),
+    )
+
+
+# Opaque, because the reference loops over tokens and reads cu_seqlens.
+@custom_op(
+    "gdn::_recurrent_gated_delta_rule_reference",
+    mutates_args=(),
+    schema=f"({SCHEMA}) -> (Tensor, Tensor)",
+)
+def _recurrent_reference_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = DeltaRule(*arguments)
+    o, final_state = recurrent_reference(*_as_steps(call), call.initial_state)
+    return o, final_state if call.output_final_state else final_state.new_empty(0)
+
+
+_recurrent_reference_op.register_fake(lambda *arguments: DeltaRule(*arguments).new_outputs())
+register_delta_rule_autograd(recurrent_op)

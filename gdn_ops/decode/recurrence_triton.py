@@ -14,7 +14,6 @@ from torch.library import wrap_triton
 from gdn_ops._runtime.gates import log1p_exp
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops._runtime.pool import PoolView
-from gdn_ops._runtime.sequences import Sequences, packed_edge, sequence_span
 from gdn_ops.decode.steps import VECTOR_BYTES, Options, Steps, state_layout
 
 
@@ -60,20 +59,9 @@ def _step(
 
 
 @triton.jit
-def _zero_unowned_rows(
-    o: tl.tensor,
-    mask: tl.tensor,
-    cu_seqlens: tl.tensor,
-    sequence: tl.tensor,
-    sequences: tl.tensor,
-    length: tl.tensor,
-    ROW: tl.constexpr,
-) -> None:
-    """The sequences take turns at the rows before the first of them and after the last."""
-    first = packed_edge(cu_seqlens, 0, length)
-    owned = tl.maximum(packed_edge(cu_seqlens, sequences, length) - first, 0)
-    for turn in range(sequence, length - owned, sequences):
-        tl.store(o + tl.where(turn < first, turn, turn + owned) * ROW, 0.0, mask)
+def _clamp_edge(edge: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Wrong cu_seqlens may give wrong numbers, but never a stray access."""
+    return tl.minimum(tl.maximum(edge.to(tl.int64), low), high)
 
 
 _INPUT_STRIDES = [
@@ -151,11 +139,19 @@ def _recurrence_kernel(
     row_mask, column_mask = rows < K, (columns < V) | (V % BLOCK_V == 0)
     tile_mask = row_mask[:, None] & column_mask[None, :]
 
+    # These loads stay in the kernel's body: torch takes a tensor for written if it is passed to a
+    # device function whose result reaches the address of a store.
     slot = sequence if indices is None else tl.load(indices + sequence).to(tl.int64)
     if ONE_TOKEN:
         start, size = sequence, 1
+    elif cu_seqlens is None:
+        start, size = sequence * length, length
     else:
-        start, size = sequence_span(cu_seqlens, sequence, length)
+        start = _clamp_edge(tl.load(cu_seqlens + sequence), 0, length)
+        end = _clamp_edge(tl.load(cu_seqlens + sequence + 1), start, length)
+        size = (end - start).to(tl.int32)
+        first = _clamp_edge(tl.load(cu_seqlens), 0, length)
+        owned = _clamp_edge(tl.load(cu_seqlens + sequences), first, length) - first
     live = (slot >= 0) & (slot < slots)
     if indices is not None:
         live &= size > 0  # an empty sequence may name a slot that another one is writing
@@ -206,7 +202,9 @@ def _recurrence_kernel(
         final_states += (sequence * HV + head) * (K * V)
         tl.store(final_states + rows[:, None] * V + columns[None, :], state, tile_mask)
     if cu_seqlens is not None:
-        _zero_unowned_rows(o, column_mask, cu_seqlens, sequence, sequences, length, HV * V)
+        # The sequences take turns to zero the rows before the first of them and after the last.
+        for turn in range(sequence, length - owned, sequences):
+            tl.store(o + tl.where(turn < first, turn, turn + owned) * (HV * V), 0.0, column_mask)
 
 
 class Tiling(NamedTuple):
@@ -231,14 +229,14 @@ def launch_recurrence(
 ) -> Tensor:
     """Return the output. With `indices` it updates `states`; without, it only reads them."""
     steps = steps.for_kernels()
-    sequences = Sequences.of(steps.v, steps.cu_seqlens)
-    if sequences.number == 0:
+    sequences, length = steps.sequences, steps.v.shape[1]
+    if sequences == 0:
         return steps.v.new_zeros(steps.v.shape)
     o = steps.v.new_empty(steps.v.shape)
     H, K, HV, V = (int(size) for size in (*steps.k.shape[2:], *steps.v.shape[2:]))
 
     layout, element_size, state_unit = "V", 4, 1
-    geometry = [sequences.number, 0, 0, 0, 0, 0]
+    geometry = [sequences, 0, 0, 0, 0, 0]
     if states is not None:
         layout, element_size = state_layout(states), states.base.element_size()
         state_unit = 1 if layout == "strided" else VECTOR_BYTES // element_size
@@ -251,14 +249,16 @@ def launch_recurrence(
     block_k = next_power_of_2(K)
     tiling = tiling or choose_tiling(layout, element_size, block_k)
     block_v = min(tiling.columns, next_power_of_2(V))
-    one_token = indices is not None and steps.cu_seqlens is None and bool(sequences.length == 1)
-    wrap_triton(_recurrence_kernel)[(sequences.number * HV * cdiv(V, block_v),)](
+    one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
+    wrap_triton(_recurrence_kernel)[(sequences * HV * cdiv(V, block_v),)](
         *steps[:7],
         o,
         None if states is None else states.base,
         None if indices is None else indices.contiguous(),
         final_states,
-        *sequences,
+        steps.cu_seqlens,
+        sequences,
+        length,
         *geometry,
         *strides,
         options.scale,

@@ -31,6 +31,10 @@ class Steps(NamedTuple):
     dt_bias: Tensor | None
     cu_seqlens: Tensor | None
 
+    @property
+    def sequences(self) -> int:
+        return self.v.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
     def for_kernels(self) -> "Steps":
         """Slices of a projection stay where they are; only what no kernel can read is copied."""
         A_log, dt_bias, cu_seqlens = (

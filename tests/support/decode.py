@@ -97,7 +97,7 @@ def whole_memory(tensor):
 
 
 def assert_update_is_right(update, arguments):
-    """Run `update(**arguments)`; judge its output, the slots it names and all memory around them."""
+    """Run `update(**arguments)`; judge its output, its slots and all memory around them."""
     pool = arguments["pool"]
     want_o, want_states = expected_update(**arguments)
     want_memory = whole_memory(pool).clone()
@@ -112,3 +112,15 @@ def assert_update_is_right(update, arguments):
         want_pool[slot] = pool[slot]
     assert_same_bits(whole_memory(pool), want_memory)
     return o
+
+
+def make_recurrent(
+    device, rows=(2, 5), heads=(1, 2), dims=(32, 48), layout="V", edges=None, **options
+):
+    """The arguments of the functional op, with raw gates and an initial state."""
+    count = rows[0] if edges is None else len(edges) - 1
+    arguments = make_update(device, rows, (), heads, dims, count, layout, edges=edges, **options)
+    del arguments["indices"]
+    names = {"a": "g", "b": "beta", "pool": "initial_state"}
+    flags = {"output_final_state": True, "l2norm_qk": True, "sigmoid_beta": True}
+    return {names.get(name, name): tensor for name, tensor in arguments.items()} | flags

@@ -3,7 +3,7 @@ import functools
 import torch
 
 from tests.support.cases import Case
-from tests.support.decode import make_update
+from tests.support.decode import make_recurrent, make_update
 
 
 def _update(device, backend="triton", **options):
@@ -30,7 +30,23 @@ def _opaque_update(device):
     }
 
 
+def _recurrent_reference(device):
+    return make_recurrent(device) | {"scale": None, "cu_seqlens": None, "beta_scale": 1.0}
+
+
 CASES = [
+    Case(
+        "recurrent_gated_delta_rule",
+        "packed",
+        functools.partial(make_recurrent, rows=(1, 7), edges=(0, 2, 2, 6)),
+    ),
+    Case(
+        "_recurrent_gated_delta_rule_reference",
+        "dense",
+        _recurrent_reference,
+        devices=("cpu",),
+        launches=0,
+    ),
     Case("gated_delta_rule_update", "batched", _update),
     Case(
         "gated_delta_rule_update",
