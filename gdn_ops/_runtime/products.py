@@ -10,19 +10,38 @@ import triton.language as tl
 
 
 @triton.jit
-def low_part(x: tl.tensor, PART: tl.constexpr) -> tl.tensor:
-    """What rounding `x` to PART loses."""
-    return (x.to(tl.float32) - x.to(PART).to(tl.float32)).to(PART)
+def high_part(x: tl.tensor, PART: tl.constexpr) -> tl.tensor:
+    """`x` rounded to the precision of PART, as fp32."""
+    if PART == tl.bfloat16:
+        # Converting there and back would take the card's slow one-element conversion.
+        bits = x.to(tl.float32).to(tl.int32, bitcast=True)
+        high = ((bits + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        high = x.to(PART).to(tl.float32)
+    return high
+
+
+@triton.jit
+def parts(x: tl.tensor, PART: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    high = high_part(x, PART)
+    return high.to(PART), (x.to(tl.float32) - high).to(PART)
 
 
 @triton.jit
 def split_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     """`total + a @ b` in fp32, splitting each operand that is not of type PART already."""
     if a.dtype != PART:
-        total = tl.dot(low_part(a, PART), b.to(PART), total)
+        a_high, a_low = parts(a, PART)
+    else:
+        a_high = a
     if b.dtype != PART:
-        total = tl.dot(a.to(PART), low_part(b, PART), total)
-    return tl.dot(a.to(PART), b.to(PART), total)
+        b_high, b_low = parts(b, PART)
+        total = tl.dot(a_high, b_low, total)
+    else:
+        b_high = b
+    if a.dtype != PART:
+        total = tl.dot(a_low, b_high, total)
+    return tl.dot(a_high, b_high, total)
 
 
 @triton.jit

@@ -5,10 +5,12 @@ from torch import Tensor
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.layout import kernel_layout
+from gdn_ops.chunk.edge_gradients_triton import Scanned, launch_edge_gradients
+from gdn_ops.chunk.layout import kernel_layout, token_rows
+from gdn_ops.chunk.pair_gradients_triton import launch_pair_gradients
 from gdn_ops.chunk.plan import make_plan
 from gdn_ops.chunk.prepare_triton import launch_prepare
-from gdn_ops.chunk.scan_triton import FORWARD, launch_scan
+from gdn_ops.chunk.scan_triton import BACKWARD, FORWARD, REPLAY, launch_scan
 
 
 def launch_forward(call: DeltaRule, gpu: Gpu) -> tuple[Tensor, Tensor]:
@@ -26,4 +28,29 @@ def launch_forward(call: DeltaRule, gpu: Gpu) -> tuple[Tensor, Tensor]:
 def launch_backward(
     call: DeltaRule, d_output: Tensor, d_final: Tensor | None, gpu: Gpu
 ) -> list[Tensor]:
-    raise NotImplementedError
+    """The gradients of the arguments in DIFFERENTIABLE; an absent one's is an empty stand-in."""
+    gradients = call.new_gradients()
+    plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
+    if sequences.number == 0:
+        return [gradient.zero_() for gradient in gradients]
+    d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
+    call, d_output = kernel_layout(call), token_rows(d_output)
+
+    prepared = launch_prepare(call, sequences, plan, d_v)
+    corrections = call.v.new_empty(call.v.shape)
+    states = launch_scan(REPLAY.value, call, sequences, plan, prepared, corrections, None)
+    reverse = call._replace(v=d_output, initial_state=d_final)
+    wanted = None if call.initial_state is None else d_initial
+    d_states = launch_scan(BACKWARD.value, reverse, sequences, plan, prepared, d_v, wanted)
+    assert states is not None and d_states is not None
+    scanned, gains = Scanned(corrections, d_v, states, d_states), prepared.gains
+    del prepared
+
+    terms = launch_edge_gradients(call, sequences, plan, d_output, scanned, gains, d_q, d_k)
+    finished = (d_q, d_k, d_g, d_beta)
+    sums = launch_pair_gradients(call, sequences, plan, d_output, scanned, terms, finished)
+    if sums is not None:
+        d_A_log.copy_(sums[0])
+        if call.dt_bias is not None:
+            d_dt_bias.copy_(sums[1])
+    return gradients

@@ -21,9 +21,11 @@ class Plan(NamedTuple):
     scan_warps: int
     scan_stages: int
     prepare_heads: int  # value heads that share one program's key products
-    gradient_key_block: int
-    gradient_warps: int
-    gradient_stages: int
+    edge_key_block: int
+    edge_warps: int
+    edge_stages: int
+    pair_warps: int
+    pair_stages: int
 
     @property
     def value_blocks(self) -> int:
@@ -56,7 +58,9 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
         scan_warps=4,
         scan_stages=3 if roomy else 2 if gpu.shared_memory >= 160 * 1024 else 1,
         prepare_heads=1,
-        gradient_key_block=min(key_block, 64),
-        gradient_warps=4,
-        gradient_stages=2,
+        edge_key_block=min(key_block, 64),
+        edge_warps=4,
+        edge_stages=2,
+        pair_warps=4,
+        pair_stages=2 if roomy else 1,
     )

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from gdn_ops._runtime.launch import STRIDE_UNIT
-from gdn_ops._runtime.products import low_part, product
+from gdn_ops._runtime.products import parts, product
 from gdn_ops._runtime.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._runtime.triangular import fast_inverse, precise_inverse
 from gdn_ops.chunk.arguments import DeltaRule
@@ -51,8 +51,8 @@ class Prepared(NamedTuple):
 @triton.jit
 def pack_triangle(matrix: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     token = tl.arange(0, CHUNK)
-    below = token[:, None] >= token[None, :]
-    return tl.where(below, matrix.to(DTYPE), tl.trans(low_part(matrix, DTYPE)))
+    high, low = parts(matrix, DTYPE)
+    return tl.where(token[:, None] >= token[None, :], high, tl.trans(low))
 
 
 @triton.jit

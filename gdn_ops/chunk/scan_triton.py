@@ -44,7 +44,8 @@ def scan_run(
     state: tl.tensor,
     steps: tl.tensor,
     windows: tl.tensor,
-    tables: tl.tensor,
+    summary: tl.tensor,
+    DTYPE: tl.constexpr,
     STATE_ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
     MODE: tl.constexpr,
@@ -55,24 +56,21 @@ def scan_run(
     """Steps whose chunks are all split, or all not. One loop for both could not be pipelined."""
     first, end, chunks = steps
     sources, results, snapshots = windows
-    gains, summary, element = tables
-    DTYPE: tl.constexpr = element.dtype.element_ty
     next_decay = tl.load(summary + chunk_at(first, chunks, MODE) * 2, first < end, 0.0)
     for step in tl.range(first, end, num_stages=STAGES):
         # Triton pipelines no scalar load, so this one is issued a chunk early.
         decay = next_decay
         next_decay = tl.load(summary + chunk_at(step + 1, chunks, MODE) * 2, step + 1 < end, 0.0)
         chunk = chunk_at(step, chunks, MODE)
-        position, gain = chunk * CHUNK, gains + chunk * (GAINS * CHUNK)
         if MODE != FORWARD:
             store_tile(snapshots, chunk * STATE_ROWS, state.to(DTYPE), USE_TMA)
         if MODE == BACKWARD:
-            state, result = backward_step(state, sources, position, gain, decay, USE_TMA, SPLIT)
+            state, result = backward_step(state, sources, chunk, decay, CHUNK, USE_TMA, SPLIT)
         else:
             state, result = forward_step(
-                state, sources, position, gain, decay, USE_TMA, SPLIT, MODE == FORWARD
+                state, sources, chunk, decay, CHUNK, USE_TMA, SPLIT, MODE == FORWARD
             )
-        store_tile(results, position, tl.trans(result.to(DTYPE)), USE_TMA)
+        store_tile(results, chunk * CHUNK, tl.trans(result.to(DTYPE)), USE_TMA)
     return state
 
 
@@ -118,6 +116,7 @@ def scan_kernel(
     USE_TMA: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = k.dtype.element_ty
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
     ROWS: tl.constexpr = BLOCKS * BV
     sequence = (tl.program_id(0) // (HV * BLOCKS)).to(tl.int64)
@@ -158,24 +157,29 @@ def scan_kernel(
         else:
             snapshots += (first_chunk * ROWS + first_column) * K
             records = open_window(snapshots, chunks * ROWS - first_column, K, K, BV, BK, USE_TMA)
-        windows = ((queries, keys, values, inverses, score_rows), results, records)
+        gains += first_chunk * (GAINS * CHUNK)
+        gain_rows = open_window(gains, chunks * GAINS, CHUNK, CHUNK, 1, CHUNK, USE_TMA)
+        windows = ((queries, keys, values, inverses, score_rows, gain_rows), results, records)
         summary += first_chunk * 2
-        tables = (gains + first_chunk * (GAINS * CHUNK), summary, k)
 
-        if k.dtype.element_ty == tl.float32:
+        if DTYPE == tl.float32:
             run = (0, chunks, chunks)
-            state = scan_run(state, run, windows, tables, ROWS, CHUNK, MODE, USE_TMA, STAGES, False)
+            state = scan_run(
+                state, run, windows, summary, DTYPE, ROWS, CHUNK, MODE, USE_TMA, STAGES, False
+            )
         else:
             step = 0
             while step < chunks:
                 middle = end_of_run(summary, step, chunks, MODE, False)
                 plain = (step, middle, chunks)
                 state = scan_run(
-                    state, plain, windows, tables, ROWS, CHUNK, MODE, USE_TMA, STAGES, False
+                    state, plain, windows, summary, DTYPE, ROWS, CHUNK, MODE, USE_TMA, STAGES, False
                 )
                 step = end_of_run(summary, middle, chunks, MODE, True)
                 split = (middle, step, chunks)
-                state = scan_run(state, split, windows, tables, ROWS, CHUNK, MODE, USE_TMA, 1, True)
+                state = scan_run(
+                    state, split, windows, summary, DTYPE, ROWS, CHUNK, MODE, USE_TMA, 1, True
+                )
 
     if last_state is not None:
         last_state += (sequence * HV + head) * (K * V)

@@ -9,13 +9,15 @@ import triton
 import triton.language as tl
 
 from gdn_ops._runtime.products import product
-from gdn_ops.chunk.prepare_triton import CARRY_GAIN, KEY_GAIN, QUERY_GAIN, unpack_triangle
+from gdn_ops.chunk.prepare_triton import CARRY_GAIN, GAINS, KEY_GAIN, QUERY_GAIN, unpack_triangle
 from gdn_ops.chunk.tiles_triton import load_tile
 
 
 @triton.jit
-def load_gain(gains: tl.tensor, ROW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    return tl.load(gains + ROW * CHUNK + tl.arange(0, CHUNK))[None, :]
+def load_gain(
+    gains: tl.tensor, chunk: tl.tensor, ROW: tl.constexpr, USE_TMA: tl.constexpr
+) -> tl.tensor:
+    return load_tile(gains, chunk * GAINS + ROW, USE_TMA)
 
 
 @triton.jit
@@ -32,9 +34,9 @@ def load_triangle(
 def forward_step(
     state: tl.tensor,
     windows: tl.tensor,
-    position: tl.tensor,
-    gains: tl.tensor,
+    chunk: tl.tensor,
     decay: tl.tensor,
+    CHUNK: tl.constexpr,
     USE_TMA: tl.constexpr,
     SPLIT: tl.constexpr,
     READ_OUT: tl.constexpr,
@@ -45,10 +47,10 @@ def forward_step(
     o = query_gain q S + scores u
     S = decay S + k^T (carry_gain u)
     """
-    queries, keys, values, inverses, scores = windows
+    queries, keys, values, inverses, scores, gains = windows
+    position = chunk * CHUNK
     key = load_tile(keys, position, USE_TMA)
     DTYPE: tl.constexpr = key.dtype
-    CHUNK: tl.constexpr = key.shape[0]
     value = tl.trans(load_tile(values, position, USE_TMA))
     inverse = load_triangle(inverses, position, USE_TMA, SPLIT)
 
@@ -56,15 +58,15 @@ def forward_step(
     if READ_OUT:
         query = load_tile(queries, position, USE_TMA)
         result = product(state, tl.trans(query), None, DTYPE, SPLIT)
-        result *= load_gain(gains, QUERY_GAIN, CHUNK)
-    residual = value - recalled * load_gain(gains, KEY_GAIN, CHUNK)
+        result *= load_gain(gains, chunk, QUERY_GAIN, USE_TMA)
+    residual = value - recalled * load_gain(gains, chunk, KEY_GAIN, USE_TMA)
     correction = product(residual, tl.trans(inverse), None, DTYPE, SPLIT)
     if READ_OUT:
         score = load_triangle(scores, position, USE_TMA, SPLIT)
         result = product(correction, tl.trans(score), result, DTYPE, SPLIT)
     else:
         result = correction
-    carried = correction * load_gain(gains, CARRY_GAIN, CHUNK)
+    carried = correction * load_gain(gains, chunk, CARRY_GAIN, USE_TMA)
     return product(carried, key, state * decay, DTYPE, SPLIT), result
 
 
@@ -72,9 +74,9 @@ def forward_step(
 def backward_step(
     d_state: tl.tensor,
     windows: tl.tensor,
-    position: tl.tensor,
-    gains: tl.tensor,
+    chunk: tl.tensor,
     decay: tl.tensor,
+    CHUNK: tl.constexpr,
     USE_TMA: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -83,20 +85,20 @@ def backward_step(
     dv = inverse^T (scores^T do + carry_gain k dS)
     dS = decay dS + q^T (query_gain do) - k^T (key_gain dv)
     """
-    queries, keys, d_outputs, inverses, scores = windows
+    queries, keys, d_outputs, inverses, scores, gains = windows
+    position = chunk * CHUNK
     key = load_tile(keys, position, USE_TMA)
     DTYPE: tl.constexpr = key.dtype
-    CHUNK: tl.constexpr = key.shape[0]
     query = load_tile(queries, position, USE_TMA)
     d_output = tl.trans(load_tile(d_outputs, position, USE_TMA))
     inverse = load_triangle(inverses, position, USE_TMA, SPLIT)
     score = load_triangle(scores, position, USE_TMA, SPLIT)
 
     d_correction = product(d_state, tl.trans(key), None, DTYPE, SPLIT)
-    d_correction *= load_gain(gains, CARRY_GAIN, CHUNK)
+    d_correction *= load_gain(gains, chunk, CARRY_GAIN, USE_TMA)
     d_correction = product(d_output, score, d_correction, DTYPE, SPLIT)
     d_value = product(d_correction, inverse, None, DTYPE, SPLIT)
-    d_read = d_output * load_gain(gains, QUERY_GAIN, CHUNK)
+    d_read = d_output * load_gain(gains, chunk, QUERY_GAIN, USE_TMA)
     d_state = product(d_read, query, d_state * decay, DTYPE, SPLIT)
-    d_recalled = -d_value * load_gain(gains, KEY_GAIN, CHUNK)
+    d_recalled = -d_value * load_gain(gains, chunk, KEY_GAIN, USE_TMA)
     return product(d_recalled, key, d_state, DTYPE, SPLIT), d_value
