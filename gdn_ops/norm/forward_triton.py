@@ -72,7 +72,8 @@ def norm_forward_kernel(
     SWEEPS: tl.constexpr = 1 if WIDTH <= BLOCK else 2
     for sweep in tl.static_range(SWEEPS):
         for start in range(0, WIDTH, BLOCK):
-            column = start + tl.arange(0, BLOCK)[None, :]
+            # A whole tile, so that parameters are loaded in its layout and need no exchange.
+            column = tl.broadcast_to(start + tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
             within = head * WIDTH + column
             mask = (row < rows) & (column < WIDTH)
 

@@ -19,6 +19,45 @@ def _gated(device):
     }
 
 
+def _seed(device):
+    return torch.full((1,), 2**40 + 7, device=device)
+
+
+def _add_rms(device):
+    return {
+        "x": _randn(device, 2, 9, 256),
+        "weight": _randn(device, 256),
+        "residual": _randn(device, 2, 9, 256),
+    }
+
+
+def _every_option(device):
+    return {
+        **{name: _randn(device, 2, 9, 100) for name in ("x", "x1", "residual")},
+        **{name: _randn(device, 100) for name in ("weight", "bias", "weight1", "bias1")},
+        "rowscale": _randn(device, 2, 9),
+        "seed": _seed(device),
+        "dropout_p": 0.25,
+        "zero_centered_weight": True,
+        "residual_in_fp32": True,
+        "return_dropout_mask": True,
+    }
+
+
+def _add_rms_backward(device):
+    return {
+        **dict.fromkeys(("dy1", "x", "x1", "weight1", "rowscale", "seed")),
+        **{name: _randn(device, 2, 9, 256) for name in ("dy", "dsummed", "summed")},
+        "weight": _randn(device, 256),
+        "center": False,
+        "eps": 1e-6,
+        "dropout_p": 0.0,
+        "zero_centered_weight": False,
+        "gradient_dtypes": [1, 1, 0, 0, 0, 0, 0, 0],
+        "backend": "auto",
+    }
+
+
 CASES = [
     Case("l2norm", "sliced", lambda d: {"x": _heads_of_projection(d)}, differentiable=("x",)),
     Case(
@@ -45,11 +84,19 @@ CASES = [
         },
         launches=2,
     ),
+    Case("rms_norm", "residual", _add_rms, differentiable=("x", "weight", "residual")),
+    Case(
+        "layer_norm",
+        "every-option",
+        _every_option,
+        differentiable=("x", "x1", "residual", "weight", "bias", "weight1", "bias1", "rowscale"),
+    ),
+    Case("_layer_norm_backward", "residual", _add_rms_backward, launches=2),
     Case(
         "_dropout_mask",
         "odd",
         lambda d: {
-            "seed": torch.full((1,), 2**40 + 7, device=d),
+            "seed": _seed(d),
             "rows": 5,
             "width": 30,
             "dropout_p": 0.25,
