@@ -1,0 +1,324 @@
+"""The Gated DeltaNet layer of Qwen3-Next, Qwen3.5 and OLMo hybrid."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from gdn_ops._runtime.backend import BACKENDS, Backend
+from gdn_ops._runtime.checks import (
+    INDEX_DTYPES,
+    check_choice,
+    check_cu_seqlens,
+    check_dtype,
+    check_finite,
+    check_head_dim,
+    check_no_grad,
+    check_optional_tensors,
+    check_rank,
+    check_same_device,
+    check_shape,
+    check_tensors,
+    show_shape,
+)
+from gdn_ops._slots.ops import gather_slots, scatter_slots
+from gdn_ops.chunk import chunk_gated_delta_rule
+from gdn_ops.conv import causal_conv1d, causal_conv1d_update
+from gdn_ops.conv.arguments import WIDTHS
+from gdn_ops.decode import gated_delta_rule_update
+from gdn_ops.decode.ops import _choose_update_backend
+from gdn_ops.nn.norm import GatedRMSNorm
+from gdn_ops.nn.state_pool import StatePool, allocate_pool, check_pool
+
+
+class GatedDeltaNet(nn.Module):
+    """A token mixer with the parameter names of Qwen3.5's `linear_attn`, whose weights it loads::
+
+        q, k, v = silu(causal_conv(in_proj_qkv(x)))
+        g = -exp(A_log) * softplus(in_proj_a(x) + dt_bias)
+        beta = beta_scale * sigmoid(in_proj_b(x))
+        o = gated_delta_rule(l2norm(q), l2norm(k), v, g, beta)
+        y = out_proj(norm(o, gate=in_proj_z(x)))
+
+    `forward` is stateless and differentiable. `prefill` and `decode` continue sequences whose
+    states lie in a `StatePool`.
+
+    Args:
+        hidden_size: E, the width of the input and the output.
+        num_key_heads, num_value_heads: H and HV, a multiple of H.
+        key_head_dim, value_head_dim: K and V, multiples of 16 up to 256.
+        conv_width: W, from 2 to 4.
+        norm_eps, gate_activation: of the gated norm; "silu" or "sigmoid".
+        beta_scale: the bound of beta, at most 2. OLMo uses 2, for negative eigenvalues.
+        backend: handed to every op. "cute" means Triton for those without a CuTe DSL kernel.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_key_heads: int,
+        num_value_heads: int,
+        key_head_dim: int = 128,
+        value_head_dim: int = 128,
+        *,
+        conv_width: int = 4,
+        norm_eps: float = 1e-6,
+        gate_activation: str = "silu",
+        beta_scale: float = 1.0,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_sizes(
+            hidden_size=hidden_size,
+            num_key_heads=num_key_heads,
+            num_value_heads=num_value_heads,
+            key_head_dim=key_head_dim,
+            value_head_dim=value_head_dim,
+            conv_width=conv_width,
+        )
+        check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
+        check_finite("norm_eps", norm_eps, at_least=0)
+        if not 0 < beta_scale <= 2:
+            raise ValueError(f"beta_scale must be above 0 and at most 2, got {beta_scale}")
+        self.hidden_size, self.conv_width, self.beta_scale = hidden_size, conv_width, beta_scale
+        self.num_key_heads, self.num_value_heads = num_key_heads, num_value_heads
+        self.key_head_dim, self.value_head_dim = key_head_dim, value_head_dim
+        value_width = num_value_heads * value_head_dim
+        self.conv_channels = channels = 2 * num_key_heads * key_head_dim + value_width
+
+        def linear(inputs: int, outputs: int) -> nn.Module:
+            return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
+
+        self.in_proj_qkv = linear(hidden_size, channels)
+        self.in_proj_z = linear(hidden_size, value_width)
+        self.in_proj_b = linear(hidden_size, num_value_heads)
+        self.in_proj_a = linear(hidden_size, num_value_heads)
+        # Never called: it gives the weight the name and shape that checkpoints have.
+        self.conv1d = nn.Conv1d(
+            channels, channels, conv_width, groups=channels, bias=False, device=device, dtype=dtype
+        )
+        self.A_log = nn.Parameter(torch.empty(num_value_heads, device=device, dtype=dtype))
+        self.dt_bias = nn.Parameter(torch.empty(num_value_heads, device=device, dtype=dtype))
+        self.norm = GatedRMSNorm(
+            value_head_dim, eps=norm_eps, activation=gate_activation, device=device, dtype=dtype
+        )
+        self.out_proj = linear(value_width, hidden_size)
+        self.backend = backend
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw `A_log` and `dt_bias` as Mamba-2 does: memories of about 1 to 1000 tokens.
+
+        Submodules reset their own parameters.
+        """
+        draw = torch.empty_like(self.A_log, dtype=torch.float32)
+        self.A_log.copy_(draw.uniform_(1, 16).log())
+        step = draw.uniform_(math.log(1e-3), math.log(1e-1)).exp()
+        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend
+
+    @backend.setter
+    def backend(self, backend: Backend) -> None:
+        check_choice("backend", backend, BACKENDS)
+        self._backend = backend
+        self._portable_backend: Backend = "triton" if backend == "cute" else backend
+        self.norm.backend = self._portable_backend
+
+    def extra_repr(self) -> str:
+        return (
+            f"key_heads={self.num_key_heads}x{self.key_head_dim}, "
+            f"value_heads={self.num_value_heads}x{self.value_head_dim}, "
+            f"beta_scale={self.beta_scale}, backend={self.backend!r}"
+        )
+
+    def new_pool(
+        self, size: int, *, state_dtype: torch.dtype = torch.float32, k_contiguous: bool = False
+    ) -> StatePool:
+        """Zero states for `size` sequences, on the layer's device.
+
+        Args:
+            state_dtype: of the recurrent state. bf16 halves the traffic of `decode`, but rounds
+                away a step's decay when that is weaker than about 0.2%.
+            k_contiguous: lay the recurrent state out with K contiguous, instead of V.
+        """
+        return allocate_pool(
+            size,
+            (self.conv_channels, self.conv_width - 1),
+            self._state_shape(),
+            self.conv1d.weight,
+            state_dtype,
+            k_contiguous,
+        )
+
+    def forward(self, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
+        """Map whole sequences `[B, T, E]` to `[B, T, E]`, each from a zero state.
+
+        With `cu_seqlens` (`[N + 1]`), B is 1 and holds N packed sequences.
+        """
+        self._check_sequences(x, cu_seqlens)
+        return self._mix(x, cu_seqlens, None, None)[0]
+
+    def prefill(
+        self,
+        x: Tensor,
+        pool: StatePool,
+        slots: Tensor,
+        cu_seqlens: Tensor | None = None,
+        fresh: Tensor | None = None,
+    ) -> Tensor:
+        """As `forward`, but sequence n continues from slot `slots[n]` and leaves its state there.
+
+        Args:
+            slots: `[N]`, int32 or int64, distinct. With a negative or too large one, the sequence
+                starts from zero and nothing is stored.
+            fresh: `[N]`, bool. Where true, the sequence starts from zero whatever its slot holds.
+        """
+        sequences = self._check_sequences(x, cu_seqlens)
+        self._check_state("prefill", x, pool, slots)
+        check_shape("slots", slots, "N", (sequences,))
+        check_optional_tensors(fresh=fresh)
+        if fresh is not None:
+            check_dtype("fresh", fresh, (torch.bool,))
+            check_shape("fresh", fresh, "N", (sequences,))
+            check_same_device("x", x, fresh=fresh)
+        backend = self._portable_backend
+        with torch.no_grad():
+            window = gather_slots(pool.conv, slots, fresh, backend)
+            state = gather_slots(pool.recurrent, slots, fresh, backend)
+            y, final_window, final_state = self._mix(x, cu_seqlens, window, state)
+            scatter_slots(final_window, pool.conv, slots, backend)
+            scatter_slots(final_state, pool.recurrent, slots, backend)
+        return y
+
+    def decode(self, x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:
+        """Advance each of N sequences by one token, updating its slot in place.
+
+        Args:
+            x: `[N, E]`, `[N, 1, E]` or `[1, N, E]`. The result has the same shape.
+            slots: `[N]`, int32 or int64, distinct. A negative or too large one marks padding:
+                nothing is stored, and its row of the result is zero if that of x is finite.
+        """
+        check_tensors(x=x)
+        self._check_state("decode", x, pool, slots)
+        self._check_tokens(x, slots)
+        if self.backend == "cute" and not torch.compiler.is_compiling():
+            _choose_update_backend("cute", pool.recurrent)  # raises now, not after the conv's write
+        with torch.no_grad():
+            qkv, z, a, b = self._project(x.unsqueeze(1) if x.dim() == 2 else x)
+            qkv = causal_conv1d_update(
+                qkv, pool.conv, slots, self.conv1d.weight.squeeze(1), backend=self._portable_backend
+            )
+            o = gated_delta_rule_update(
+                *self._split_heads(qkv),
+                a,
+                b,
+                self.A_log,
+                self.dt_bias,
+                pool.recurrent,
+                slots,
+                beta_scale=self.beta_scale,
+                backend=self.backend,
+            )
+            y = self._gate_and_project(o, z)
+            return y.squeeze(1) if x.dim() == 2 else y
+
+    def _mix(
+        self, x: Tensor, cu_seqlens: Tensor | None, window: Tensor | None, state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output and, if initial ones are given, the final conv and recurrent states."""
+        qkv, z, a, b = self._project(x)
+        qkv, window = causal_conv1d(
+            qkv,
+            self.conv1d.weight.squeeze(1),
+            initial_state=window,
+            cu_seqlens=cu_seqlens,
+            output_final_state=window is not None,
+            backend=self._portable_backend,
+        )
+        o, state = chunk_gated_delta_rule(
+            *self._split_heads(qkv),
+            a,
+            b,
+            initial_state=state,
+            cu_seqlens=cu_seqlens,
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            output_final_state=state is not None,
+            l2norm_qk=True,
+            sigmoid_beta=True,
+            beta_scale=self.beta_scale,
+            backend=self._portable_backend,
+        )
+        return self._gate_and_project(o, z), window, state
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x)
+
+    def _split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        keys = (self.num_key_heads, self.key_head_dim)
+        values = (self.num_value_heads, self.value_head_dim)
+        # The backward of a split is one concatenation; each slice's would fill a whole tensor.
+        q, k, v = qkv.split([keys[0] * keys[1], keys[0] * keys[1], values[0] * values[1]], -1)
+        return q.unflatten(-1, keys), k.unflatten(-1, keys), v.unflatten(-1, values)
+
+    def _gate_and_project(self, o: Tensor, z: Tensor) -> Tensor:
+        gate = z.unflatten(-1, (self.num_value_heads, self.value_head_dim))
+        return self.out_proj(self.norm(o, gate).flatten(-2))
+
+    def _state_shape(self) -> tuple[int, int, int]:
+        return self.num_value_heads, self.key_head_dim, self.value_head_dim
+
+    def _check_sequences(self, x: Tensor, cu_seqlens: Tensor | None) -> int:
+        """Return their number."""
+        check_tensors(x=x)
+        check_optional_tensors(cu_seqlens=cu_seqlens)
+        check_rank("x", x, "B, T, E")
+        check_shape("x", x, "B, T, E", (x.shape[0], x.shape[1], self.hidden_size))
+        check_dtype("x", x)
+        check_same_device("the layer", self.A_log, x=x, cu_seqlens=cu_seqlens)
+        return check_cu_seqlens(cu_seqlens, x.shape[0])
+
+    def _check_tokens(self, x: Tensor, slots: Tensor) -> None:
+        N, E = slots.shape[0], self.hidden_size
+        if x.dim() == 3 and x.shape[1] == 1:
+            expected: tuple[int, ...] = (N, 1, E)
+        else:
+            expected = (1, N, E) if x.dim() == 3 else (N, E)
+        if x.dim() != len(expected) or x.shape != expected:
+            raise ValueError(
+                f"x must have shape [N, E], [N, 1, E] or [1, N, E] with N = {int(N)} slots and "
+                f"E = {E}, got {show_shape(x.shape)}; use prefill for longer sequences"
+            )
+        check_dtype("x", x)
+
+    def _check_state(self, method: str, x: Tensor, pool: StatePool, slots: Tensor) -> None:
+        """The ops check too, but the second would do so after the first had written."""
+        check_pool(pool, self.conv_channels, self.conv_width, self._state_shape())
+        check_tensors(slots=slots)
+        check_rank("slots", slots, "N")
+        check_dtype("slots", slots, INDEX_DTYPES)
+        states = {"pool.conv": pool.conv, "pool.recurrent": pool.recurrent}
+        check_same_device("the layer", self.A_log, x=x, slots=slots, **states)
+        check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", x=x, **states)
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < 1:
+            raise ValueError(f"{name} must be positive, got {size}")
+    check_head_dim("key_head_dim", sizes["key_head_dim"])
+    check_head_dim("value_head_dim", sizes["value_head_dim"])
+    check_choice("conv_width", sizes["conv_width"], WIDTHS)
+    if sizes["num_value_heads"] % sizes["num_key_heads"]:
+        raise ValueError(
+            f"num_value_heads must be a multiple of num_key_heads, {sizes['num_key_heads']}, "
+            f"got {sizes['num_value_heads']}"
+        )

@@ -1,0 +1,107 @@
+"""What a layer remembers of each sequence between calls."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gdn_ops._runtime.checks import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_dtype,
+    check_rank,
+    check_shape,
+    check_tensors,
+    show_shape,
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StatePool:
+    """One layer's conv and recurrent state for P sequences, one a slot.
+
+    `GatedDeltaNet.new_pool` allocates one. To use memory of your own, wrap it: both tensors may
+    be strided views of larger buffers, and are updated in place.
+
+    It is a pytree and no module, so it can be the input of an exported program, its size can be
+    dynamic, and casting or saving a model leaves it alone.
+
+    Attributes:
+        conv: `[P, C, W - 1]` or `[P, C, W]`, the conv's latest inputs, oldest first.
+        recurrent: `[P, HV, K, V]`, fp32 or bf16, with either K or V contiguous.
+    """
+
+    conv: Tensor
+    recurrent: Tensor
+
+    def __repr__(self) -> str:
+        parts = (f"{k}={show_shape(x.shape)} {x.dtype}" for k, x in self.state_dict().items())
+        return f"StatePool({', '.join(parts)})"
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The two tensors by name, not copied. Strides are no part of this format."""
+        return {"conv": self.conv, "recurrent": self.recurrent}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Copy saved states into this pool, which keeps its memory, dtypes and strides."""
+        own = self.state_dict()
+        if state_dict.keys() != own.keys():
+            raise ValueError(f"state_dict must have the keys {list(own)}, got {list(state_dict)}")
+        for name, layout in (("conv", "P, C, columns"), ("recurrent", "P, HV, K, V")):
+            label = f"state_dict[{name!r}]"
+            check_tensors(**{label: state_dict[name]})
+            check_shape(label, state_dict[name], layout, own[name].shape)
+        for name, tensor in own.items():
+            tensor.copy_(state_dict[name].detach())
+
+
+torch.export.register_dataclass(StatePool, serialized_type_name="gdn_ops.nn.StatePool")
+torch.serialization.add_safe_globals([StatePool])  # a saved program holds its example inputs
+
+
+def allocate_pool(
+    size: int,
+    window_shape: tuple[int, int],
+    state_shape: tuple[int, int, int],
+    like: Tensor,
+    state_dtype: torch.dtype,
+    k_contiguous: bool,
+) -> StatePool:
+    if not isinstance(size, int):
+        raise TypeError(f"size must be an int, got {type(size).__name__}")
+    if size < 0:
+        raise ValueError(f"size must not be negative, got {size}")
+    check_choice("state_dtype", state_dtype, FLOAT_DTYPES)
+    HV, K, V = state_shape
+    strides = (HV * K * V, K * V, *((1, K) if k_contiguous else (V, 1)))
+    recurrent = like.new_empty_strided((size, HV, K, V), strides, dtype=state_dtype).zero_()
+    pool = StatePool(like.new_zeros(size, *window_shape), recurrent)
+    for tensor in (pool.conv, pool.recurrent):
+        # Otherwise mode="reduce-overhead" skips CUDA graphs, because an input is mutated.
+        torch._dynamo.mark_static_address(tensor, guard=False)
+    return pool
+
+
+def check_pool(
+    pool: StatePool, channels: int, conv_width: int, state_shape: tuple[int, int, int]
+) -> None:
+    if not isinstance(pool, StatePool):
+        raise TypeError(f"pool must be a StatePool, got {type(pool).__name__}")
+    for name, tensor, layout in (
+        ("pool.conv", pool.conv, "P, C, W - 1 or W"),
+        ("pool.recurrent", pool.recurrent, "P, HV, K, V"),
+    ):
+        check_tensors(**{name: tensor})
+        check_rank(name, tensor, layout)
+        check_dtype(name, tensor)
+        for dim in range(tensor.dim()):
+            if tensor.stride(dim) == 0 and tensor.shape[dim] > 1:
+                raise ValueError(
+                    f"{name} is updated in place, so it must not be an expanded tensor; "
+                    f"got strides {show_shape(tensor.stride())}"
+                )
+    size = pool.recurrent.shape[0]
+    columns = conv_width if pool.conv.shape[2] == conv_width else conv_width - 1
+    check_shape("pool.recurrent", pool.recurrent, "P, HV, K, V", (size, *state_shape))
+    check_shape("pool.conv", pool.conv, "P, C, W - 1 or W", (size, channels, columns))
