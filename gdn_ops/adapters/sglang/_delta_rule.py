@@ -1,0 +1,113 @@
+"""SGLang's pooled decode and WY functions, with their signatures as of SGLang 0.5.9."""
+
+from torch import Tensor
+
+from gdn_ops._runtime.checks import check_optional_tensors, check_rank, check_tensors, show_shape
+from gdn_ops.decode import gated_delta_rule_update
+from gdn_ops.wy import recompute_w_u
+
+__all__ = [
+    "cutedsl_fused_sigmoid_gating_delta_rule_update",
+    "fused_sigmoid_gating_delta_rule_update",
+    "fwd_recompute_w_u",
+    "recompute_w_u_fwd",
+]
+
+
+def recompute_w_u_fwd(
+    k: Tensor, v: Tensor, beta: Tensor, g_cumsum: Tensor, A: Tensor, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`gdn_ops.recompute_w_u`. Returns `(w, u)`."""
+    return recompute_w_u(k, v, beta, g_cumsum, A, cu_seqlens=cu_seqlens)
+
+
+fwd_recompute_w_u = recompute_w_u_fwd
+
+
+def cutedsl_fused_sigmoid_gating_delta_rule_update(
+    A_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    initial_state_source: Tensor,
+    initial_state_indices: Tensor,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = True,
+    softplus_beta: float = 1.0,
+    softplus_threshold: float = 20.0,
+) -> Tensor:
+    """`gdn_ops.gated_delta_rule_update`, on the CuTe DSL kernel where that can run. Returns o.
+
+    `initial_state_source` is the pool, `[P, HV, K, V]` or flat. Unlike in the original, every
+    argument takes effect, and an index out of range gives a zero row.
+    """
+    check_tensors(q=q, k=k, v=v, a=a, b=b)
+    check_optional_tensors(cu_seqlens=cu_seqlens)
+    pool = _as_pool(initial_state_source, initial_state_indices, k, v)
+    # The original takes cu_seqlens beside (N, 1, ...) input too: it is the same N tokens.
+    batched = cu_seqlens is not None and v.shape[0] != 1 and v.shape[1] == 1
+    if batched:
+        q, k, v, a, b = [x.transpose(0, 1) if x.dim() > 2 else x for x in (q, k, v, a, b)]
+    o = gated_delta_rule_update(
+        *(q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices),
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        l2norm_qk=use_qk_l2norm_in_kernel,
+        softplus_beta=softplus_beta,
+        softplus_threshold=softplus_threshold,
+    )
+    return o.transpose(0, 1) if batched else o
+
+
+def fused_sigmoid_gating_delta_rule_update(
+    A_log: Tensor,
+    a: Tensor,
+    dt_bias: Tensor,
+    softplus_beta: float,
+    softplus_threshold: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    b: Tensor,
+    initial_state_source: Tensor,
+    initial_state_indices: Tensor,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    is_kda: bool = False,
+) -> Tensor:
+    """`gdn_ops.gated_delta_rule_update`, for any number of tokens a sequence. Returns o.
+
+    An index out of range gives a zero row, where the original computes one from a zero state.
+    """
+    if is_kda:
+        raise NotImplementedError("gdn_ops does not support SGLang's is_kda, a decay per channel")
+    check_tensors(k=k, v=v)
+    pool = _as_pool(initial_state_source, initial_state_indices, k, v)
+    return gated_delta_rule_update(
+        *(q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices),
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        l2norm_qk=use_qk_l2norm_in_kernel,
+        softplus_beta=softplus_beta,
+        softplus_threshold=softplus_threshold,
+    )
+
+
+def _as_pool(source: Tensor, indices: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    check_tensors(initial_state_source=source, initial_state_indices=indices)
+    check_rank("k", k, "B, T, H, K")
+    check_rank("v", v, "B, T, HV, V")
+    if source.dim() == 4:
+        return source
+    HV, K, V = int(v.shape[2]), int(k.shape[3]), int(v.shape[3])
+    if source.dim() != 1 or HV * K * V == 0 or source.shape[0] % (HV * K * V) != 0:
+        raise ValueError(
+            "initial_state_source must have shape [P, HV, K, V] or [P * HV * K * V] with "
+            f"[HV, K, V] = {[HV, K, V]}, got {show_shape(source.shape)}"
+        )
+    return source.view(source.shape[0] // (HV * K * V), HV, K, V)

@@ -1,0 +1,142 @@
+import pytest
+import torch
+from torch.export import Dim
+
+from gdn_ops.adapters import fla
+from tests.support import oracle
+from tests.support.compare import assert_same_bits, assert_within
+from tests.support.signatures import signature
+from tests.support.targets import REFERENCE, TRITON, on
+
+both = pytest.mark.parametrize("rule", [fla.chunk_gdn, fla.fused_recurrent_gdn])
+EDGES = [0, 3, 3, 70]
+LIMIT = 2e-4
+
+
+def make_inputs(tokens=70, device="cpu"):
+    shapes = {"q": (1, 16), "k": (1, 16), "v": (2, 32), "g": (2,), "beta": (2,)}
+    x = {name: torch.rand(1, tokens, *shape, device=device) for name, shape in shapes.items()}
+    return x | {"k": oracle.unit_rows(x["k"] - 0.5).float(), "g": -x["g"]}
+
+
+def test_signatures_are_fla_s():
+    assert signature(fla.chunk_gated_delta_rule) == (
+        "q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, "
+        "use_qk_l2norm_in_kernel=False, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, "
+        "state_v_first=False, cu_seqlens=None, cu_seqlens_cpu=None, chunk_indices=None, "
+        "cp_context=None, return_intermediate_states=False, disable_recompute=False, "
+        "use_graph=False, max_num_seqs=None, **kwargs"
+    )
+    assert signature(fla.fused_recurrent_gated_delta_rule) == (
+        "q, k, v, g=None, gk=None, gv=None, beta=None, scale=None, initial_state=None, "
+        "output_final_state=False, use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, "
+        "A_log=None, dt_bias=None, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, "
+        "state_v_first=False, cu_seqlens=None, **kwargs"
+    )
+
+
+@both
+def test_defaults(rule):
+    inputs = make_inputs()
+    o, state = rule(**inputs)
+    assert state is None
+    assert_within(o, oracle.delta_rule(**inputs)[0], LIMIT)
+
+
+@on(REFERENCE, TRITON)
+@both
+@pytest.mark.parametrize("v_first", ["state_v_first", "transpose_state_layout"])
+def test_every_option_takes_effect(target, rule, v_first):
+    inputs = make_inputs(device=target.device)
+    q, k, v, g, beta = inputs.values()
+    with torch.device(target.device):
+        state, (A_log, dt_bias) = torch.randn(3, 2, 32, 16).requires_grad_(), torch.randn(2, 2)
+        cu_seqlens = torch.tensor(EDGES)
+    o, final = rule(
+        **inputs,
+        **{v_first: True},
+        scale=0.7,
+        initial_state=state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        use_beta_sigmoid_in_kernel=True,
+        allow_neg_eigval=True,
+        cu_seqlens=cu_seqlens,
+    )
+    exact = (oracle.unit_rows(q), oracle.unit_rows(k), v, oracle.log_decay(g, A_log, dt_bias))
+    want_o, want_final = oracle.delta_rule(*exact, 2 * beta.sigmoid(), 0.7, state.mT, EDGES)
+    assert_within(o, want_o, LIMIT)
+    assert_within(final, want_final.mT, LIMIT)
+    assert final.is_contiguous()
+    got, want = (torch.autograd.grad(x.sum(), state)[0] for x in (o, want_o))
+    assert_within(got, want, LIMIT)
+
+
+def test_recurrent_without_gates_neither_decays_nor_damps():
+    q, k, v, g, _ = make_inputs().values()
+    o, _ = fla.fused_recurrent_gated_delta_rule(q, k, v)
+    assert_within(o, oracle.delta_rule(q, k, v, 0 * g, torch.ones_like(g))[0], LIMIT)
+
+
+def test_hints_change_nothing():
+    inputs = make_inputs() | {"cu_seqlens": torch.tensor(EDGES)}
+    hints = {"cu_seqlens_cpu": torch.tensor(EDGES), "use_graph": True, "max_num_seqs": 3}
+    got, _ = fla.chunk_gdn(**inputs, **hints, chunk_size=64, anything_else=1)
+    assert_same_bits(got, fla.chunk_gdn(**inputs)[0])
+
+
+@both
+def test_keywords_that_transformers_forwards_are_tolerated(rule):
+    inputs = make_inputs(5)
+    forwarded = {"use_cache": True, "seq_idx": None, "cu_seq_lens_k": None, "max_length_q": 5}
+    assert_same_bits(rule(**inputs, **forwarded)[0], rule(**inputs)[0])
+
+
+@pytest.mark.parametrize(
+    "rule, options, error",
+    [
+        (fla.chunk_gdn, {"chunk_indices": torch.zeros(1, 2)}, NotImplementedError),
+        (fla.chunk_gdn, {"cp_context": object()}, NotImplementedError),
+        (fla.chunk_gdn, {"return_intermediate_states": True}, NotImplementedError),
+        (fla.chunk_gdn, {"disable_recompute": True}, NotImplementedError),
+        (fla.chunk_gdn, {"chunk_size": 32}, NotImplementedError),
+        (fla.chunk_gdn, {"head_first": False}, NotImplementedError),
+        (fla.chunk_gdn, {"allow_neg_eigval": True}, ValueError),
+        (fla.chunk_gdn, {"use_gate_in_kernel": True}, ValueError),
+        (fla.chunk_gdn, {"cu_seqlens_cpu": torch.tensor([0, 5])}, ValueError),
+        (fla.chunk_gdn, {"state_v_first": True, "transpose_state_layout": True}, ValueError),
+        (
+            fla.chunk_gdn,
+            {"max_num_seqs": 2, "use_graph": True, "cu_seqlens": torch.tensor([0, 5])},
+            ValueError,
+        ),
+        (fla.fused_recurrent_gdn, {"gk": torch.zeros(1, 5, 2, 16)}, NotImplementedError),
+        (fla.fused_recurrent_gdn, {"gv": torch.zeros(1, 5, 2, 32)}, NotImplementedError),
+        (fla.fused_recurrent_gdn, {"beta": torch.zeros(1, 5, 2, 32)}, NotImplementedError),
+        (fla.fused_recurrent_gdn, {"use_gate_in_kernel": True, "g": None}, ValueError),
+        (fla.fused_recurrent_gdn, {"ssm_state_indices": None}, TypeError),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_names_itself(rule, options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        rule(**make_inputs(5) | options)
+
+
+@both
+def test_compiles_and_exports_with_dynamic_counts(rule):
+    class Call(torch.nn.Module):
+        def forward(self, inputs, state, cu_seqlens):
+            options = {"output_final_state": True, "state_v_first": True, "use_cache": True}
+            return rule(**inputs, initial_state=state, cu_seqlens=cu_seqlens, **options)
+
+    tokens, sequences = Dim("tokens"), Dim("sequences")
+    example = (make_inputs(), torch.randn(3, 2, 32, 16), torch.tensor(EDGES))
+    shapes = ({name: {1: tokens} for name in example[0]}, {0: sequences}, {0: sequences + 1})
+    exported = torch.export.export(Call(), example, dynamic_shapes=shapes).module()
+    compiled = torch.compile(Call(), backend="aot_eager", fullgraph=True, dynamic=True)
+    other = (make_inputs(9), torch.randn(2, 2, 32, 16), torch.tensor([0, 4, 9]))
+    for traced in (exported, compiled):
+        assert_same_bits(traced(*other), Call()(*other))
