@@ -1,0 +1,62 @@
+"""Has the peers' autotuners compile while the card is shared, and choose once it is quiet."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch._inductor.utils import clear_caches
+from triton.runtime.autotuner import Autotuner
+
+# Peers must not store the choices that they make on a shared card, and fla must run its own
+# kernels even when FlashQLA is installed.
+ENVIRONMENT = {
+    "FLA_CACHE_RESULTS": "0",
+    "FLA_FLASH_QLA": "0",
+    "FLASHINFER_LOGGING_LEVEL": "warning",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TRITON_CACHE_AUTOTUNING": "0",
+}
+
+
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Autotuners inside compile their configurations side by side and time none of them.
+
+    Whatever they choose is forgotten on the way out.
+    """
+    tuners, prune = [], Autotuner.prune_configs
+
+    def compile_configs(tuner: Autotuner, kwargs: dict[str, Any]) -> list[triton.Config]:
+        tuners.append(tuner)
+        configs = prune(tuner, kwargs)
+        with (
+            ThreadPoolExecutor(os.cpu_count()) as threads,
+            triton.AsyncCompileMode(threads, ignore_errors=True),
+        ):
+            for config in configs:
+                # A configuration that cannot compile is the autotuner's to judge, just after this.
+                with contextlib.suppress(Exception):
+                    options = {**kwargs, **config.all_kwargs(), "warmup": True}
+                    tuner.fn.run(*tuner.nargs.values(), **options)
+        return configs
+
+    def launch_once(_: Autotuner, launch: Any, quantiles: tuple[float, ...]) -> list[float]:
+        launch()
+        return [0.0] * len(quantiles)
+
+    try:
+        with (
+            mock.patch.multiple(Autotuner, prune_configs=compile_configs, do_bench=launch_once),
+            torch._inductor.config.patch(autotune_local_cache=False),
+        ):
+            yield
+    finally:
+        for tuner in tuners:
+            tuner.cache.clear()
+        torch.compiler.reset()
+        clear_caches()

@@ -1,0 +1,51 @@
+"""Finds the rows of every family file, and divides them among worker processes."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import benchmarks
+from benchmarks.row import Row
+
+# Peers compile for a minute or more per head count, which is the first word of these rows' names.
+SPLIT_BY_HEADS = ("prefill", "train")
+
+
+class Job(NamedTuple):
+    """One process's work. Contenders never share one: a fault in one would stop the others."""
+
+    suite: str
+    contender: str
+    rows: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.suite}: {self.contender} ({self.rows[0]}{', ...' * (len(self.rows) > 1)})"
+
+
+@functools.cache
+def all_rows() -> dict[tuple[str, str], Row]:
+    """By suite and name."""
+    names = [module.name for module in pkgutil.iter_modules(benchmarks.__path__)]
+    modules = [importlib.import_module(f"benchmarks.{name}") for name in names if name[0] != "_"]
+    return {(row.suite, row.name): row for module in modules for row in getattr(module, "ROWS", ())}
+
+
+def plan(
+    rows: Iterable[Row], suites: Sequence[str], names: Sequence[str], contenders: Sequence[str]
+) -> list[Job]:
+    """The jobs for what the three lists of shell-style patterns select; an empty one takes all."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for row in rows:
+        if _matches(row.suite, suites) and _matches(row.name, names):
+            heads = row.name.split()[0] if row.suite in SPLIT_BY_HEADS else ""
+            for contender in row.contenders:
+                if _matches(contender, contenders):
+                    groups.setdefault((row.suite, heads, contender), []).append(row.name)
+    return [Job(suite, contender, tuple(group)) for (suite, _, contender), group in groups.items()]
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
