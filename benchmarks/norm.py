@@ -79,7 +79,13 @@ def inductor() -> dict[str, Norm]:
     return {kind: torch.compile(function, dynamic=False) for kind, function in plain.items()}
 
 
-CONTENDERS = {OURS: ours, "fla": fla, "quack": quack, "Liger": liger, "Inductor": inductor}
+CONTENDERS: dict[str, Callable[[], dict[str, Norm]]] = {
+    OURS: ours,
+    "fla": fla,
+    "quack": quack,
+    "Liger": liger,
+    "Inductor": inductor,
+}
 RMS_ONLY = ("quack", "Liger")
 
 

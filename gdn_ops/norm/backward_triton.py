@@ -30,9 +30,7 @@ from gdn_ops.norm.tiles_triton import (
     scale_rows,
     sum_pair,
 )
-from gdn_ops.norm.tiling import backward_tiling
-
-WIDEST_REGISTER_SHARE = 8192  # columns; beyond this, shares are kept in memory
+from gdn_ops.norm.tiling import WIDEST_REGISTER_SHARE, backward_tiling
 
 
 @triton.jit
@@ -234,8 +232,10 @@ def launch_backward(
     formula: Formula, saved: Saved, incoming: OutputGradients, gradients: InputGradients, gpu: Gpu
 ) -> None:
     rows = Rows.of(*incoming, saved.x, saved.x1, saved.summed, saved.gate)
-    tiling = backward_tiling(rows.width, incoming.y.itemsize)
     parameters = (gradients.weight, gradients.bias, gradients.weight1, gradients.bias1)
+    sums_rows = any(gradient is not None for gradient in parameters)
+    bytes_read = sum(tensor.itemsize for tensor in rows.tensors if tensor is not None)
+    tiling = backward_tiling(rows.width, incoming.y.itemsize, bytes_read, sums_rows)
     most_programs = gpu.sm_count * tiling.programs_per_sm
     shares = [
         None
@@ -244,7 +244,7 @@ def launch_backward(
         for gradient in parameters
     ]
     programs = cdiv(rows.number, tiling.rows)
-    if any(share is not None for share in shares):
+    if sums_rows:
         programs = torch.sym_min(programs, most_programs)
     wrap_triton(norm_backward_kernel)[(programs,)](
         *rows.tensors,

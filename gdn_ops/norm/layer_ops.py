@@ -155,6 +155,7 @@ def _define(name: str, kind: Literal["layer", "rms"]) -> None:
         absent = [tensor for tensor, has in ((y1, ctx.has_y1), (summed, ctx.has_sum)) if not has]
         ctx.mark_non_differentiable(kept, kept1, *absent)
         ctx.set_materialize_grads(False)
+        terms: tuple[Tensor | None, ...]
         if residual is None:
             terms = (x, x1, None)
         else:  # one tensor to keep and to read, in place of two or three

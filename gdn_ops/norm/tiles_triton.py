@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from gdn_ops._runtime.gates import LOG2_E
+
 
 @triton.jit
 def locate_rows(
@@ -113,8 +115,9 @@ def drift_and_scale(
 @triton.jit
 def activate(gate: tl.tensor, SILU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The gate's activation and its slope, which keeps its accuracy where the sigmoid saturates."""
-    small = tl.exp2(tl.abs(gate) * -1.4426950408889634)
-    large_half = 1.0 / (1.0 + small)
+    small = tl.exp2(tl.abs(gate) * -LOG2_E)
+    # 1 / (1 + small), without the range checks of a division.
+    large_half = tl.rsqrt((1.0 + small) * (1.0 + small))
     small_half = small * large_half
     value = tl.where(gate < 0, small_half, large_half)
     slope = small_half * large_half

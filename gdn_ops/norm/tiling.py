@@ -1,6 +1,6 @@
 """How the kernels cut rows into tiles.
 
-A tiling depends on a row's width and dtype alone. So no row count compiles a kernel, and a row is
+A tile's shape depends on a row's width and dtype alone. So no row count compiles a kernel, and a row is
 summed in the same order however many others there are.
 """
 
@@ -9,35 +9,40 @@ from typing import NamedTuple
 from gdn_ops._runtime.launch import next_power_of_2
 
 ONE_PASS_BYTES = 64 * 1024  # a longer row does not fit in registers, and is read twice
-STREAMED_BLOCK = 8192
 NARROWEST_BLOCK = 4  # one Philox call serves four columns
+WIDEST_REGISTER_SHARE = 8192  # columns; longer shares of a parameter's gradient stay in memory
+PREFETCH_BYTES = 64 * 1024  # enough to cover the memory's latency, and every card has it
+MOST_STAGES = 4
 
 
 class Tiling(NamedTuple):
     rows: int
     block: int  # columns; fewer than the width if the row is streamed
     warps: int
-    stages: int = 1  # backward: tiles in flight
-    programs_per_sm: int = 1  # backward
+    stages: int = 1  # of the backward's pipeline over tiles
+    programs_per_sm: int = 1  # of a backward that sums over rows
 
 
-def _block(width: int, itemsize: int) -> int:
-    if width * itemsize > ONE_PASS_BYTES:
-        return STREAMED_BLOCK
-    return max(next_power_of_2(width), NARROWEST_BLOCK)
-
-
-def _warps(elements: int, per_thread: int) -> int:
-    return min(max(elements // (32 * per_thread), 1), 32)
+def _whole_rows(width: int, elements: int, per_thread: int) -> Tiling:
+    """Tiles of at least `elements`."""
+    block = max(next_power_of_2(width), NARROWEST_BLOCK)
+    rows = max(elements // block, 1)
+    return Tiling(rows, block, min(rows * block // (32 * per_thread), 32))
 
 
 def forward_tiling(width: int, itemsize: int) -> Tiling:
-    block = _block(width, itemsize)
-    rows = max(2048 // block, 1)
-    return Tiling(rows, block, _warps(rows * block, 16))
+    if width * itemsize > ONE_PASS_BYTES:
+        return Tiling(1, 8192, warps=16)
+    return _whole_rows(width, 1024, per_thread=16)
 
 
-def backward_tiling(width: int, itemsize: int) -> Tiling:
-    block = _block(width, itemsize)
-    rows = max(2048 // block, 1)
-    return Tiling(rows, block, _warps(rows * block, 16), 1, max(8192 // (rows * block), 1))
+def backward_tiling(width: int, itemsize: int, bytes_read: int, sums_rows: bool) -> Tiling:
+    """`bytes_read` is for one element of every input together."""
+    if width * itemsize > ONE_PASS_BYTES:
+        return Tiling(4, 2048, warps=8, programs_per_sm=2)
+    if not sums_rows or width > WIDEST_REGISTER_SHARE:
+        return _whole_rows(width, 1024, per_thread=8)
+    # One large program on each SM, which prefetches its next tiles into shared memory.
+    tiling = _whole_rows(width, 4096, per_thread=8)
+    prefetched = PREFETCH_BYTES // (tiling.rows * tiling.block * bytes_read)
+    return tiling._replace(warps=16, stages=min(prefetched + 1, MOST_STAGES))

@@ -52,8 +52,9 @@ def test_usual_rows_move_16_bytes_at_a_time_and_do_not_spill(function, width):
     with compile_only(90) as kernels:
         train(function, bf16(3, width), bf16(3, width), bf16(width))
     for kernel in kernels[:2]:
-        loads = [name for name in instructions(kernel) if name.startswith(("LDG.", "LDGSTS."))]
-        assert loads and all(".128" in name for name in loads)
+        opcodes = instructions(kernel).elements()
+        wide = [".128" in name for name in opcodes if name.startswith(("LDG.", "LDGSTS."))]
+        assert any(wide) and wide.count(False) <= 1  # backward reads a short weight just once
         assert resources(kernel).stack == 0
 
 

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import gdn_ops
@@ -135,12 +134,17 @@ def test_export_takes_any_batch_and_length(strict):
 
 
 def test_one_training_graph_serves_every_row_count():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(Norms("meta"), backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(Norms("meta"), backend="aot_eager", fullgraph=True, dynamic=True)
+
+    def gradient(*shape):
+        x = torch.empty(*shape, 512, device="meta", requires_grad=True)
+        return torch.autograd.grad(compiled(x).sum(), x)[0]
+
     with compile_only(90):
-        for shape in [(3, 5), (2, 17), (7, 65537)]:
-            compiled(torch.empty(*shape, 512, device="meta", requires_grad=True)).sum().backward()
-    assert counter.frame_count == 1
+        gradient(3, 5)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for shape in [(2, 17), (7, 65537)]:
+                assert gradient(*shape).shape == (*shape, 512)
 
 
 @on(TRITON)

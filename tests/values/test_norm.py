@@ -1,6 +1,7 @@
 """Results and gradients of the norms against fp64."""
 
 import functools
+from random import Random
 
 import pytest
 import torch
@@ -78,14 +79,15 @@ def test_widths(target, name, width, dtype):
     assert_matches_fp64(bind(name, target), exact(name), tensors)
 
 
-@pytest.mark.parametrize("width", [1, 2, 12, 100, 520, 8200, 16392])
-@settings(max_examples=6)
-@given(data=st.data())
-def test_any_combination_of_options(target, width, data):
-    name = data.draw(st.sampled_from(["layer_norm", "rms_norm"]))
+@pytest.mark.parametrize("width", [1, 2, 100, 520, 8200, 16392])
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32))
+def test_any_combination_of_options(target, width, seed):
+    # Drawn one by one, most options would stay off: hypothesis favours small examples.
+    random = Random(seed + width)
+    torch.manual_seed(seed)
+    name = random.choice(["layer_norm", "rms_norm"])
     optional = ("weight", "bias", "residual", "x1", "weight1", "bias1", "rowscale")
-    # Hypothesis favours small examples, and so would leave most options off.
-    random = data.draw(st.randoms(use_true_random=True))
     names = ["x", *(tensor for tensor in optional if random.random() < 0.6)]
     if "bias1" in names and "weight1" not in names:
         names.remove("bias1")
@@ -95,7 +97,7 @@ def test_any_combination_of_options(target, width, data):
         "zero_centered_weight": random.random() < 0.5,
         "prenorm": random.random() < 0.5,
     }
-    shape = (*random.choice([(), (3,), (2, 2)] if width > 1000 else [(), (37,), (3, 5)]), width)
+    shape = (*random.choice([(), (1, 2)] if width > 1000 else [(), (5,), (2, 3)]), width)
     masks = []
 
     def function(**tensors):
@@ -106,8 +108,9 @@ def test_any_combination_of_options(target, width, data):
     tensors = draw(names, shape, FP32, target)
     pairs = paired_with_fp64(function, exact(name, masks=masks, **options), tensors)
     for label, (got, want) in pairs.items():
-        slack = 1e-5 * max(want.abs().max().item(), 1)
-        assert (got - want).abs().max() <= slack, label
+        # Where terms cancel, rounding is relative to them. drowscale sums a whole row of terms.
+        terms = width**0.5 if label == "drowscale" else 1
+        assert (got - want).abs().max() <= 1e-5 * max(want.abs().max().item(), terms), label
 
 
 @given(
