@@ -37,6 +37,12 @@ class Update(NamedTuple):
     indices: Tensor
     cu_seqlens: Tensor | None
 
+    def for_kernels(self) -> "Update":
+        """Tensors that no kernel can read in place are replaced by copies; the pool never is."""
+        q, k, v, a, b, A_log, dt_bias, cu_seqlens = Steps(*self[:7], self.cu_seqlens).for_kernels()
+        indices = self.indices.contiguous()
+        return Update(q, k, v, a, b, A_log, dt_bias, self.pool, indices, cu_seqlens)
+
     def steps(self) -> Steps:
         """Views only. An output computed from them has the memory layout of a dense `v`."""
         batch, length = self.v.shape[:2]

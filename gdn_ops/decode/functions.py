@@ -7,6 +7,8 @@ import gdn_ops.decode.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import check_no_grad, check_optional_tensors, check_tensors
 from gdn_ops.chunk.arguments import DeltaRule
+from gdn_ops.decode.arguments import Update
+from gdn_ops.decode.repeat import repeat_undispatched
 
 
 def gated_delta_rule_update(
@@ -57,9 +59,11 @@ def gated_delta_rule_update(
     check_tensors(**floats, pool=pool, indices=indices)
     check_optional_tensors(cu_seqlens=cu_seqlens)
     check_no_grad("gated_delta_rule_update", "chunk_gated_delta_rule", **floats, pool=pool)
-    tensors = (q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
+    update = Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
     settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
-    return torch.ops.gdn.gated_delta_rule_update.default(*tensors, *settings, backend)
+    if (o := repeat_undispatched(update, settings, backend)) is not None:
+        return o
+    return torch.ops.gdn.gated_delta_rule_update.default(*update, *settings, backend)
 
 
 def recurrent_gated_delta_rule(

@@ -1,18 +1,22 @@
 """The ops of the token-by-token delta rule, and their choice of backend."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.triton import set_wrap_triton_enabled
 from torch.library import custom_op, triton_op
 
 from gdn_ops._runtime.backend import choose_backend
+from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops._runtime.pool import PoolView
 from gdn_ops.chunk.arguments import SCHEMA, DeltaRule
 from gdn_ops.chunk.autograd import register_delta_rule_autograd
+from gdn_ops.decode import repeat
 from gdn_ops.decode.arguments import Settings, Update, check_update, update_options
-from gdn_ops.decode.launch_cute import launch_update_cute, repeat_update_cute
+from gdn_ops.decode.launch_cute import prepare_update_cute
 from gdn_ops.decode.recurrence_triton import launch_recurrence
 from gdn_ops.decode.reference import recurrent_reference, update_reference
 from gdn_ops.decode.steps import VECTOR_BYTES, Options, Steps, state_layout
@@ -40,23 +44,30 @@ def _choose_update_backend(backend: str, pool: Tensor) -> str:
 
 
 def _run_update(update: Update, settings: Settings, backend: str) -> Tensor:
-    traced = is_traced(update.pool)
-    if not traced and (o := repeat_update_cute(update, settings, backend)) is not None:
+    traced, shape = is_traced(update.pool), update.v.shape
+    if not traced and (o := repeat.repeat(update, settings, backend)) is not None:
         return o
     check_update(update)
     options = update_options(update, settings)
     chosen = _choose_update_backend(backend, update.pool)
     pool = PoolView.of(update.pool)
-    if chosen == "triton":
-        with on_device_of(update.pool):
-            o = launch_recurrence(update.steps(), options, pool, update.indices)
-    elif traced:
-        o = _opaque_update(*update._replace(pool=pool.base), *pool[1:], *settings, backend)
-    elif chosen == "cute":
-        o = launch_update_cute(update, settings, backend)
+    if traced and chosen != "triton":
+        return _opaque_update(*update._replace(pool=pool.base), *pool[1:], *settings, backend)
+    if chosen == "reference":
+        return update_reference(update.steps(), options, update.pool, update.indices).view(shape)
+    if update.indices.shape[0] == 0 or update.v.numel() == 0:
+        return update.v.new_zeros(shape)
+
+    readable = update.for_kernels()
+    if chosen == "cute":
+        relaunch = prepare_update_cute(readable, options, gpu_of(update.pool.device))
+        o = repeat.run(relaunch, readable)
     else:
-        o = update_reference(update.steps(), options, update.pool, update.indices)
-    return o.view(update.v.shape)
+        with on_device_of(update.pool):
+            o, relaunch = launch_recurrence(readable.steps(), options, pool, readable.indices)
+    if update.pool.is_cuda and not traced and all(map(operator.is_, update, readable)):
+        repeat.remember(update, settings, backend, relaunch)
+    return o.view(shape)
 
 
 @triton_op("gdn::gated_delta_rule_update", mutates_args=("pool",))
@@ -109,7 +120,9 @@ def _opaque_update(
     pool = PoolView(buffer, pool_offset, tuple(pool_shape), tuple(pool_strides)).tensor()
     update = Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
     settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
-    return _run_update(update, settings, backend)
+    # As in the body of a triton_op, since `auto` turns to Triton if the pool proves misaligned.
+    with set_wrap_triton_enabled(False):
+        return _run_update(update, settings, backend)
 
 
 _opaque_update.register_fake(lambda q, k, v, *rest: v.new_empty(v.shape))
@@ -138,13 +151,17 @@ def recurrent_op(
     call.check()
     if choose_backend(backend, q.device) == "reference":
         return _recurrent_reference_op(*call)
+    steps, options = _as_steps(call)
+    final_state = v.new_empty(call.state_shape if output_final_state else 0, dtype=torch.float32)
+    if steps.sequences == 0:
+        return v.new_zeros(v.shape), final_state
     states = None
     if initial_state is not None:  # only read, so a view needs no detour through its base
         states = PoolView(initial_state, 0, tuple(initial_state.shape), initial_state.stride())
-    final_state = v.new_empty(call.state_shape if output_final_state else 0, dtype=torch.float32)
+    wanted = final_state if output_final_state else None
     with on_device_of(q):
-        final_states = final_state if output_final_state else None
-        return launch_recurrence(*_as_steps(call), states, None, final_states), final_state
+        o, _ = launch_recurrence(steps.for_kernels(), options, states, final_states=wanted)
+    return o, final_state
 
 
 def _as_steps(call: DeltaRule) -> tuple[Steps, Options]:

@@ -14,7 +14,7 @@ from torch.library import wrap_triton
 from gdn_ops._runtime.gates import log1p_exp
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops._runtime.pool import PoolView
-from gdn_ops.decode.steps import VECTOR_BYTES, Options, Steps, state_layout
+from gdn_ops.decode.steps import VECTOR_BYTES, Options, Relaunch, Steps, state_layout
 
 
 @triton.jit
@@ -84,11 +84,11 @@ def _recurrence_kernel(
     beta: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
-    o: tl.tensor,
     states: tl.tensor,  # a pool if there are indices, else the initial states or None
     indices: tl.tensor,
-    final_states: tl.tensor,
     cu_seqlens: tl.tensor,
+    o: tl.tensor,
+    final_states: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
     slots: tl.tensor,
@@ -226,12 +226,13 @@ def launch_recurrence(
     indices: Tensor | None = None,
     final_states: Tensor | None = None,
     tiling: Tiling | None = None,
-) -> Tensor:
-    """Return the output. With `indices` it updates `states`; without, it only reads them."""
-    steps = steps.for_kernels()
+) -> tuple[Tensor, Relaunch]:
+    """Return the output, and the means to repeat an eager pooled launch on other tensors.
+
+    With `indices` it updates `states`; without, it only reads them. The inputs must be readable in
+    place and hold a sequence.
+    """
     sequences, length = steps.sequences, steps.v.shape[1]
-    if sequences == 0:
-        return steps.v.new_zeros(steps.v.shape)
     o = steps.v.new_empty(steps.v.shape)
     H, K, HV, V = (int(size) for size in (*steps.k.shape[2:], *steps.v.shape[2:]))
 
@@ -250,33 +251,26 @@ def launch_recurrence(
     tiling = tiling or choose_tiling(layout, element_size, block_k)
     block_v = min(tiling.columns, next_power_of_2(V))
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
-    wrap_triton(_recurrence_kernel)[(sequences * HV * cdiv(V, block_v),)](
-        *steps[:7],
-        o,
-        None if states is None else states.base,
-        None if indices is None else indices.contiguous(),
-        final_states,
-        steps.cu_seqlens,
-        sequences,
-        length,
-        *geometry,
-        *strides,
-        options.scale,
-        options.beta_scale,
-        options.softplus_beta,
-        options.softplus_threshold,
-        H=H,
-        HV=HV,
-        K=K,
-        V=V,
-        BLOCK_K=block_k,
-        BLOCK_V=block_v,
-        K_CONTIGUOUS=layout == "K",
-        V_CONTIGUOUS=layout == "V",
-        STATE_UNIT=state_unit,
-        ONE_TOKEN=one_token,
-        L2NORM=options.l2norm_qk,
-        SIGMOID_BETA=options.sigmoid_beta,
-        num_warps=tiling.warps,
-    )
-    return o
+    grid = (sequences * HV * cdiv(V, block_v), 1, 1)
+    scalars = (options.scale, options.beta_scale, options.softplus_beta, options.softplus_threshold)
+    numbers = (sequences, length, *geometry, *strides, *scalars)
+    constants = {
+        "H": H,
+        "HV": HV,
+        "K": K,
+        "V": V,
+        "BLOCK_K": block_k,
+        "BLOCK_V": block_v,
+        "K_CONTIGUOUS": layout == "K",
+        "V_CONTIGUOUS": layout == "V",
+        "STATE_UNIT": state_unit,
+        "ONE_TOKEN": one_token,
+        "L2NORM": options.l2norm_qk,
+        "SIGMOID_BETA": options.sigmoid_beta,
+    }
+    buffer = None if states is None else states.base
+    tensors = (*steps[:7], buffer, indices, steps.cu_seqlens, o, final_states)
+    launch = wrap_triton(_recurrence_kernel)[grid]
+    compiled = launch(*tensors, *numbers, **constants, num_warps=tiling.warps)
+    rest = (None, *numbers, *constants.values())
+    return o, lambda addresses, stream: compiled[grid](*addresses, *rest, stream=stream)

@@ -1,5 +1,6 @@
 """A call of the recurrence in the one form that the reference and both kernels take."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,6 +9,8 @@ from gdn_ops._runtime.launch import with_aligned_rows
 from gdn_ops._runtime.pool import PoolView
 
 VECTOR_BYTES = 16  # the widest access of one thread
+# Launches a kernel on a raw stream, given the addresses of an update's tensors and of its output.
+Relaunch = Callable[[list[int], int], object]
 
 
 class Options(NamedTuple):

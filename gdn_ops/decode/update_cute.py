@@ -14,6 +14,7 @@ import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr
+from cutlass._mlir.dialects import llvm
 from cutlass.cute.runtime import make_fake_stream, nullptr
 
 from gdn_ops.decode.steps import VECTOR_BYTES
@@ -280,7 +281,11 @@ def _await_previous_kernel(
 
     That kernel may yet write the indices or the state. A stale index only wastes the prefetch.
     """
-    if const_expr(variant.overlap > 1):
+    if const_expr(variant.overlap == 3):
+        block = cute.arch.block_idx()[0]
+        if (cute.arch.thread_idx()[0] == 0) & (block < (variant.lookahead or 2**30)):
+            _prefetch_share(variant, at, geometry, block, _slot_of(variant, at, block))
+    if const_expr(variant.overlap == 2):
         index = cute.arch.load(at.indices + place.sequence, at.indices.dtype, cop="cv")
         slot = Int64(index)
         if (slot >= 0) & (slot < geometry.slots):
@@ -288,6 +293,32 @@ def _await_previous_kernel(
             _prefetch(variant, tile)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
+
+
+def _slot_of(variant: Variant, at: Addresses, block: Int32) -> Int64:
+    sequence = cutlass.Uint32(block) // (variant.HV * variant.blocks_per_head)
+    return Int64(cute.arch.load(at.indices + sequence, at.indices.dtype, cop="cg"))
+
+
+@cute.jit
+def _prefetch_share(
+    variant: Constexpr, at: Addresses, geometry: Geometry, block: Int32, slot: Int64
+) -> None:
+    blocks = variant.blocks_per_head
+    share = variant.K * variant.V // blocks
+    head = Int64(cutlass.Uint32(block) // blocks % variant.HV)
+    part = Int64(cutlass.Uint32(block) % blocks)
+    if (slot >= 0) & (slot < geometry.slots):
+        address = at.pool + (
+            slot * geometry.pool_by_slot + head * geometry.pool_by_head + part * share
+        )
+        llvm.inline_asm(
+            None,
+            [address.toint().ir_value()],
+            f"cp.async.bulk.prefetch.L2.global [$0], {share * at.pool.dtype.width // 8};",
+            "l",
+            has_side_effects=True,
+        )
 
 
 def _prefetch(variant: Variant, tile: cute.Tensor) -> None:
@@ -308,6 +339,11 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
 
     # Everything that does not depend on the slot is requested while the slot is on its way.
     slot = Int64(_scalar(at.indices + place.sequence)[0])
+    if const_expr(variant.lookahead):
+        later = cute.arch.block_idx()[0] + variant.lookahead
+        later_slot = Int64(-1)
+        if later < cute.arch.grid_dim()[0]:
+            later_slot = _slot_of(variant, at, later)
     start, size = _span(variant, at, geometry, place.sequence)
     origin = place.sequence
     if const_expr(variant.tokens == "packed"):
@@ -328,6 +364,9 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
     stored.fill(0.0)
     if live:
         cute.autovec_copy(tile, stored)
+    if const_expr(variant.lookahead):
+        if cute.arch.thread_idx()[0] == 0:
+            _prefetch_share(variant, at, geometry, later, later_slot)
     state = cute.make_fragment_like(stored, Float32)
     state.store(stored.load().to(Float32))
 
@@ -370,6 +409,7 @@ def _launch(
         block=(variant.tiling.threads, 1, 1),
         stream=stream,
         min_blocks_per_mp=variant.min_blocks,
+        preferred_smem_carveout=25 if variant.min_blocks > 1 else None,
         use_pdl=bool(variant.overlap),
     )
 

@@ -60,6 +60,7 @@ class Variant:
     l2norm_qk: bool
     tiling: Tiling
     overlap: int
+    lookahead: int = 0
     min_blocks: int = 1
     fence: bool = True
 

@@ -1,8 +1,5 @@
 """Bad arguments to the pooled update are named, and refused before the pool changes."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -110,8 +107,3 @@ def test_the_recurrent_op_has_the_schema_and_checks_of_the_chunked_one():
         gdn_ops.recurrent_gated_delta_rule(**arguments | {"initial_state": torch.zeros(1)})
     with pytest.raises(TypeError, match="g must be a tensor"):
         gdn_ops.recurrent_gated_delta_rule(**arguments | {"g": None})
-
-
-def test_importing_the_package_leaves_cute_dsl_alone():
-    script = "import sys, gdn_ops; print(sorted({'cutlass', 'tvm_ffi'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -2,6 +2,9 @@
 
 import torch
 
+from gdn_ops._runtime.device import KNOWN_GPUS
+from gdn_ops.decode.arguments import Update
+from gdn_ops.decode.launch_cute import variant_for
 from tests.support import oracle
 from tests.support.compare import assert_same_bits, assert_within
 
@@ -124,3 +127,9 @@ def make_recurrent(
     names = {"a": "g", "b": "beta", "pool": "initial_state"}
     flags = {"output_final_state": True, "l2norm_qk": True, "sigmoid_beta": True}
     return {names.get(name, name): tensor for name, tensor in arguments.items()} | flags
+
+
+def cute_variant(arch, **options):
+    """What the CuTe DSL kernel would be compiled for, given `make_update(**options)`."""
+    update = Update(**{"cu_seqlens": None} | make_update("meta", **options))
+    return variant_for(update, True, KNOWN_GPUS[arch])

@@ -109,3 +109,16 @@ def test_random_packed_batches(target, lengths, margins, heads, layout):
     for name in ("q", "k", "v", "g", "beta"):
         arguments[name][:, edges[-1] :] = math.nan
     assert_is_right(target, arguments)
+
+
+def test_gradients_reach_every_input(target):
+    arguments = make_recurrent(target.device, (1, 6), dtype=torch.float32, edges=(0, 2, 5))
+    arguments["A_log"].clamp_(max=0.0)
+    names = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
+    leaves = [arguments[name].requires_grad_() for name in names]
+    results = gdn_ops.recurrent_gated_delta_rule(**arguments, backend=target.backend)
+    weights = [torch.randn_like(result) for result in results]
+    got = torch.autograd.grad(results, leaves, weights)
+    want = torch.autograd.grad(expected(**arguments), leaves, [x.double() for x in weights])
+    for name, got_one, want_one in zip(names, got, want, strict=True):
+        assert_within(got_one, want_one, 1e-3, name=name)
