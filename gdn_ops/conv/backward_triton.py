@@ -31,7 +31,7 @@ from gdn_ops.conv.window_triton import (
     zero_unowned_tokens,
 )
 
-BACKWARD_TILING = Tiling(tokens=128, channels=128, warps=1, group=4, stages=3)
+BACKWARD_TILING = Tiling(tokens=64, channels=128, warps=1, group=4, stages=3)
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def step_back(
     if SILU:
         z = apply_filter(taps, shift, window)
         gate = logistic(z)
-        dz *= gate * tl.fma(-z, gate, z + 1.0)
+        dz *= gate * tl.fma(z, 1.0 - gate, 1.0)
     last: tl.constexpr = len(taps) - 1
     d_older = (tl.zeros_like(dz),)
     for tap in tl.static_range(last):
@@ -57,7 +57,9 @@ def step_back(
 
 
 @triton.jit
-def add_filter_gradient(sums: tl.tuple, window: tl.tuple, dz: tl.tensor, counts: tl.tensor) -> tl.tuple:
+def add_filter_gradient(
+    sums: tl.tuple, window: tl.tuple, dz: tl.tensor, counts: tl.tensor
+) -> tl.tuple:
     """`sums` holds one gradient a tap, then the bias's."""
     dz = tl.where(counts, dz, 0.0)
     updated = ()

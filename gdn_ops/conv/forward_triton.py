@@ -27,7 +27,7 @@ from gdn_ops.conv.window_triton import (
     zero_unowned_tokens,
 )
 
-FORWARD_TILING = Tiling(tokens=32, channels=256, warps=1, group=4, stages=3)
+FORWARD_TILING = Tiling(tokens=32, channels=512, warps=4, group=16, stages=1)
 
 
 @triton.jit(

@@ -81,6 +81,77 @@ def conv_update_kernel(
         tl.store(state + column * column_stride, window[WIDTH - COLUMNS + column], exists & live)
 
 
+@triton.jit(
+    do_not_specialize=[
+        "sequences",
+        "sequence_stride",
+        "index_stride",
+        "slots",
+        "pool_offset",
+        "slot_stride",
+    ],
+    do_not_specialize_on_alignment=["x", "pool", "indices", "weight", "bias"],
+)
+def conv_dense_step_kernel(
+    x: tl.tensor,
+    pool: tl.tensor,
+    indices: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    sequences: tl.tensor,
+    sequence_stride: tl.tensor,
+    index_stride: tl.tensor,
+    slots: tl.tensor,
+    pool_offset: tl.tensor,
+    slot_stride: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SILU: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One token for each of ROWS sequences, whose states are dense.
+
+    Storing a column at a time would write every memory sector COLUMNS times. So the new state is
+    gathered in memory order: each element is its successor, or x in a channel's last column.
+    """
+    group, channels, exists = channel_block(CHANNELS, BLOCK)
+    lanes = tl.arange(0, BLOCK)
+    elements = (channels - lanes) * COLUMNS + lanes
+    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
+
+    loaded = ()
+    for row in tl.static_range(ROWS):
+        sequence = group.to(tl.int64) * ROWS + row
+        present = sequence < sequences
+        slot = tl.load(indices + sequence * index_stride, present, -1)
+        live = (slot >= 0) & (slot < slots)
+        state = pool + pool_offset + slot.to(tl.int64) * slot_stride
+        token = x + sequence * sequence_stride
+        window, stepped = (), ()
+        for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
+            window += (tl.load(state + channels * COLUMNS + column, exists & live).to(tl.float32),)
+        window += (tl.load(token + channels, exists & present).to(tl.float32),)
+        for part in tl.static_range(COLUMNS):
+            element = elements + part * BLOCK
+            inside, last = live & (element < CHANNELS * COLUMNS), element % COLUMNS == COLUMNS - 1
+            newest = tl.load(token + element // COLUMNS, inside & last).to(pool.dtype.element_ty)
+            stepped += (tl.where(last, newest, tl.load(state + element + 1, inside & ~last)),)
+        loaded += ((state, live, window, stepped),)
+
+    tl.debug_barrier()  # threads overwrite what their neighbours read
+    for row in tl.static_range(ROWS):
+        sequence = group.to(tl.int64) * ROWS + row
+        state, live, window, stepped = loaded[row]
+        result = tl.where(live, activate(apply_filter(taps, shift, window), SILU), 0.0)
+        tl.store(y + sequence * CHANNELS + channels, result, exists & (sequence < sequences))
+        for part in tl.static_range(COLUMNS):
+            element = elements + part * BLOCK
+            tl.store(state + element, stepped[part], live & (element < CHANNELS * COLUMNS))
+
+
 def launch_conv_update(
     x: Tensor,
     pool: PoolView,
@@ -88,32 +159,33 @@ def launch_conv_update(
     weight: Tensor,
     bias: Tensor | None,
     silu: bool,
-    block: int = 256,
-    warps: int = 4,
+    block: int = 128,
+    rows: int = 4,
 ) -> Tensor:
-    """`x` and the result are `[N, T, C]`."""
+    """`x` and the result are `[N, T, C]`. A thread takes one channel."""
     channels, width = map(int, weight.shape)
+    (sequences, tokens, _), columns = x.shape, int(pool.shape[2])
     y = x.new_empty(x.shape)
     if x.numel() == 0:
         return y
-    wrap_triton(conv_update_kernel)[(x.shape[0] * cdiv(channels, block),)](
-        x,
-        pool.base,
-        indices,
-        weight.contiguous(),
-        None if bias is None else bias.contiguous(),
-        y,
-        x.shape[1],
-        *x.stride(),
-        indices.stride(0),
-        pool.shape[0],
-        pool.offset,
-        *pool.strides,
-        CHANNELS=channels,
-        WIDTH=width,
-        COLUMNS=int(pool.shape[2]),
-        SILU=silu,
-        BLOCK=block,
-        num_warps=warps,
-    )
+    bias = None if bias is None else bias.contiguous()
+    tensors = (x, pool.base, indices, weight.contiguous(), bias, y)
+    addressing = (indices.stride(0), pool.shape[0], pool.offset)
+    blocks = cdiv(channels, block)
+    constants = {
+        "CHANNELS": channels,
+        "WIDTH": width,
+        "COLUMNS": columns,
+        "SILU": silu,
+        "BLOCK": block,
+        "num_warps": block // 32,
+    }
+    if tokens == 1 and x.stride(2) == 1 and pool.strides[1:] == (columns, 1):
+        wrap_triton(conv_dense_step_kernel)[(cdiv(sequences, rows) * blocks,)](
+            *tensors, sequences, x.stride(0), *addressing, pool.strides[0], ROWS=rows, **constants
+        )
+    else:
+        wrap_triton(conv_update_kernel)[(sequences * blocks,)](
+            *tensors, tokens, *x.stride(), *addressing, *pool.strides, **constants
+        )
     return y

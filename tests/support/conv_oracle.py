@@ -5,6 +5,9 @@ import itertools
 import torch
 import torch.nn.functional as F
 
+# The relative error of fp32 arithmetic whose result is rounded once to this dtype.
+ONE_ROUNDING = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 3e-6}
+
 
 def convolve(x, weight, bias=None, initial_state=None, edges=None, activation="silu"):
     """Return (y, final state of W columns), differentiably. `edges` is cu_seqlens as a list."""
