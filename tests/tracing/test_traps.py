@@ -1,0 +1,54 @@
+"""Faults that pass opcheck and plain export, and show only in compiled code."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import gdn_ops
+from gdn_ops._runtime import fingerprint
+from tests.support.calls import (
+    arguments_of,
+    as_function,
+    for_cases,
+    launches_in,
+    mutated_names,
+    trace_kernel_path,
+)
+from tests.support.pool_views import VIEWS, assert_view_is_updated_in_place, for_pool_cases
+
+
+@for_cases("cuda")
+def test_graph_keeps_every_launch_and_writes_only_what_the_schema_says(case):
+    """A host-side descriptor makes a launch vanish. A falsely written input is cloned."""
+    call, tensors = as_function(case, arguments_of(case, "meta"))
+    versions = {name: x._version for name, x in tensors.items()}
+    graph = trace_kernel_path(call, tensors)
+    assert len(launches_in(graph)) == case.launches
+    assert [n for n, x in tensors.items() if x._version != versions[n]] == mutated_names(case)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@for_pool_cases("cpu")
+def test_inductor_updates_a_view_taken_inside_the_graph(case, view):
+    assert_view_is_updated_in_place(case, view, "cpu")
+
+
+def test_compile_caches_are_keyed_on_our_source(monkeypatch):
+    pool, x, weight = torch.zeros(2, 8, 3), torch.randn(1, 8), torch.randn(8, 4)
+
+    def is_served_from_cache():
+        torch.compiler.reset()
+        counters.clear()
+        compiled = torch.compile(gdn_ops.causal_conv1d_update, fullgraph=True)
+        compiled(x, pool, torch.tensor([1]), weight)
+        return bool(
+            counters["aot_autograd"]["autograd_cache_hit"]
+            or counters["inductor"]["fxgraph_cache_hit"]
+        )
+
+    is_served_from_cache()
+    assert is_served_from_cache()
+    monkeypatch.setitem(torch._inductor.config.unsafe_marked_cacheable_functions, "gdn_ops", "")
+    monkeypatch.setattr(fingerprint, "source_fingerprint", lambda: "edited")
+    fingerprint.key_compile_caches_on_source()
+    assert not is_served_from_cache()
