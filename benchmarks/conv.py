@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def boundaries(lengths: tuple[int, ...]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], device="cuda", dtype=torch.int32)
 
 
-def convolution(contender: str, lengths: tuple[int, ...]) -> Callable[..., tuple[Tensor, ...]]:
+def convolution(contender: str, lengths: tuple[int, ...]) -> Callable[..., Any]:
     if contender == OURS:
         function = gdn_ops.causal_conv1d
     else:

@@ -50,7 +50,7 @@ def step_back(
         gate = logistic(z)
         dz *= gate * tl.fma(z, 1.0 - gate, 1.0)
     last: tl.constexpr = len(taps) - 1
-    d_older = (tl.zeros_like(dz),)
+    d_older: tl.tuple = (tl.zeros_like(dz),)
     for tap in tl.static_range(last):
         d_older += (tl.fma(taps[tap], dz, d_window[tap]),)
     return dz, tl.fma(taps[last], dz, d_window[last]), d_older
@@ -62,7 +62,7 @@ def add_filter_gradient(
 ) -> tl.tuple:
     """`sums` holds one gradient a tap, then the bias's."""
     dz = tl.where(counts, dz, 0.0)
-    updated = ()
+    updated: tl.tuple = ()
     for tap in tl.static_range(len(window)):
         updated += (tl.fma(window[tap], dz, sums[tap]),)
     return updated + (sums[len(window)] + dz,)
@@ -137,7 +137,7 @@ def conv_backward_kernel(
     if (position < size) | (position == 0):
         end = tl.minimum(position + CHUNK, size)
         reach = tl.minimum(end + GROUP, size)  # the next W - 1 outputs see this chunk too
-        window = ()
+        window: tl.tuple = ()
         for back in tl.static_range(WIDTH - 1, 0, -1):
             window += (
                 load_input(x, x_step, state, column_stride, reach - back, exists, INITIAL_COLUMNS),
@@ -156,7 +156,8 @@ def conv_backward_kernel(
             top = reach - 1 - group * GROUP
             x_top, dy_top = x + (top - WIDTH + 1) * x_step, dy + top * dy_step
             dx_top = dx + top.to(tl.int64) * CHANNELS
-            x_rows, dy_rows = (), ()
+            x_rows: tl.tuple = ()
+            dy_rows: tl.tuple = ()
             for i in tl.static_range(GROUP):
                 x_rows += (tl.load(x_top - i * x_step, exists),)
                 dy_rows += (tl.load(dy_top - i * dy_step, exists),)

@@ -85,7 +85,7 @@ def conv_forward_kernel(
     if initial_state is not None:
         state = state_columns(initial_state, sequence, channels, slot_stride, channel_stride)
 
-    window = (shift,)  # a placeholder that the first token pushes out
+    window: tl.tuple = (shift,)  # a placeholder that the first token pushes out
     for back in tl.static_range(WIDTH - 1, 0, -1):
         window += (
             load_input(x, step, state, column_stride, position - back, exists, INITIAL_COLUMNS),
@@ -94,7 +94,8 @@ def conv_forward_kernel(
     end = tl.minimum(position + CHUNK, size)
     for first in tl.range(position, end, GROUP, num_stages=STAGES):
         inputs, outputs = x + first * step, y + tl.cast(first, tl.int64) * CHANNELS
-        rows = ()  # every load precedes the first store, which the compiler cannot move them past
+        # All the loads come first: the compiler cannot move one above a store.
+        rows: tl.tuple = ()
         for i in tl.static_range(GROUP):
             rows += (tl.load(inputs + i * step, exists & (first + i < end)),)
         for i in tl.static_range(GROUP):

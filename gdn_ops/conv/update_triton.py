@@ -66,7 +66,7 @@ def conv_update_kernel(
     state = state_columns(pool + pool_offset, slot, channels, slot_stride, channel_stride)
     column_stride = tl.cast(column_stride, tl.int64)
 
-    window = (shift,)  # a placeholder that the first token pushes out
+    window: tl.tuple = (shift,)  # a placeholder that the first token pushes out
     for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
         window += (tl.load(state + column * column_stride, exists & live).to(tl.float32),)
     for left in range(tokens - 1, -1, -1):
@@ -122,7 +122,7 @@ def conv_dense_step_kernel(
     elements = (channels - lanes) * COLUMNS + lanes
     taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
 
-    loaded = ()
+    loaded: tl.tuple = ()
     for row in tl.static_range(ROWS):
         sequence = group.to(tl.int64) * ROWS + row
         present = sequence < sequences
@@ -130,7 +130,8 @@ def conv_dense_step_kernel(
         live = (slot >= 0) & (slot < slots)
         state = pool + pool_offset + slot.to(tl.int64) * slot_stride
         token = x + sequence * sequence_stride
-        window, stepped = (), ()
+        window: tl.tuple = ()
+        stepped: tl.tuple = ()
         for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
             window += (tl.load(state + channels * COLUMNS + column, exists & live).to(tl.float32),)
         window += (tl.load(token + channels, exists & present).to(tl.float32),)

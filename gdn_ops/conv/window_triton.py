@@ -29,7 +29,7 @@ def channel_block(
 def load_filter(
     weight: tl.tensor, bias: tl.tensor, channels: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
-    taps = ()
+    taps: tl.tuple = ()
     for tap in tl.static_range(WIDTH):
         taps += (tl.load(weight + channels * WIDTH + tap, exists).to(tl.float32),)
     if bias is None:

@@ -8,6 +8,7 @@ import torch
 import gdn_ops
 from tests.support.compare import assert_same_bits, assert_within
 from tests.support.conv_oracle import ONE_ROUNDING, convolve
+from tests.support.memory import needs_gpu_memory
 
 pytestmark = pytest.mark.gpu
 C = 8192
@@ -45,6 +46,7 @@ def test_a_ragged_batch_matches_fp64_with_equal_bits_on_a_rerun():
         assert_within(ours, exact, ONE_ROUNDING[torch.bfloat16])
 
 
+@needs_gpu_memory(30)
 def test_tokens_beyond_32_bit_offsets():
     start = 2**31 // C + 5
     leaves, incoming = leaves_for(start + 100, 1), [random(1, start + 100, C), random(1, C, 3)]
@@ -87,6 +89,7 @@ def test_a_full_decoding_batch_does_not_race(tokens, columns):
 
 
 @pytest.mark.parametrize("tokens", [1, 2])
+@needs_gpu_memory(10)
 def test_slots_beyond_32_bit_offsets(tokens):
     last = 2**31 // (3 * C) + 1
     pool = torch.zeros(last + 1, C, 3, device="cuda", dtype=torch.bfloat16)

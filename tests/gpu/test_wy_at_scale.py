@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import gdn_ops
 from tests.support import wy_oracle
 from tests.support.compare import assert_same_bits, assert_within
+from tests.support.memory import needs_gpu_memory
 
 pytestmark = pytest.mark.gpu
 H, HV, D = 16, 32, 128
@@ -44,6 +45,7 @@ def test_a_ragged_batch_matches_fp64_with_equal_bits_on_a_rerun():
         assert_within(ours, exact, 6e-3, per=2)
 
 
+@needs_gpu_memory(38)
 def test_tokens_beyond_32_bit_offsets():
     start = 2**31 // (HV * D) + 5
     inputs = draw(start + 100)
