@@ -113,6 +113,9 @@ def conv_backward_kernel(
     GROUP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    # Inductor makes a length of 1 a constant, and Triton 3.6 crashes on the loop that then never
+    # runs. Multiplying by the grid's unused axis, which is 1, hides it.
+    length = length * tl.num_programs(1)
     slot, channels, exists = channel_block(CHANNELS, BLOCK)
     taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
     sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)

@@ -1,8 +1,12 @@
 """What the convolution's speed rests on, read from its compiled kernels."""
 
+from unittest import mock
+
 import torch
+import triton
 
 import gdn_ops
+from gdn_ops.conv import backward_triton
 from gdn_ops.conv.layout import readable
 from tests.support.offline import compile_only, instructions, resources
 
@@ -45,3 +49,13 @@ def test_new_lengths_batches_and_pools_compile_nothing():
     warm = serve(17, 3, 5)
     for sizes in ((1, 1, 1), (64, 16, 32), (1025, 257, 300)):
         assert serve(*sizes) == warm
+
+
+def test_backward_compiles_with_a_constant_length_of_one():
+    """Inductor specialises every integer that equals 1, whatever the kernel asks."""
+    specialised = triton.jit(backward_triton.conv_backward_kernel.fn)
+    x = empty(2, 1, C).requires_grad_()
+    with mock.patch.object(backward_triton, "conv_backward_kernel", specialised):
+        with compile_only(90) as kernels:
+            gdn_ops.causal_conv1d(x, empty(C, 4))[0].sum().backward()
+    assert kernels[1].src.signature["length"] == "constexpr"
