@@ -6,6 +6,8 @@ import torch
 
 from tests.support.targets import INTERPRETER, REFERENCE, TRITON
 
+pytest_plugins = ["tests.support.fresh_caches"]
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

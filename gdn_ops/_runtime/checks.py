@@ -16,7 +16,7 @@ MAX_HEAD_DIM = 256
 
 def show_shape(sizes: Iterable[int]) -> str:
     """For error messages only: it pins symbolic sizes to their values."""
-    return str([int(size) for size in sizes])
+    return f"[{', '.join([f'{int(size)}' for size in sizes])}]"  # Dynamo cannot trace str(list)
 
 
 def check_tensors(**arguments: object) -> None:
@@ -56,7 +56,7 @@ def check_finite(name: str, value: float, at_least: float = -math.inf) -> None:
 
 def check_dtype(name: str, tensor: Tensor, dtypes: Collection[torch.dtype] = FLOAT_DTYPES) -> None:
     if tensor.dtype not in dtypes:
-        expected = " or ".join(str(dtype) for dtype in dtypes)
+        expected = " or ".join([f"{dtype}" for dtype in dtypes])
         raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
 
 

@@ -14,12 +14,12 @@ from gdn_ops._runtime.products import split_product
 
 @triton.jit
 def precise_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """To about 22 bits, in fp32. Entries on and above the diagonal of `lower` must be zero."""
-    distance = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
-    inverse = tl.where(distance == 0, 1.0, tl.where(distance == 1, -lower, 0.0))
+    """To about 22 bits, in fp32. `lower` must be zero above its diagonal, which is not read."""
+    row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    inverse = tl.where(row == column, 1.0, tl.where((row ^ 1) == column, -lower, 0.0))
     block = 2
     while block < SIZE:
-        joins = tl.where((distance >= block) & (distance < 2 * block), -lower, 0.0)
+        joins = tl.where(((row & -block) ^ block) == (column & -block), -lower, 0.0)
         half = split_product(inverse, joins, None, tl.float16)
         inverse += split_product(half, inverse, None, tl.float16)
         block *= 2
@@ -27,33 +27,29 @@ def precise_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _double_blocks(
-    inverse: tl.tensor, negated: tl.tensor, distance: tl.tensor, LEVEL: tl.constexpr
-) -> tl.tensor:
-    joins = tl.where((distance >> LEVEL) == 1, negated, 0.0)
-    half = tl.dot(inverse, joins, out_dtype=tl.float16)
-    return tl.dot(half, inverse, inverse, out_dtype=tl.float16)
-
-
-@triton.jit
 def fast_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """To about 11 bits, in fp16. Entries on and above the diagonal of `lower` must be zero."""
+    """To about 11 bits. `lower` must be zero above its diagonal, which is not read."""
     BLOCKS: tl.constexpr = SIZE // 16
-    negated = (-lower).to(tl.float16)
-
-    # Up to 16 rows, each diagonal block is one warp's own small product.
     block = tl.arange(0, BLOCKS)
-    on_diagonal = block[:, None, None, None] == block[None, None, :, None]
-    tiled = tl.reshape(negated, (BLOCKS, 16, BLOCKS, 16))
-    diagonal = tl.sum(tl.where(on_diagonal, tiled, 0.0), 2, dtype=tl.float16)
-    near = tl.arange(0, 16)[None, :, None] ^ tl.arange(0, 16)[None, None, :]
-    small = tl.where(near == 0, 1.0, tl.where(near == 1, diagonal, 0.0))
-    for level in tl.static_range(1, 4):
-        small = _double_blocks(small, diagonal, near, level)
+    on_diagonal = tl.where(block[:, None, None, None] == block[None, None, :, None], 1.0, 0.0)
+    tiled = tl.reshape(-lower, (BLOCKS, 16, BLOCKS, 16))
 
-    inverse = tl.reshape(tl.where(on_diagonal, small[:, :, None, :], 0.0), (SIZE, SIZE))
-    distance = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
-    for level in tl.static_range(4, 6):
-        if (1 << level) < SIZE:
-            inverse = _double_blocks(inverse, negated, distance, level)
+    # Up to 16 rows, each diagonal block is doubled by one warp on its own.
+    diagonal = tl.sum(tiled * on_diagonal, 2)
+    distance = tl.arange(0, 16)[None, :, None] ^ tl.arange(0, 16)[None, None, :]
+    small = tl.where(distance == 0, 1.0, tl.where(distance == 1, diagonal, 0.0))
+    for level in tl.static_range(1, 4):
+        joins = tl.where((distance >> level) == 1, diagonal, 0.0).to(tl.float16)
+        half = tl.dot(small.to(tl.float16), joins).to(tl.float16)
+        small = tl.dot(half, small.to(tl.float16), small)
+
+    # Block substitution does the rest: each X = blocks + X step settles one more block diagonal.
+    rest = tl.reshape(tiled * (1.0 - on_diagonal), (SIZE, SIZE))
+    # The added zeros give the result a product's register layout, which Triton would not infer.
+    blocks = tl.reshape(small[:, :, None, :] * on_diagonal + tiled * 0.0, (SIZE, SIZE))
+    inverse = blocks
+    if BLOCKS > 1:
+        step = tl.dot(rest.to(tl.float16), blocks.to(tl.float16)).to(tl.float16)
+        for _ in tl.static_range(BLOCKS - 1):
+            inverse = tl.dot(inverse.to(tl.float16), step, blocks)
     return inverse

@@ -10,8 +10,6 @@ it needs no atomics. The same products, dotted with q and k, are this path's sha
 gradients. `pair_gradients_triton` adds the rest.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -25,19 +23,13 @@ from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.layout import head_strides
 from gdn_ops.chunk.plan import Plan
 from gdn_ops.chunk.prepare_triton import CARRY_GAIN, GAINS, KEY_GAIN, QUERY_GAIN
+from gdn_ops.chunk.scan_triton import Scanned
 
-# The rows of the edge terms. The first three are the gradients of the gains in the same rows.
-DECAY_TERM = tl.constexpr(3)  # the sum of S * dS, in its first element
-TERMS = tl.constexpr(4)
-
-
-class Scanned(NamedTuple):
-    """What the replay and the backward scan leave."""
-
-    corrections: Tensor  # u, [B * T, HV, V]
-    d_value: Tensor  # likewise
-    states: Tensor  # [HV, slots, padded V, K]
-    d_states: Tensor  # likewise
+# The rows of the edge terms, which hold for each token the loss's slope in ...
+ENTERING = tl.constexpr(0)  # the log of its decay from the chunk's start
+LEAVING = tl.constexpr(1)  # its carry gain
+ACROSS = tl.constexpr(2)  # the decay over the whole chunk (the same for all)
+TERMS = tl.constexpr(3)
 
 
 @triton.jit(
@@ -84,11 +76,12 @@ def edge_gradients_kernel(
     if position >= size:
         return
     token, channel = tl.arange(0, CHUNK), key_block * BK + tl.arange(0, BK)[None, :]
-    row, valid = (start + position + token)[:, None], (token < size - position)[:, None]
+    top, valid = start + position, (token < size - position)[:, None]
     in_key = valid & (channel < K)
-    q += (row * q_stride + key_head * q_head_stride) * STRIDE_UNIT
-    k += (row * k_stride + key_head * k_head_stride) * STRIDE_UNIT
-    queries, keys = tl.load(q + channel, in_key, 0.0), tl.load(k + channel, in_key, 0.0)
+    q += (top * q_stride + key_head * q_head_stride) * STRIDE_UNIT
+    k += (top * k_stride + key_head * k_head_stride) * STRIDE_UNIT
+    queries = tl.load(q + (token[:, None] * q_stride * STRIDE_UNIT + channel), in_key, 0.0)
+    keys = tl.load(k + (token[:, None] * k_stride * STRIDE_UNIT + channel), in_key, 0.0)
 
     d_queries, d_keys = tl.zeros([CHUNK, BK], tl.float32), tl.zeros([CHUNK, BK], tl.float32)
     # One loop over heads and column blocks, so that loads are pipelined across both.
@@ -97,27 +90,30 @@ def edge_gradients_kernel(
         chunk = head * slots + slot
         column = value_block * BV + tl.arange(0, BV)
         in_value = valid & (column < V)[None, :]
-        value_tile = (row * HV + head) * V + column[None, :]
-        do_tile = (row * do_stride + head * do_head_stride) * STRIDE_UNIT + column[None, :]
-        state_tile = (chunk * (VALUE_BLOCKS * BV) + column[:, None]) * K + channel
+        value_tile = (top * HV + head) * V + (token[:, None] * (HV * V) + column[None, :])
+        do_tile = (top * do_stride + head * do_head_stride) * STRIDE_UNIT
+        do_tile += token[:, None] * do_stride * STRIDE_UNIT + column[None, :]
+        state_tile = chunk * (VALUE_BLOCKS * BV * K) + (column[:, None] * K + channel)
         state = tl.load(states + state_tile, channel < K, 0.0)
         d_state = tl.load(d_states + state_tile, channel < K, 0.0)
         gain = gains + chunk * (GAINS * CHUNK) + token
         part = (chunk * KEY_BLOCKS + key_block) * VALUE_BLOCKS + value_block
-        term = terms + part * (TERMS * CHUNK)
+        term = terms + part * (TERMS * CHUNK) + token
 
         read = product(tl.load(d_output + do_tile, in_value, 0.0), state, None, DTYPE)
-        d_queries += read * tl.load(gain + QUERY_GAIN * CHUNK)[:, None]
-        tl.store(term + QUERY_GAIN * CHUNK + token, tl.sum(read * queries, 1))
+        read *= tl.load(gain + QUERY_GAIN * CHUNK)[:, None]
+        d_queries += read
+        entering = tl.sum(read * queries, 1)
         recalled = product(tl.load(d_value + value_tile, in_value, 0.0), state, None, DTYPE)
-        d_keys -= recalled * tl.load(gain + KEY_GAIN * CHUNK)[:, None]
-        tl.store(term + KEY_GAIN * CHUNK + token, -tl.sum(recalled * keys, 1))
+        recalled *= tl.load(gain + KEY_GAIN * CHUNK)[:, None]
+        d_keys -= recalled
+        tl.store(term + ENTERING * CHUNK, entering - tl.sum(recalled * keys, 1))
         carried = product(tl.load(corrections + value_tile, in_value, 0.0), d_state, None, DTYPE)
         d_keys += carried * tl.load(gain + CARRY_GAIN * CHUNK)[:, None]
-        tl.store(term + CARRY_GAIN * CHUNK + token, tl.sum(carried * keys, 1))
-        tl.store(term + DECAY_TERM * CHUNK, tl.sum(state.to(tl.float32) * d_state.to(tl.float32)))
+        tl.store(term + LEAVING * CHUNK, tl.sum(carried * keys, 1))
+        tl.store(term + ACROSS * CHUNK, tl.sum(state.to(tl.float32) * d_state.to(tl.float32)))
 
-    key_tile = (row * H + key_head) * K + channel
+    key_tile = (top * H + key_head) * K + (token[:, None] * (H * K) + channel)
     tl.store(d_q + key_tile, d_queries, in_key)
     tl.store(d_k + key_tile, d_keys, in_key)
 

@@ -68,3 +68,12 @@ def row_factors(tile: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
     else:
         factors = tl.full([tile.shape[0]], 1.0, tl.float32)
     return factors
+
+
+@triton.jit
+def once(vector: tl.tensor, scanned: tl.tensor) -> tl.tensor:
+    """`vector`, tied to a finite result of a cumsum so that it is computed once.
+
+    Otherwise Triton repeats its loads and arithmetic for every column that a thread holds.
+    """
+    return vector + 0.0 * scanned

@@ -9,7 +9,8 @@ from gdn_ops.chunk.arguments import DeltaRule
 def token_rows(x: Tensor) -> Tensor:
     """`[B, T, heads, dim]` as `[B * T, heads, dim]`, with rows that TMA can read."""
     x = with_aligned_rows(x.flatten(0, 1))
-    return x.contiguous() if x.stride(0) == 0 else x
+    # TMA takes no zero stride, and offsets within a chunk are 32-bit.
+    return x if 0 < x.stride(0) < 2**24 else x.contiguous()
 
 
 def _gate_rows(x: Tensor) -> Tensor:

@@ -21,17 +21,18 @@ from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops._runtime.products import product
 from gdn_ops._runtime.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.edge_gradients_triton import DECAY_TERM, TERMS, Scanned
+from gdn_ops.chunk.edge_gradients_triton import ACROSS, ENTERING, LEAVING, TERMS
 from gdn_ops.chunk.gates_triton import (
     chunk_decays,
     gate_step,
     log_decays,
+    once,
     row_factors,
     write_strengths,
 )
 from gdn_ops.chunk.layout import head_strides
 from gdn_ops.chunk.plan import Plan
-from gdn_ops.chunk.prepare_triton import CARRY_GAIN, KEY_GAIN, QUERY_GAIN
+from gdn_ops.chunk.scan_triton import Scanned
 from gdn_ops.chunk.tiles_triton import zero_rows
 
 
@@ -108,7 +109,7 @@ def pair_gradients_kernel(
             for index in range(HV // H):
                 tl.store(d_g + rows * HV + first_head + index, 0.0, unowned)
                 tl.store(d_beta + rows * HV + first_head + index, 0.0, unowned)
-    _, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    _sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if position >= size:
         return
     token, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
@@ -121,13 +122,20 @@ def pair_gradients_kernel(
     queries, keys = tl.load(q + channel, in_key, 0.0), tl.load(k + channel, in_key, 0.0)
     query_norm, key_factor = row_factors(queries, L2NORM), row_factors(keys, L2NORM)
     query_factor = query_norm * tl.cast(scale, tl.float32)
-    query_key = product(queries, tl.trans(keys), None, DTYPE)
-    key_key = product(keys, tl.trans(keys), None, DTYPE)
 
     d_query_key = tl.zeros([CHUNK, CHUNK], tl.float32)
     d_key_key = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for index in range(HV // H):
+    # The key products are redone for each head: keeping them would spill registers.
+    for index in tl.range(HV // H, disable_licm=True):
         head = first_head + index
+        raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
+        raw_beta = tl.load(beta + row * beta_stride + head, valid, 0.0).to(tl.float32)
+        chunk = head * slots + slot
+        term = terms + chunk * (PARTS * TERMS * CHUNK)
+        from_state = sum_term(term + token, ENTERING, PARTS, CHUNK)
+        to_state = sum_term(term + token, LEAVING, PARTS, CHUNK)
+        across = sum_term(term + token, ACROSS, PARTS, CHUNK)
+
         read, recalled = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
         for first_column in range(0, V, BV):
             column = first_column + tl.arange(0, BV)[None, :]
@@ -140,35 +148,31 @@ def pair_gradients_kernel(
                 tl.load(d_value + value_tile, in_value, 0.0), written, recalled, DTYPE
             )
 
-        raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
-        raw_beta = tl.load(beta + row * beta_stride + head, valid, 0.0).to(tl.float32)
         strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
         gate = log_decays(raw_g, A_log, dt_bias, head, valid)
-        decay, from_start, to_end, total = chunk_decays(gate, CHUNK, DTYPE == tl.float32)
+        decay, _, to_end, total = chunk_decays(gate, CHUNK, DTYPE == tl.float32)
+        strength = once(strength, to_end)
         decay *= key_factor[None, :]
         read *= decay * query_factor[:, None]
         recalled = tl.where(earlier, -recalled * decay * key_factor[:, None], 0.0)
         d_query_key += read * strength[None, :]
         d_key_key += recalled * strength[None, :]
-        pairs = read * query_key + recalled * key_key  # the loss's slope in each pair's beta
+        pairs = read * product(queries, tl.trans(keys), None, DTYPE)  # each pair's share of dbeta
+        pairs += recalled * product(keys, tl.trans(keys), None, DTYPE)
         own = tl.sum(tl.where(token[:, None] == token[None, :], pairs, 0.0), 1)
         pairs = tl.where(earlier, pairs, 0.0)
         as_writer, as_reader = tl.sum(pairs, 0), tl.sum(pairs * strength[None, :], 1)
 
-        chunk = head * slots + slot
-        term = terms + chunk * (PARTS * TERMS * CHUNK)
-        from_state = query_factor * sum_term(term + token, QUERY_GAIN, PARTS, CHUNK)
-        from_state += key_factor * sum_term(term + token, KEY_GAIN, PARTS, CHUNK)
-        to_state = key_factor * to_end * sum_term(term + token, CARRY_GAIN, PARTS, CHUNK)
+        to_state *= key_factor * to_end
         d_strength = (own + as_writer + to_state) * tl.cast(beta_scale, tl.float32)
         if SIGMOID_BETA:
             d_strength *= tl.sigmoid(raw_beta) * tl.sigmoid(-raw_beta)
         tl.store(d_beta + row * HV + head, d_strength, valid)
 
         carried = tl.where(token < count - 1, to_state * strength, 0.0)
-        spanning = from_state * from_start + as_reader - as_writer * strength
+        spanning = from_state + as_reader - as_writer * strength
         d_gate = tl.cumsum(spanning, 0, reverse=True) + (tl.cumsum(carried, 0) - carried)
-        d_gate += total * sum_term(term, DECAY_TERM, PARTS, CHUNK)
+        d_gate += total * across
         d_gate = tl.where(valid & (gate != LOWEST_GATE), d_gate, 0.0)
         if A_log is not None:
             tl.store(parameter_sums + chunk, tl.sum(d_gate * gate, 0))
@@ -182,13 +186,13 @@ def pair_gradients_kernel(
     d_queries = tl.load(d_q + key_tile, in_key, 0.0).to(tl.float32)
     d_queries = product(d_query_key, keys, d_queries, DTYPE, True)
     if L2NORM:
-        d_queries = through_l2norm(d_queries, queries, query_norm)
+        d_queries = through_l2norm(d_queries, tl.load(q + channel, in_key, 0.0), query_norm)
     tl.store(d_q + key_tile, d_queries, in_key)
     d_keys = tl.load(d_k + key_tile, in_key, 0.0).to(tl.float32)
     d_keys = product(tl.trans(d_query_key), queries, d_keys, DTYPE, True)
     d_keys = product(d_key_key + tl.trans(d_key_key), keys, d_keys, DTYPE, True)
     if L2NORM:
-        d_keys = through_l2norm(d_keys, keys, key_factor)
+        d_keys = through_l2norm(d_keys, tl.load(k + channel, in_key, 0.0), key_factor)
     tl.store(d_k + key_tile, d_keys, in_key)
 
 
@@ -229,11 +233,11 @@ def launch_pair_gradients(
         call.beta_scale,
         **plan.constants,
         BK=plan.key_block,
-        BV=plan.value_block,
+        BV=plan.pair_value_block,
         PARTS=int(terms.shape[2]),
         L2NORM=call.l2norm_qk,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=plan.pair_warps,
-        num_stages=plan.pair_stages,
+        num_stages=1,
     )
     return None if parameter_sums is None else parameter_sums.sum(2)

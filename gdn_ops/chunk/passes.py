@@ -5,12 +5,12 @@ from torch import Tensor
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.edge_gradients_triton import Scanned, launch_edge_gradients
+from gdn_ops.chunk.edge_gradients_triton import launch_edge_gradients
 from gdn_ops.chunk.layout import kernel_layout, token_rows
 from gdn_ops.chunk.pair_gradients_triton import launch_pair_gradients
 from gdn_ops.chunk.plan import make_plan
 from gdn_ops.chunk.prepare_triton import launch_prepare
-from gdn_ops.chunk.scan_triton import BACKWARD, FORWARD, REPLAY, launch_scan
+from gdn_ops.chunk.scan_triton import launch_backward_scans, launch_forward_scan
 
 
 def launch_forward(call: DeltaRule, gpu: Gpu) -> tuple[Tensor, Tensor]:
@@ -21,7 +21,7 @@ def launch_forward(call: DeltaRule, gpu: Gpu) -> tuple[Tensor, Tensor]:
     call = kernel_layout(call)
     prepared = launch_prepare(call, sequences, plan, output)
     wanted_state = final_state if call.output_final_state else None
-    launch_scan(FORWARD.value, call, sequences, plan, prepared, output, wanted_state)
+    launch_forward_scan(call, sequences, plan, prepared, output, wanted_state)
     return output, final_state
 
 
@@ -37,13 +37,9 @@ def launch_backward(
     call, d_output = kernel_layout(call), token_rows(d_output)
 
     prepared = launch_prepare(call, sequences, plan, d_v)
-    corrections = call.v.new_empty(call.v.shape)
-    states = launch_scan(REPLAY.value, call, sequences, plan, prepared, corrections, None)
-    reverse = call._replace(v=d_output, initial_state=d_final)
     wanted = None if call.initial_state is None else d_initial
-    d_states = launch_scan(BACKWARD.value, reverse, sequences, plan, prepared, d_v, wanted)
-    assert states is not None and d_states is not None
-    scanned, gains = Scanned(corrections, d_v, states, d_states), prepared.gains
+    scanned = launch_backward_scans(call, sequences, plan, prepared, d_output, d_final, d_v, wanted)
+    gains = prepared.gains
     del prepared
 
     terms = launch_edge_gradients(call, sequences, plan, d_output, scanned, gains, d_q, d_k)

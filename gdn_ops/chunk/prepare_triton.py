@@ -24,7 +24,7 @@ from gdn_ops._runtime.products import parts, product
 from gdn_ops._runtime.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._runtime.triangular import fast_inverse, precise_inverse
 from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.gates_triton import chunk_decays, log_decays, row_factors, write_strengths
+from gdn_ops.chunk.gates_triton import chunk_decays, log_decays, once, row_factors, write_strengths
 from gdn_ops.chunk.layout import head_strides
 from gdn_ops.chunk.plan import Plan
 from gdn_ops.chunk.tiles_triton import zero_rows
@@ -37,8 +37,8 @@ GAINS = tl.constexpr(3)
 
 # Among similar keys the terms of a product cancel, but their rounding errors do not: the output is
 # 4% off for one repeated key at beta = 1, and diverges at 2. A chunk is split when the squares in
-# a row of its triangle add up to more than this. Random keys of 128 stay near beta^2 / 2.
-SIMILARITY_LIMIT = tl.constexpr(6.0)
+# a row of its triangle add up to more than this. Random keys of 128 give 1.5 beta^2.
+SIMILARITY_LIMIT = tl.constexpr(8.0)
 
 
 class Prepared(NamedTuple):
@@ -113,32 +113,29 @@ def prepare_kernel(
     if position >= size:
         return
     token, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
-    row, valid = start + position + token, token < size - position
-
-    key_head = first_head // (HV // H)
+    top, valid = start + position, token < size - position
     in_tile = valid[:, None] & (channel < K)
-    q_rows = (row * q_stride + key_head * q_head_stride) * STRIDE_UNIT
-    k_rows = (row * k_stride + key_head * k_head_stride) * STRIDE_UNIT
-    queries = tl.load(q + q_rows[:, None] + channel, in_tile, 0.0)
-    keys = tl.load(k + k_rows[:, None] + channel, in_tile, 0.0)
-    key_key = product(keys, tl.trans(keys), None, DTYPE)
-    query_key = product(queries, tl.trans(keys), None, DTYPE)
-
-    query_factor = row_factors(queries, L2NORM)
-    key_factor = row_factors(keys, L2NORM)
-    # Splitting short sequences keeps one that is fed in small pieces as exact as a decoded one.
-    delicate = tl.zeros([CHUNK], tl.int32) + size < CHUNK
-    if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of fp16's range
-        extreme = tl.maximum(query_factor, key_factor) > 16.0
-        delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
-    query_factor *= tl.cast(scale, tl.float32)
-    query_key *= query_factor[:, None]
-    key_key = tl.where(token[:, None] > token[None, :], key_key * key_factor[:, None], 0.0)
+    q_tile = (token * q_stride * STRIDE_UNIT)[:, None] + channel
+    k_tile = (token * k_stride * STRIDE_UNIT)[:, None] + channel
+    triangle = token[:, None] * CHUNK + token[None, :]
 
     for index in range(HEADS):
         head = first_head + index
-        raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
-        raw_beta = tl.load(beta + row * beta_stride + head, valid, 0.0).to(tl.float32)
+        key_head = head // (HV // H)
+        raw_g = tl.load(g + (top + token) * g_stride + head, valid, 0.0).to(tl.float32)
+        raw_beta = tl.load(beta + (top + token) * beta_stride + head, valid, 0.0).to(tl.float32)
+        first_query = q + (top * q_stride + key_head * q_head_stride) * STRIDE_UNIT
+        first_key = k + (top * k_stride + key_head * k_head_stride) * STRIDE_UNIT
+        queries = tl.load(first_query + q_tile, in_tile, 0.0)
+        keys = tl.load(first_key + k_tile, in_tile, 0.0)
+
+        query_factor, key_factor = row_factors(queries, L2NORM), row_factors(keys, L2NORM)
+        # Splitting short sequences keeps one that is fed in pieces as exact as a decoded one.
+        delicate = tl.zeros([CHUNK], tl.int32) + size < CHUNK
+        if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of its range
+            extreme = tl.maximum(query_factor, key_factor) > 16.0
+            delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
+        query_factor *= tl.cast(scale, tl.float32)
         write_factor = key_factor * write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
         decay, from_start, to_end, total = chunk_decays(
             log_decays(raw_g, A_log, dt_bias, head, valid), CHUNK, DTYPE == tl.float32
@@ -149,24 +146,26 @@ def prepare_kernel(
         tl.store(chunk_gains + QUERY_GAIN * CHUNK, query_factor * from_start)
         tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
 
-        decay *= write_factor[None, :]
-        lower = key_key * decay
+        decay *= once(write_factor, to_end)[None, :]
+        score = product(queries, tl.trans(keys), None, DTYPE) * decay * query_factor[:, None]
+        lower = product(keys, tl.trans(keys), None, DTYPE) * decay * key_factor[:, None]
         similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
         split = 0 if DTYPE == tl.float32 else tl.max((delicate | similar).to(tl.int32), 0)
         tl.store(summary + chunk * 2, total)
         tl.store(summary + chunk * 2 + 1, tl.cast(split, tl.float32))
 
-        tile = (head * tokens + row)[:, None] * CHUNK + token[None, :]
+        score_tile = scores + (head * tokens + top) * CHUNK + triangle
+        inverse_tile = inverse + (head * tokens + top) * CHUNK + triangle
         if DTYPE == tl.float32:
-            tl.store(scores + tile, query_key * decay, valid[:, None])
-            tl.store(inverse + tile, precise_inverse(lower, CHUNK), valid[:, None])
+            tl.store(score_tile, score, valid[:, None])
+            tl.store(inverse_tile, precise_inverse(lower, CHUNK), valid[:, None])
         elif split != 0:
-            tl.store(scores + tile, pack_triangle(query_key * decay, DTYPE, CHUNK), valid[:, None])
+            tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
             packed = pack_triangle(precise_inverse(lower, CHUNK), DTYPE, CHUNK)
-            tl.store(inverse + tile, packed, valid[:, None])
+            tl.store(inverse_tile, packed, valid[:, None])
         else:
-            tl.store(scores + tile, query_key * decay, valid[:, None])
-            tl.store(inverse + tile, fast_inverse(lower, CHUNK).to(tl.float32), valid[:, None])
+            tl.store(score_tile, score, valid[:, None])
+            tl.store(inverse_tile, fast_inverse(lower, CHUNK), valid[:, None])
 
 
 def launch_prepare(call: DeltaRule, sequences: Sequences, plan: Plan, output: Tensor) -> Prepared:
@@ -203,6 +202,6 @@ def launch_prepare(call: DeltaRule, sequences: Sequences, plan: Plan, output: Te
         L2NORM=call.l2norm_qk,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=4,
-        num_stages=1,
+        num_stages=plan.prepare_stages,
     )
     return prepared

@@ -15,16 +15,16 @@ from gdn_ops.chunk.tiles_triton import load_tile
 
 @triton.jit
 def load_gain(
-    gains: tl.tensor, chunk: tl.tensor, ROW: tl.constexpr, USE_TMA: tl.constexpr
+    gains: tl.tensor, chunk: tl.tensor, ROW: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    return load_tile(gains, chunk * GAINS + ROW, USE_TMA)
+    return tl.load(gains + (chunk * GAINS + ROW) * CHUNK + tl.arange(0, CHUNK))[None, :]
 
 
 @triton.jit
 def load_triangle(
-    window: tl.tensor, position: tl.tensor, USE_TMA: tl.constexpr, SPLIT: tl.constexpr
+    window: tl.tensor, position: tl.tensor, TMA: tl.constexpr, SPLIT: tl.constexpr
 ) -> tl.tensor:
-    tile = load_tile(window, position, USE_TMA)
+    tile = load_tile(window, position, TMA)
     if SPLIT:
         tile = unpack_triangle(tile, tile.shape[0])
     return tile
@@ -37,7 +37,7 @@ def forward_step(
     chunk: tl.tensor,
     decay: tl.tensor,
     CHUNK: tl.constexpr,
-    USE_TMA: tl.constexpr,
+    TMA: tl.constexpr,
     SPLIT: tl.constexpr,
     READ_OUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -49,24 +49,24 @@ def forward_step(
     """
     queries, keys, values, inverses, scores, gains = windows
     position = chunk * CHUNK
-    key = load_tile(keys, position, USE_TMA)
+    key = load_tile(keys, position, TMA)
     DTYPE: tl.constexpr = key.dtype
-    value = tl.trans(load_tile(values, position, USE_TMA))
-    inverse = load_triangle(inverses, position, USE_TMA, SPLIT)
+    value = tl.trans(load_tile(values, position, TMA))
+    inverse = load_triangle(inverses, position, TMA, SPLIT)
 
     recalled = product(state, tl.trans(key), None, DTYPE, SPLIT)
     if READ_OUT:
-        query = load_tile(queries, position, USE_TMA)
+        query = load_tile(queries, position, TMA)
         result = product(state, tl.trans(query), None, DTYPE, SPLIT)
-        result *= load_gain(gains, chunk, QUERY_GAIN, USE_TMA)
-    residual = value - recalled * load_gain(gains, chunk, KEY_GAIN, USE_TMA)
+        result *= load_gain(gains, chunk, QUERY_GAIN, CHUNK)
+    residual = value - recalled * load_gain(gains, chunk, KEY_GAIN, CHUNK)
     correction = product(residual, tl.trans(inverse), None, DTYPE, SPLIT)
     if READ_OUT:
-        score = load_triangle(scores, position, USE_TMA, SPLIT)
+        score = load_triangle(scores, position, TMA, SPLIT)
         result = product(correction, tl.trans(score), result, DTYPE, SPLIT)
     else:
         result = correction
-    carried = correction * load_gain(gains, chunk, CARRY_GAIN, USE_TMA)
+    carried = correction * load_gain(gains, chunk, CARRY_GAIN, CHUNK)
     return product(carried, key, state * decay, DTYPE, SPLIT), result
 
 
@@ -77,7 +77,7 @@ def backward_step(
     chunk: tl.tensor,
     decay: tl.tensor,
     CHUNK: tl.constexpr,
-    USE_TMA: tl.constexpr,
+    TMA: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The transpose of `forward_step`. Return the entering state's gradient, and dv.
@@ -87,18 +87,18 @@ def backward_step(
     """
     queries, keys, d_outputs, inverses, scores, gains = windows
     position = chunk * CHUNK
-    key = load_tile(keys, position, USE_TMA)
+    key = load_tile(keys, position, TMA)
     DTYPE: tl.constexpr = key.dtype
-    query = load_tile(queries, position, USE_TMA)
-    d_output = tl.trans(load_tile(d_outputs, position, USE_TMA))
-    inverse = load_triangle(inverses, position, USE_TMA, SPLIT)
-    score = load_triangle(scores, position, USE_TMA, SPLIT)
+    query = load_tile(queries, position, TMA)
+    d_output = tl.trans(load_tile(d_outputs, position, TMA))
+    inverse = load_triangle(inverses, position, TMA, SPLIT)
+    score = load_triangle(scores, position, TMA, SPLIT)
 
     d_correction = product(d_state, tl.trans(key), None, DTYPE, SPLIT)
-    d_correction *= load_gain(gains, chunk, CARRY_GAIN, USE_TMA)
+    d_correction *= load_gain(gains, chunk, CARRY_GAIN, CHUNK)
     d_correction = product(d_output, score, d_correction, DTYPE, SPLIT)
     d_value = product(d_correction, inverse, None, DTYPE, SPLIT)
-    d_read = d_output * load_gain(gains, chunk, QUERY_GAIN, USE_TMA)
+    d_read = d_output * load_gain(gains, chunk, QUERY_GAIN, CHUNK)
     d_state = product(d_read, query, d_state * decay, DTYPE, SPLIT)
-    d_recalled = -d_value * load_gain(gains, chunk, KEY_GAIN, USE_TMA)
+    d_recalled = -d_value * load_gain(gains, chunk, KEY_GAIN, CHUNK)
     return product(d_recalled, key, d_state, DTYPE, SPLIT), d_value

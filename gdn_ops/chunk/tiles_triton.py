@@ -16,10 +16,10 @@ def open_window(
     stride: tl.tensor,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
-    USE_TMA: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
     """`rows` must be positive. Tiles are CHUNK x BLOCK, and zero beyond `columns`."""
-    if USE_TMA:
+    if TMA:
         window = tl.make_tensor_descriptor(first, [rows, columns], [stride, 1], [CHUNK, BLOCK])
     else:
         column = tl.arange(0, BLOCK)[None, :]
@@ -29,8 +29,8 @@ def open_window(
 
 
 @triton.jit
-def load_tile(window: tl.tensor, position: tl.tensor, USE_TMA: tl.constexpr) -> tl.tensor:
-    if USE_TMA:
+def load_tile(window: tl.tensor, position: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
+    if TMA:
         tile = window.load([position, 0])
     else:
         first, row, column, rows, in_width, stride = window
@@ -40,10 +40,8 @@ def load_tile(window: tl.tensor, position: tl.tensor, USE_TMA: tl.constexpr) -> 
 
 
 @triton.jit
-def store_tile(
-    window: tl.tensor, position: tl.tensor, tile: tl.tensor, USE_TMA: tl.constexpr
-) -> None:
-    if USE_TMA:
+def store_tile(window: tl.tensor, position: tl.tensor, tile: tl.tensor, TMA: tl.constexpr) -> None:
+    if TMA:
         window.store([position, 0], tile)
     else:
         first, row, column, rows, in_width, stride = window

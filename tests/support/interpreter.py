@@ -91,6 +91,8 @@ def interpreted(arch=90):
         simulate(arch),
         _bf16_repairs(),
         _loop_bound_repair(),
+        # The interpreter takes this wrapper of a while loop's test for always true.
+        mock.patch.object(tl, "condition", lambda test, disable_licm=False: test),
         mock.patch.multiple(JITFunction, run=_launch, __call__=_call),
     ):
         yield

@@ -1,0 +1,108 @@
+"""One program of a serial pass: a block of one head's state, through one sequence."""
+
+import triton
+import triton.language as tl
+
+from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops._runtime.sequences import first_chunk_slot, sequence_span
+from gdn_ops.chunk.prepare_triton import GAINS
+from gdn_ops.chunk.runs_triton import FORWARD, REPLAY, scan_chunks
+from gdn_ops.chunk.tiles_triton import open_window
+
+
+@triton.jit
+def open_head(
+    x: tl.tensor,
+    stride: tl.tensor,
+    head_stride: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    head: tl.tensor,
+    width: tl.tensor,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    x += (start * stride + head * head_stride) * STRIDE_UNIT
+    return open_window(x, size, width, stride * STRIDE_UNIT, CHUNK, BLOCK, TMA)
+
+
+@triton.jit
+def scan_stream(
+    program: tl.tensor,
+    queries_and_keys: tl.tensor,
+    prepared: tl.tensor,
+    sizes: tl.tensor,
+    source: tl.tensor,
+    source_strides: tl.tensor,
+    first_state: tl.tensor,
+    state_strides: tl.tensor,
+    result: tl.tensor,
+    last_state: tl.tensor,
+    snapshots: tl.tensor,
+    cu_seqlens: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    MODE: tl.constexpr,
+    KEY_CONTIGUOUS: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    q, q_stride, q_head_stride, k, k_stride, k_head_stride = queries_and_keys
+    inverse, scores, gains, summary = prepared
+    length, tokens, slots = sizes
+    DTYPE: tl.constexpr = k.dtype.element_ty
+    BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    ROWS: tl.constexpr = BLOCKS * BV
+    sequence = (program // (HV * BLOCKS)).to(tl.int64)
+    head = (program // BLOCKS % HV).to(tl.int64)
+    left = program % BLOCKS * BV
+    start, size = sequence_span(cu_seqlens, sequence, length)
+
+    column, channel = left + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
+    in_state = (column < V) & (channel < K)
+    if first_state is None:
+        state = tl.zeros([BV, BK], tl.float32)
+    else:
+        first_state += (sequence * state_strides[0] + head * state_strides[1]) * STRIDE_UNIT
+        pitch = tl.cast(state_strides[2], tl.int64) * STRIDE_UNIT
+        entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
+        state = tl.load(first_state + entry, in_state, 0.0).to(tl.float32)
+
+    if size > 0:
+        chunks = tl.cdiv(size, CHUNK)
+        first_chunk = head * slots + first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)
+        key_head, width, triangle = head // (HV // H), V - left, (head * tokens + start) * CHUNK
+        stride, head_stride = source_strides
+        keys = open_head(k, k_stride, k_head_stride, start, size, key_head, K, CHUNK, BK, TMA)
+        values = open_head(
+            source + left, stride, head_stride, start, size, head, width, CHUNK, BV, TMA
+        )
+        inverses = open_window(inverse + triangle, size, CHUNK, CHUNK, CHUNK, CHUNK, TMA)
+        result += (start * HV + head) * V + left
+        results = open_window(result, size, width, HV * V, CHUNK, BV, TMA)
+        if MODE == REPLAY:
+            queries, score_rows = 0, 0
+        else:
+            queries = open_head(
+                q, q_stride, q_head_stride, start, size, key_head, K, CHUNK, BK, TMA
+            )
+            score_rows = open_window(scores + triangle, size, CHUNK, CHUNK, CHUNK, CHUNK, TMA)
+        if MODE == FORWARD:
+            records = 0
+        else:
+            snapshots += (first_chunk * ROWS + left) * K
+            records = open_window(snapshots, chunks * ROWS - left, K, K, BV, BK, TMA)
+        gains += first_chunk * (GAINS * CHUNK)
+        summary += first_chunk * 2
+        windows = ((queries, keys, values, inverses, score_rows, gains), results, records)
+        state = scan_chunks(state, chunks, windows, summary, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES)
+
+    if last_state is not None:
+        last_state += (sequence * HV + head) * (K * V)
+        tl.store(last_state + column + channel * V, state, in_state)
