@@ -1,7 +1,7 @@
 """How the kernels cut rows into tiles.
 
-A tile's shape depends on a row's width and dtype alone. So no row count compiles a kernel, and a row is
-summed in the same order however many others there are.
+A tile's shape never depends on the number of rows. So no row count compiles a kernel, and a
+row is summed in the same order however many others there are.
 """
 
 from typing import NamedTuple

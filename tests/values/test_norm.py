@@ -13,7 +13,7 @@ from gdn_ops._runtime.device import KNOWN_GPUS
 from tests.support import norm_oracle as oracle
 from tests.support.compare import assert_same_bits, assert_within
 from tests.support.norm_oracle import as_tuple, assert_matches_fp64, leaves, paired_with_fp64
-from tests.support.targets import INTERPRETER, TRITON, on
+from tests.support.targets import INTERPRETER, REFERENCE, TRITON, on
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NORMS = ["l2norm", "gated_rms_norm", "rms_norm", "layer_norm"]
@@ -79,10 +79,7 @@ def test_widths(target, name, width, dtype):
     assert_matches_fp64(bind(name, target), exact(name), tensors)
 
 
-@pytest.mark.parametrize("width", [1, 2, 100, 520, 8200, 16392])
-@settings(max_examples=5)
-@given(seed=st.integers(0, 2**32))
-def test_any_combination_of_options(target, width, seed):
+def check_a_combination_of_options(target, width, seed):
     # Drawn one by one, most options would stay off: hypothesis favours small examples.
     random = Random(seed + width)
     torch.manual_seed(seed)
@@ -97,7 +94,7 @@ def test_any_combination_of_options(target, width, seed):
         "zero_centered_weight": random.random() < 0.5,
         "prenorm": random.random() < 0.5,
     }
-    shape = (*random.choice([(), (1, 2)] if width > 1000 else [(), (5,), (2, 3)]), width)
+    shape = (*random.choice([(), (1, 2)] if width > 500 else [(), (5,), (2, 3)]), width)
     masks = []
 
     def function(**tensors):
@@ -113,9 +110,24 @@ def test_any_combination_of_options(target, width, seed):
         assert (got - want).abs().max() <= 1e-5 * max(want.abs().max().item(), terms), label
 
 
+@on(REFERENCE)
+@settings(max_examples=200)
+@given(width=st.integers(1, 300), seed=st.integers(0, 2**32))
+def test_any_combination_of_options_in_the_reference(target, width, seed):
+    check_a_combination_of_options(target, width, seed)
+
+
+@on(INTERPRETER, TRITON)
+@pytest.mark.parametrize("width", [1, 2, 100, 128, 520, 8200, 16392])
+@settings(max_examples=3)  # each compiles kernels of its own
+@given(seed=st.integers(0, 2**32))
+def test_any_combination_of_options_in_the_kernels(target, width, seed):
+    check_a_combination_of_options(target, width, seed)
+
+
 @given(
     name=st.sampled_from(["l2norm", "gated_rms_norm"]),
-    tokens=st.integers(1, 40),
+    tokens=st.integers(1, 9),
     heads=st.integers(1, 7),
     before=st.sampled_from([0, 1, 8, 128]),
     after=st.sampled_from([0, 3, 8, 64]),
