@@ -18,10 +18,10 @@ def precise_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     inverse = tl.where(row == column, 1.0, tl.where((row ^ 1) == column, -lower, 0.0))
     block = 2
-    while block < SIZE:
+    while tl.condition(block < SIZE, disable_licm=True):
         joins = tl.where(((row & -block) ^ block) == (column & -block), -lower, 0.0)
         half = split_product(inverse, joins, None, tl.float16)
-        inverse += split_product(half, inverse, None, tl.float16)
+        inverse = split_product(half, inverse, inverse, tl.float16)
         block *= 2
     return inverse
 
@@ -45,8 +45,9 @@ def fast_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
     # Block substitution does the rest: each X = blocks + X step settles one more block diagonal.
     rest = tl.reshape(tiled * (1.0 - on_diagonal), (SIZE, SIZE))
-    # The added zeros give the result a product's register layout, which Triton would not infer.
-    blocks = tl.reshape(small[:, :, None, :] * on_diagonal + tiled * 0.0, (SIZE, SIZE))
+    # Going by way of `tiled` keeps a product's register layout, which Triton would not infer.
+    blocks = tl.reshape(tl.where(on_diagonal != 0, small[:, :, None, :], tiled), (SIZE, SIZE))
+    blocks -= rest
     inverse = blocks
     if BLOCKS > 1:
         step = tl.dot(rest.to(tl.float16), blocks.to(tl.float16)).to(tl.float16)

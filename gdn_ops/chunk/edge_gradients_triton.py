@@ -7,7 +7,7 @@ With S the state before the chunk and dS the gradient of the one after it:
 
 A program owns a block of one key head's channels and adds up that head's value heads in order, so
 it needs no atomics. The same products, dotted with q and k, are this path's share of the gates'
-gradients. `pair_gradients_triton` adds the rest.
+gradients.
 """
 
 import torch
@@ -29,7 +29,7 @@ from gdn_ops.chunk.scan_triton import Scanned
 ENTERING = tl.constexpr(0)  # the log of its decay from the chunk's start
 LEAVING = tl.constexpr(1)  # its carry gain
 ACROSS = tl.constexpr(2)  # the decay over the whole chunk (the same for all)
-TERMS = tl.constexpr(3)
+EDGE_TERMS = tl.constexpr(3)
 
 
 @triton.jit(
@@ -98,7 +98,7 @@ def edge_gradients_kernel(
         d_state = tl.load(d_states + state_tile, channel < K, 0.0)
         gain = gains + chunk * (GAINS * CHUNK) + token
         part = (chunk * KEY_BLOCKS + key_block) * VALUE_BLOCKS + value_block
-        term = terms + part * (TERMS * CHUNK) + token
+        term = terms + part * (EDGE_TERMS * CHUNK) + token
 
         read = product(tl.load(d_output + do_tile, in_value, 0.0), state, None, DTYPE)
         read *= tl.load(gain + QUERY_GAIN * CHUNK)[:, None]
@@ -128,9 +128,9 @@ def launch_edge_gradients(
     d_q: Tensor,
     d_k: Tensor,
 ) -> Tensor:
-    """Start `d_q` and `d_k`. Return the edge terms, `[HV, slots, parts, TERMS, chunk]`."""
+    """Start `d_q` and `d_k`. Return the edge terms, `[HV, slots, parts, EDGE_TERMS, chunk]`."""
     slots, key_blocks = sequences.chunk_slots(plan.chunk), cdiv(plan.key_dim, plan.edge_key_block)
-    shape = (plan.value_heads, slots, key_blocks * plan.value_blocks, TERMS.value, plan.chunk)
+    shape = (plan.value_heads, slots, key_blocks * plan.value_blocks, EDGE_TERMS.value, plan.chunk)
     terms = call.k.new_empty(shape, dtype=torch.float32)
     wrap_triton(edge_gradients_kernel)[(slots * plan.key_heads * key_blocks,)](
         call.q,
@@ -149,7 +149,7 @@ def launch_edge_gradients(
         **plan.constants,
         BK=plan.edge_key_block,
         BV=plan.value_block,
-        num_warps=plan.edge_warps,
+        num_warps=4,
         num_stages=plan.edge_stages,
     )
     return terms

@@ -36,27 +36,37 @@ def write_strengths(
 
 
 @triton.jit
-def chunk_decays(
-    g: tl.tensor, CHUNK: tl.constexpr, EXACT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Decays from token j to i (0 if i < j), from the start, to the end, and over the chunk.
+def running_sums(g: tl.tensor, EXACT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The running sum of g in base 2 and its total, each followed by a rest to add to it.
 
-    After a few strong gates a running sum resolves only 1e-4. That is enough for 16-bit inputs.
-    EXACT sums multiples of 2^-8, which fp32 does without rounding, apart from what they leave.
+    After a few strong gates an fp32 sum resolves only 1e-4. That is enough for 16-bit inputs. EXACT
+    sums multiples of 2^-8, which takes no rounding, apart from what they leave.
     """
     g *= LOG2_E
-    coarse = tl.floor(g * 256.0 + 0.5) / 256.0 if EXACT else g
-    running, total = tl.cumsum(coarse, 0), tl.sum(coarse, 0)
-    between, to_end = running[:, None] - running[None, :], total - running
     if EXACT:
+        coarse = tl.floor(g * 256.0 + 0.5) / 256.0
         running_rest, total_rest = tl.cumsum(g - coarse, 0), tl.sum(g - coarse, 0)
-        between += running_rest[:, None] - running_rest[None, :]
-        to_end += total_rest - running_rest
-        running += running_rest
-        total += total_rest
+    else:
+        coarse, running_rest, total_rest = g, 0.0, 0.0
+    return tl.cumsum(coarse, 0), running_rest, tl.sum(coarse, 0), total_rest
+
+
+@triton.jit
+def edge_decays(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The decays from the chunk's start to each token, from each to its end, and over it all."""
+    running, running_rest, total, total_rest = sums
+    to_end = tl.exp2((total - running) + (total_rest - running_rest))
+    return tl.exp2(running + running_rest), to_end, tl.exp2(total + total_rest)
+
+
+@triton.jit
+def pair_decays(running: tl.tensor, rest: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """The decay from token j to token i, and 0 where i < j. `rest` may be None."""
+    between = running[:, None] - running[None, :]
+    if rest is not None:
+        between += rest[:, None] - rest[None, :]
     token = tl.arange(0, CHUNK)
-    decay = tl.where(token[:, None] >= token[None, :], tl.exp2(between), 0.0)
-    return decay, tl.exp2(running), tl.exp2(to_end), tl.exp2(total)
+    return tl.where(token[:, None] >= token[None, :], tl.exp2(between), 0.0)
 
 
 @triton.jit

@@ -1,15 +1,17 @@
 """The kernels in order: the forward and the backward pass."""
 
+import torch
 from torch import Tensor
 
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.edge_gradients_triton import launch_edge_gradients
+from gdn_ops.chunk.gate_gradients_triton import launch_gate_gradients
 from gdn_ops.chunk.layout import kernel_layout, token_rows
 from gdn_ops.chunk.pair_gradients_triton import launch_pair_gradients
 from gdn_ops.chunk.plan import make_plan
-from gdn_ops.chunk.prepare_triton import launch_prepare
+from gdn_ops.chunk.prepare_triton import FACTORS, launch_prepare
 from gdn_ops.chunk.scan_triton import launch_backward_scans, launch_forward_scan
 
 
@@ -36,15 +38,17 @@ def launch_backward(
     d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
     call, d_output = kernel_layout(call), token_rows(d_output)
 
-    prepared = launch_prepare(call, sequences, plan, d_v)
+    shape = (plan.value_heads, sequences.chunk_slots(plan.chunk), FACTORS.value, plan.chunk)
+    factors = d_v.new_empty(shape, dtype=torch.float32)
+    prepared = launch_prepare(call, sequences, plan, d_v, factors)
     wanted = None if call.initial_state is None else d_initial
     scanned = launch_backward_scans(call, sequences, plan, prepared, d_output, d_final, d_v, wanted)
     gains = prepared.gains
     del prepared
 
-    terms = launch_edge_gradients(call, sequences, plan, d_output, scanned, gains, d_q, d_k)
-    finished = (d_q, d_k, d_g, d_beta)
-    sums = launch_pair_gradients(call, sequences, plan, d_output, scanned, terms, finished)
+    edges = launch_edge_gradients(call, sequences, plan, d_output, scanned, gains, d_q, d_k)
+    pairs = launch_pair_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
+    sums = launch_gate_gradients(call, sequences, plan, factors, edges, pairs, d_g, d_beta)
     if sums is not None:
         d_A_log.copy_(sums[0])
         if call.dt_bias is not None:

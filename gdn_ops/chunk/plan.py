@@ -22,9 +22,8 @@ class Plan(NamedTuple):
     prepare_heads: int  # value heads that one program takes in turn
     prepare_stages: int
     edge_key_block: int
-    edge_warps: int
     edge_stages: int
-    pair_warps: int
+    pair_stages: int
     pair_value_block: int
 
     @property
@@ -59,8 +58,7 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
         prepare_heads=1,
         prepare_stages=2,
         edge_key_block=min(key_block, 64),
-        edge_warps=4,
         edge_stages=2,
-        pair_warps=4,
+        pair_stages=1,
         pair_value_block=min(next_power_of_2(value_dim), 64),
     )

@@ -24,7 +24,15 @@ from gdn_ops._runtime.products import parts, product
 from gdn_ops._runtime.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._runtime.triangular import fast_inverse, precise_inverse
 from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.gates_triton import chunk_decays, log_decays, once, row_factors, write_strengths
+from gdn_ops.chunk.gates_triton import (
+    edge_decays,
+    log_decays,
+    once,
+    pair_decays,
+    row_factors,
+    running_sums,
+    write_strengths,
+)
 from gdn_ops.chunk.layout import head_strides
 from gdn_ops.chunk.plan import Plan
 from gdn_ops.chunk.tiles_triton import zero_rows
@@ -34,6 +42,14 @@ KEY_GAIN = tl.constexpr(0)  # k @ state is multiplied by: exp(G) / |k|
 QUERY_GAIN = tl.constexpr(1)  # q @ state is multiplied by: scale exp(G) / |q|
 CARRY_GAIN = tl.constexpr(2)  # write is worth at the chunk's end: beta exp(G_last - G) / |k|
 GAINS = tl.constexpr(3)
+
+# The rows of `factors`: what the gains and matrices are made of.
+RUNNING = tl.constexpr(0)
+RUNNING_REST = tl.constexpr(1)
+STRENGTH = tl.constexpr(2)  # beta
+KEY_FACTOR = tl.constexpr(3)  # 1 / |k|
+QUERY_FACTOR = tl.constexpr(4)  # 1 / |q|
+FACTORS = tl.constexpr(5)
 
 # Among similar keys the terms of a product cancel, but their rounding errors do not: the output is
 # 4% off for one repeated key at beta = 1, and diverges at 2. A chunk is split when the squares in
@@ -78,6 +94,7 @@ def prepare_kernel(
     scores: tl.tensor,
     gains: tl.tensor,
     summary: tl.tensor,
+    factors: tl.tensor,
     output: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
@@ -135,17 +152,25 @@ def prepare_kernel(
         if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of its range
             extreme = tl.maximum(query_factor, key_factor) > 16.0
             delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
-        query_factor *= tl.cast(scale, tl.float32)
-        write_factor = key_factor * write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
-        decay, from_start, to_end, total = chunk_decays(
-            log_decays(raw_g, A_log, dt_bias, head, valid), CHUNK, DTYPE == tl.float32
-        )
+        strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
+        sums = running_sums(log_decays(raw_g, A_log, dt_bias, head, valid), DTYPE == tl.float32)
         chunk = head * slots + slot
+        if factors is not None:
+            chunk_factors = factors + chunk * (FACTORS * CHUNK) + token
+            tl.store(chunk_factors + RUNNING * CHUNK, sums[0])
+            tl.store(chunk_factors + RUNNING_REST * CHUNK, sums[1])
+            tl.store(chunk_factors + STRENGTH * CHUNK, strength)
+            tl.store(chunk_factors + KEY_FACTOR * CHUNK, key_factor)
+            tl.store(chunk_factors + QUERY_FACTOR * CHUNK, query_factor)
+        query_factor *= tl.cast(scale, tl.float32)
+        write_factor = key_factor * strength
+        from_start, to_end, total = edge_decays(sums)
         chunk_gains = gains + chunk * (GAINS * CHUNK) + token
         tl.store(chunk_gains + KEY_GAIN * CHUNK, key_factor * from_start)
         tl.store(chunk_gains + QUERY_GAIN * CHUNK, query_factor * from_start)
         tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
 
+        decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
         decay *= once(write_factor, to_end)[None, :]
         score = product(queries, tl.trans(keys), None, DTYPE) * decay * query_factor[:, None]
         lower = product(keys, tl.trans(keys), None, DTYPE) * decay * key_factor[:, None]
@@ -168,8 +193,13 @@ def prepare_kernel(
             tl.store(inverse_tile, fast_inverse(lower, CHUNK), valid[:, None])
 
 
-def launch_prepare(call: DeltaRule, sequences: Sequences, plan: Plan, output: Tensor) -> Prepared:
-    """Also zeroes the rows of `output`, the coming scan's, that no sequence owns."""
+def launch_prepare(
+    call: DeltaRule, sequences: Sequences, plan: Plan, output: Tensor, factors: Tensor | None = None
+) -> Prepared:
+    """Also zeroes the rows of `output`, the coming scan's, that no sequence owns.
+
+    `factors`, `[HV, slots, FACTORS, chunk]`, is filled for the backward pass.
+    """
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)
     prepared = Prepared(
@@ -186,6 +216,7 @@ def launch_prepare(call: DeltaRule, sequences: Sequences, plan: Plan, output: Te
         call.A_log,
         call.dt_bias,
         *prepared,
+        factors,
         output,
         *sequences,
         tokens,
