@@ -1,8 +1,12 @@
 """What the generic tests do with a case: call it, trace it and describe its results."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor import compile_fx
 from torch.utils._pytree import tree_leaves
 
 from tests.support.cases import all_cases
@@ -72,5 +76,39 @@ def trace_kernel_path(function, tensors):
 
 
 def launches_in(graph):
+    """The Triton launches that eager mode makes too: only traced code copies cu_seqlens."""
     target = torch.ops.higher_order.triton_kernel_wrapper_functional
-    return graph.find_nodes(op="call_function", target=target)
+    nodes = graph.find_nodes(op="call_function", target=target)
+    kernels = (kernel_side_table.get_kernel(node.kwargs["kernel_idx"]) for node in nodes)
+    return [n for n, k in zip(nodes, kernels, strict=True) if k.__name__ != "copy_edges_kernel"]
+
+
+class _PassesDone(Exception):
+    pass
+
+
+def inductor_copies(function, *args, **kwargs):
+    """The copies left in a dynamic graph of the kernel path after Inductor's own passes.
+
+    Those need no GPU, unlike what follows them. They skip meta tensors, so pass CPU ones.
+    """
+    run_passes, nodes = compile_fx._recursive_post_grad_passes, []
+
+    def run_passes_and_stop(module, *args, **kwargs):
+        run_passes(module, *args, **kwargs)
+        nodes.extend(module.graph.nodes)
+        raise _PassesDone
+
+    with (
+        compile_only(90),
+        mock.patch.object(compile_fx, "_recursive_post_grad_passes", run_passes_and_stop),
+        pytest.raises(Exception, match="_PassesDone"),
+    ):
+        torch.compile(function, fullgraph=True, dynamic=True)(*args, **kwargs)
+    aten = torch.ops.aten
+    return [
+        node.format_node()
+        for node in nodes
+        if node.target is aten.clone.default
+        or (node.target is aten.copy_.default and node.args[0] is not node.args[1])
+    ]

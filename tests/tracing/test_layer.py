@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 
-from tests.support.calls import launches_in
+from gdn_ops.nn import StatePool
+from tests.support.calls import inductor_copies, launches_in
 from tests.support.compare import assert_same_bits
 from tests.support.layer import (
     NARROW,
@@ -16,6 +17,7 @@ from tests.support.layer import (
     export_method,
     make_layer,
     requests,
+    tokens_for,
 )
 from tests.support.offline import compile_only
 
@@ -37,8 +39,18 @@ def test_one_graph_serves_every_size_on_the_kernel_path(method):
             compiled(*requests(layer, method, *sizes))
     (module,) = graphs.fw_graphs
     assert launches_in(module.graph)
-    copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
-    assert all(node.meta["val"].dim() == 1 for node in copies), "an activation is copied"
+
+
+def test_inductor_copies_neither_a_pool_nor_an_activation_on_the_kernel_path():
+    layer = make_layer("cpu", torch.bfloat16, NARROW)
+    x, pool, slots, cu_seqlens, fresh = requests(layer, "prefill", 70, 5, 11)
+    conv, recurrent = (torch.stack([states] * 3) for states in pool.state_dict().values())
+
+    def serve(x, step):
+        pool = StatePool(conv[1], recurrent[1])
+        return layer.prefill(x, pool, slots, cu_seqlens, fresh), layer.decode(step, pool, slots)
+
+    assert inductor_copies(serve, x, tokens_for(layer, 5)) == []
 
 
 @pytest.mark.parametrize("method", ["prefill", "decode"])
