@@ -1,5 +1,8 @@
 """Faults that pass opcheck and plain export, and show only in compiled code."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -33,7 +36,7 @@ def test_inductor_updates_a_view_taken_inside_the_graph(case, view):
     assert_view_is_updated_in_place(case, view, "cpu")
 
 
-def test_compile_caches_are_keyed_on_our_source(monkeypatch):
+def test_compile_caches_are_keyed_on_our_source(request):
     pool, x, weight = torch.zeros(2, 8, 3), torch.randn(1, 8), torch.randn(8, 4)
 
     def is_served_from_cache():
@@ -48,7 +51,13 @@ def test_compile_caches_are_keyed_on_our_source(monkeypatch):
 
     is_served_from_cache()
     assert is_served_from_cache()
-    monkeypatch.setitem(torch._inductor.config.unsafe_marked_cacheable_functions, "gdn_ops", "")
-    monkeypatch.setattr(fingerprint, "source_fingerprint", lambda: "edited")
-    fingerprint.key_compile_caches_on_source()
+    request.addfinalizer(fingerprint.key_compile_caches_on_source)
+    with mock.patch.object(fingerprint, "source_fingerprint", lambda: "edited"):
+        fingerprint.key_compile_caches_on_source()
     assert not is_served_from_cache()
+
+
+def test_that_key_holds_on_every_thread():
+    with ThreadPoolExecutor(1) as thread:
+        keyed_on = thread.submit(torch._inductor.config.save_config_portable).result()
+    assert fingerprint.source_fingerprint() in str(keyed_on)
