@@ -16,7 +16,7 @@ from torch._dynamo.utils import counters
 from tqdm import tqdm
 
 from gdn_ops._runtime.backend import BACKENDS, choose_backend
-from gdn_ops.decode.ops import _choose_update_backend
+from gdn_ops.decode.ops import choose_update_backend
 from gdn_ops.nn import GatedDeltaNet
 
 
@@ -104,7 +104,7 @@ def serve(layer: GatedDeltaNet, workload: Workload) -> bool:
     backends = dict.fromkeys(
         ("conv", "norm", "prefill"), choose_backend(layer.norm.backend, device)
     )
-    backends["decode"] = _choose_update_backend(layer.backend, pool.recurrent)
+    backends["decode"] = choose_update_backend(layer.backend, pool.recurrent)
     graphed = "reference" not in backends.values()  # references read cu_seqlens on the host
     prefill_time = seconds_per_call(lambda: prefill(prompts, pool, slots, cu_seqlens), graphed)
     decode_time = seconds_per_call(lambda: decode(steps[0], pool, slots), graphed)

@@ -17,6 +17,7 @@ from gdn_ops._runtime.checks import (
     check_shape,
     show_shape,
 )
+from gdn_ops._runtime.launch import with_aligned_rows
 from gdn_ops.decode.steps import Options, Steps
 
 # scale, l2norm_qk, beta_scale, softplus_beta and softplus_threshold, as the caller gave them
@@ -39,9 +40,10 @@ class Update(NamedTuple):
 
     def for_kernels(self) -> "Update":
         """Tensors that no kernel can read in place are replaced by copies; the pool never is."""
-        q, k, v, a, b, A_log, dt_bias, cu_seqlens = Steps(*self[:7], self.cu_seqlens).for_kernels()
-        indices = self.indices.contiguous()
-        return Update(q, k, v, a, b, A_log, dt_bias, self.pool, indices, cu_seqlens)
+        q, k, v = (with_aligned_rows(x) for x in (self.q, self.k, self.v))
+        A_log, dt_bias, indices = (x.contiguous() for x in (self.A_log, self.dt_bias, self.indices))
+        cu_seqlens = None if self.cu_seqlens is None else self.cu_seqlens.contiguous()
+        return Update(q, k, v, self.a, self.b, A_log, dt_bias, self.pool, indices, cu_seqlens)
 
     def steps(self) -> Steps:
         """Views only. An output computed from them has the memory layout of a dense `v`."""

@@ -29,7 +29,8 @@ def prepare_update_cute(update: Update, options: Options, gpu: Gpu) -> Relaunch:
     kernel = cached_kernel(compile_update, variant_for(update, options.l2norm_qk, gpu), gpu.arch)
     steps, pool = update.steps(), update.pool
     strides = tuple(steps.sequence_strides(tensor) for tensor in steps[:5])
-    sizes = Geometry(steps.sequences, steps.v.shape[1], len(pool), *pool.stride()[:2], strides)
+    by_slot, by_head = pool.stride()[:2]
+    sizes = Geometry(steps.sequences, steps.v.shape[1], len(pool), by_slot, by_head, strides)
     numbers = Scalars(*(float(getattr(options, name)) for name in Scalars._fields))
     geometry, scalars = tvm_ffi.convert(sizes), tvm_ffi.convert(numbers)
     return lambda addresses, stream: kernel(addresses, geometry, scalars, stream)

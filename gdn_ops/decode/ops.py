@@ -34,7 +34,7 @@ def cute_obstacle(pool: Tensor) -> str | None:
     return None
 
 
-def _choose_update_backend(backend: str, pool: Tensor) -> str:
+def choose_update_backend(backend: str, pool: Tensor) -> str:
     obstacle = cute_obstacle(pool)
     if obstacle is None and not is_traced(pool) and pool.data_ptr() % VECTOR_BYTES:
         obstacle = f"it needs a pool that starts on a {VECTOR_BYTES}-byte boundary"
@@ -49,7 +49,7 @@ def _run_update(update: Update, settings: Settings, backend: str) -> Tensor:
         return o
     check_update(update)
     options = update_options(update, settings)
-    chosen = _choose_update_backend(backend, update.pool)
+    chosen = choose_update_backend(backend, update.pool)
     pool = PoolView.of(update.pool)
     if traced and chosen != "triton":
         return _opaque_update(*update._replace(pool=pool.base), *pool[1:], *settings, backend)

@@ -50,7 +50,7 @@ def _vectors(address: cute.Pointer, width: int, layout: cute.Layout) -> cute.Ten
     """A global tensor that the compiler may access `width` elements at a time."""
     alignment = math.gcd(VECTOR_BYTES, width * address.dtype.width // 8)
     aligned = cute.make_ptr(
-        address.dtype, address.toint(), cute.AddressSpace.gmem, assumed_align=alignment
+        address.dtype, address.toint(), cutlass.AddressSpace.gmem, assumed_align=alignment
     )
     return cute.make_tensor(aligned, layout)
 
@@ -417,7 +417,7 @@ def _launch(
 def compile_update(variant: Variant, options: str) -> Any:
     """Return a function of `(Addresses, Geometry, Scalars, stream)`, all as plain numbers."""
     at = Addresses(
-        *(nullptr(ELEMENT_TYPES[dtype], cute.AddressSpace.gmem) for dtype in variant.dtypes)
+        *(nullptr(ELEMENT_TYPES[dtype], cutlass.AddressSpace.gmem) for dtype in variant.dtypes)
     )
     size = Int64(0)
     geometry = Geometry(size, size, size, size, size, ((size, size, size),) * 5)

@@ -26,7 +26,7 @@ from gdn_ops.chunk import chunk_gated_delta_rule
 from gdn_ops.conv import causal_conv1d, causal_conv1d_update
 from gdn_ops.conv.arguments import WIDTHS
 from gdn_ops.decode import gated_delta_rule_update
-from gdn_ops.decode.ops import _choose_update_backend
+from gdn_ops.decode.ops import choose_update_backend
 from gdn_ops.nn.norm import GatedRMSNorm
 from gdn_ops.nn.state_pool import StatePool, allocate_pool, check_pool
 
@@ -208,7 +208,7 @@ class GatedDeltaNet(nn.Module):
         self._check_state("decode", x, pool, slots)
         self._check_tokens(x, slots)
         if self.backend == "cute" and not torch.compiler.is_compiling():
-            _choose_update_backend("cute", pool.recurrent)  # raises now, not after the conv's write
+            choose_update_backend("cute", pool.recurrent)  # raises now, not after the conv's write
         with torch.no_grad():
             qkv, z, a, b = self._project(x.unsqueeze(1) if x.dim() == 2 else x)
             qkv = causal_conv1d_update(
