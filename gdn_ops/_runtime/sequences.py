@@ -9,12 +9,13 @@ give wrong numbers but never a stray access.
 import itertools
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.library import wrap_triton
 
-from gdn_ops._runtime.launch import cdiv, is_traced
+from gdn_ops._runtime.launch import cdiv
 
 
 class Sequences(NamedTuple):
@@ -29,10 +30,10 @@ class Sequences(NamedTuple):
         """`batch` is any `[B, T, ...]` input."""
         if cu_seqlens is None:
             return cls(None, batch.shape[0], batch.shape[1])
-        if is_traced(cu_seqlens):
+        if isinstance(cu_seqlens, FunctionalTensor):
             # torch takes every argument of a device function for written once its result reaches
             # a store's address. It may believe that of a private copy, but not of a graph's input.
-            cu_seqlens = cu_seqlens.clone(memory_format=torch.contiguous_format)
+            cu_seqlens = copy_edges(cu_seqlens.contiguous())
         return cls(cu_seqlens.contiguous(), cu_seqlens.shape[0] - 1, batch.shape[1])
 
     def chunk_slots(self, chunk: int) -> int:
@@ -46,6 +47,22 @@ class Sequences(NamedTuple):
             return [(n * self.length, (n + 1) * self.length) for n in range(self.number)]
         edges = self.cu_seqlens.clamp(0, self.length).tolist()
         return [(start, max(start, end)) for start, end in itertools.pairwise(edges)]
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["source"])
+def copy_edges_kernel(
+    source: tl.tensor, copy: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(copy + index, tl.load(source + index, index < count), index < count)
+
+
+def copy_edges(cu_seqlens: Tensor) -> Tensor:
+    """Not `clone`, which Inductor drops, nor other ATen ops, whose repeats it merges."""
+    count = cu_seqlens.shape[0]
+    copy = cu_seqlens.new_empty(count)
+    wrap_triton(copy_edges_kernel)[(cdiv(count, 128),)](cu_seqlens, copy, count, BLOCK=128)
+    return copy
 
 
 @triton.jit
