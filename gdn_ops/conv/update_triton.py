@@ -16,6 +16,9 @@ from gdn_ops.conv.window_triton import (
     state_columns,
 )
 
+BLOCK_CHANNELS = 128  # one a thread, so that no value changes layout
+STEP_ROWS = 4  # sequences that share a program, and so its loads of the filter
+
 
 @triton.jit(
     do_not_specialize=[
@@ -160,10 +163,8 @@ def launch_conv_update(
     weight: Tensor,
     bias: Tensor | None,
     silu: bool,
-    block: int = 128,
-    rows: int = 4,
 ) -> Tensor:
-    """`x` and the result are `[N, T, C]`. A thread takes one channel."""
+    """`x` and the result are `[N, T, C]`."""
     channels, width = map(int, weight.shape)
     (sequences, tokens, _), columns = x.shape, int(pool.shape[2])
     y = x.new_empty(x.shape)
@@ -172,18 +173,24 @@ def launch_conv_update(
     bias = None if bias is None else bias.contiguous()
     tensors = (x, pool.base, indices, weight.contiguous(), bias, y)
     addressing = (indices.stride(0), pool.shape[0], pool.offset)
-    blocks = cdiv(channels, block)
+    blocks = cdiv(channels, BLOCK_CHANNELS)
     constants = {
         "CHANNELS": channels,
         "WIDTH": width,
         "COLUMNS": columns,
         "SILU": silu,
-        "BLOCK": block,
-        "num_warps": block // 32,
+        "BLOCK": BLOCK_CHANNELS,
+        "num_warps": BLOCK_CHANNELS // 32,
     }
     if tokens == 1 and x.stride(2) == 1 and pool.strides[1:] == (columns, 1):
-        wrap_triton(conv_dense_step_kernel)[(cdiv(sequences, rows) * blocks,)](
-            *tensors, sequences, x.stride(0), *addressing, pool.strides[0], ROWS=rows, **constants
+        wrap_triton(conv_dense_step_kernel)[(cdiv(sequences, STEP_ROWS) * blocks,)](
+            *tensors,
+            sequences,
+            x.stride(0),
+            *addressing,
+            pool.strides[0],
+            ROWS=STEP_ROWS,
+            **constants,
         )
     else:
         wrap_triton(conv_update_kernel)[(sequences * blocks,)](
