@@ -8,7 +8,7 @@ from torch.library import wrap_triton
 
 from gdn_ops._runtime.products import product, split_product
 from gdn_ops._runtime.sequences import Sequences
-from gdn_ops._runtime.triangular import fast_inverse, precise_inverse
+from gdn_ops._runtime.triangular import unit_lower_inverse
 from gdn_ops.wy.layout import (
     KEY_STRIDES,
     has_no_tokens,
@@ -73,9 +73,9 @@ def wy_inverse_kernel(
         decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
         lower = tl.where(below, strength[:, None] * gram * decay, 0.0)
         if A.dtype.element_ty == tl.bfloat16:
-            inverse = fast_inverse(lower, CHUNK)
+            inverse = unit_lower_inverse(lower, CHUNK, False)
         else:
-            inverse = precise_inverse(lower, CHUNK)
+            inverse = unit_lower_inverse(lower, CHUNK, True)
         store_tile(A + rows[:, None] * CHUNK, valid, 0, inverse.to(tl.float32))
 
 

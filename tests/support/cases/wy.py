@@ -7,7 +7,7 @@ KEYED = ("k", "beta", "g_cumsum")
 RECOMPUTED = ("k", "v", "beta", "g_cumsum", "A")
 
 
-def _maker(*names, packed=True, **constants):
+def maker(*names, packed=True, **constants):
     def make(device):
         def random(*shape):
             return torch.randn(1, T, *shape, device=device, dtype=torch.bfloat16) * K**-0.5
@@ -34,21 +34,21 @@ def _maker(*names, packed=True, **constants):
 
 
 def _reference(op, *names, **constants):
-    return Case(op, "packed", _maker(*names, **constants), devices=("cpu",), launches=0)
+    return Case(op, "packed", maker(*names, **constants), devices=("cpu",), launches=0)
 
 
 CASES = [
-    Case("chunk_gate_cumsum", "packed", _maker("g"), differentiable=("g",)),
-    Case("wy_inverse", "packed", _maker(*KEYED, chunk_size=CHUNK), differentiable=KEYED),
-    Case("recompute_w_u", "dense", _maker(*RECOMPUTED, packed=False)),
-    Case("recompute_w_u", "packed", _maker(*RECOMPUTED), differentiable=RECOMPUTED),
+    Case("chunk_gate_cumsum", "packed", maker("g"), differentiable=("g",)),
+    Case("wy_inverse", "packed", maker(*KEYED, chunk_size=CHUNK), differentiable=KEYED),
+    Case("recompute_w_u", "dense", maker(*RECOMPUTED, packed=False)),
+    Case("recompute_w_u", "packed", maker(*RECOMPUTED), differentiable=RECOMPUTED),
     Case(
         "_chunk_gate_cumsum_backward",
         "packed",
-        _maker("d_sums", "g", chunk_size=64, backend="auto"),
+        maker("d_sums", "g", chunk_size=64, backend="auto"),
     ),
-    Case("_wy_inverse_backward", "packed", _maker("dA", "A", *KEYED, backend="auto")),
-    Case("_recompute_w_u_backward", "packed", _maker("dw", "du", *RECOMPUTED, backend="auto")),
+    Case("_wy_inverse_backward", "packed", maker("dA", "A", *KEYED, backend="auto")),
+    Case("_recompute_w_u_backward", "packed", maker("dw", "du", *RECOMPUTED, backend="auto")),
     _reference("_gate_cumsum_reference", "g", "d_sums", chunk_size=CHUNK),
     _reference("_wy_inverse_reference", *KEYED, chunk_size=CHUNK, out_dtype=torch.float32),
     _reference("_wy_inverse_backward_reference", "dA", "A", *KEYED),
