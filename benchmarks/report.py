@@ -51,11 +51,8 @@ def _ratio(name: str, entries: dict[str, Entry]) -> str:
 
 def _notes(entry: Entry) -> str:
     notes = [f"{name} {_number(value)}" for name, value in entry.get("extras", {}).items()]
-    if "missing" in entry:
-        notes.append("missing")
-    if "failed" in entry:
-        notes.append(f"failed: {entry['failed'].replace('|', '/')}")
-    return ", ".join(notes)
+    notes += [f"{fault}: {entry[fault]}" for fault in ("missing", "failed") if fault in entry]
+    return ", ".join(notes).replace("|", "/")
 
 
 def plot(results: Results, path: Path) -> None:

@@ -25,9 +25,7 @@ for_kernel_cases = for_cases("cuda", lambda case: case.launches > 0)
 
 
 def compiled_kernels(case, arch):
-    arguments = arguments_of(case, "cpu")
-    if "backend" in arguments:
-        arguments["backend"] = "triton"
+    arguments = arguments_of(case, "cpu", kernels=True)
     with compile_only(arch) as kernels:
         op_of(case)(**arguments)
     assert kernels

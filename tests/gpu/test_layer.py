@@ -86,6 +86,16 @@ def test_compiled_once_for_every_size():
             assert all(y.isfinite().all() for y in results)
 
 
+def test_compiled_for_one_token_of_one_sequence():
+    """Inductor makes every integer argument that is 1 a constant, so these are other kernels."""
+    serve = Serve()
+    x, pool, slots, cu_seqlens, fresh, step = inputs = make_inputs(serve.layer, [0, 1])
+    want = serve(x, serve.layer.new_pool(2), slots, cu_seqlens, fresh, step)
+    for got, eager in zip(torch.compile(serve, fullgraph=True)(*inputs), want, strict=True):
+        assert_within(got, eager, 2**-8)
+    assert pool.recurrent[slots].any()
+
+
 def test_aot_inductor(tmp_path):
     serve = Serve()
     tokens, sequences, size = Dim("tokens"), Dim("sequences"), Dim("pool_size")

@@ -78,7 +78,7 @@ def test_partial_runs_merge_and_render(tmp_path, capsys):
         [OURS, "4", "1.50* (fla)", "error 0.0041"],
         ["fla", "6"],
         ["old", "failed: RuntimeError: no"],
-        ["new", "missing"],
+        ["new", "missing: No module named 'new'"],
     ]
     assert (tmp_path / "nvidia-h200.png").read_bytes().startswith(b"\x89PNG")
 

@@ -29,10 +29,12 @@ def for_cases(device=None, where=lambda case: True):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
 
 
-def arguments_of(case, device, gradients=False):
-    """The same values on every call."""
+def arguments_of(case, device, gradients=False, kernels=False):
+    """The same values on every call. `kernels` is for CPU tensors under a simulated GPU."""
     torch.manual_seed(0)
     arguments = case.make(device)
+    if kernels and "backend" in arguments:
+        arguments["backend"] = "triton"
     for name in case.differentiable if gradients else ():
         arguments[name] = arguments[name].detach().requires_grad_()
     return arguments
@@ -107,7 +109,7 @@ def inductor_copies(function, *args, **kwargs):
         torch.compile(function, fullgraph=True, dynamic=True)(*args, **kwargs)
     aten = torch.ops.aten
     return [
-        node.format_node()
+        node.meta["val"]
         for node in nodes
         if node.target is aten.clone.default
         or (node.target is aten.copy_.default and node.args[0] is not node.args[1])

@@ -13,6 +13,7 @@ from tests.support.calls import (
     arguments_of,
     as_function,
     for_cases,
+    inductor_copies,
     launches_in,
     mutated_names,
     trace_kernel_path,
@@ -28,6 +29,13 @@ def test_graph_keeps_every_launch_and_writes_only_what_the_schema_says(case):
     graph = trace_kernel_path(call, tensors)
     assert len(launches_in(graph)) == case.launches
     assert [n for n, x in tensors.items() if x._version != versions[n]] == mutated_names(case)
+
+
+@for_cases("cuda", lambda case: case.launches and case.make("meta").get("cu_seqlens") is not None)
+def test_inductor_keeps_the_private_copy_of_cu_seqlens(case):
+    """Without it Inductor clones the graph's input for each launch, and torch 2.11 then aborts."""
+    call, tensors = as_function(case, arguments_of(case, "cpu", kernels=True))
+    assert [x for x in inductor_copies(call, **tensors) if not x.is_floating_point()] == []
 
 
 @pytest.mark.parametrize("view", VIEWS)
