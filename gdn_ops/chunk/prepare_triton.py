@@ -22,7 +22,7 @@ from torch.library import wrap_triton
 from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops._runtime.products import parts, product
 from gdn_ops._runtime.sequences import Sequences, locate_chunk, unowned_rows
-from gdn_ops._runtime.triangular import fast_inverse, precise_inverse
+from gdn_ops._runtime.triangular import unit_lower_inverse
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.gates_triton import (
     edge_decays,
@@ -171,9 +171,11 @@ def prepare_kernel(
         tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
 
         decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
-        decay *= once(write_factor, to_end)[None, :]
-        score = product(queries, tl.trans(keys), None, DTYPE) * decay * query_factor[:, None]
-        lower = product(keys, tl.trans(keys), None, DTYPE) * decay * key_factor[:, None]
+        writes = once(write_factor, to_end)[None, :]
+        score = (
+            product(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
+        )
+        lower = product(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
         similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
         split = 0 if DTYPE == tl.float32 else tl.max((delicate | similar).to(tl.int32), 0)
         tl.store(summary + chunk * 2, total)
@@ -183,14 +185,14 @@ def prepare_kernel(
         inverse_tile = inverse + (head * tokens + top) * CHUNK + triangle
         if DTYPE == tl.float32:
             tl.store(score_tile, score, valid[:, None])
-            tl.store(inverse_tile, precise_inverse(lower, CHUNK), valid[:, None])
+            tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, True), valid[:, None])
         elif split != 0:
             tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
-            packed = pack_triangle(precise_inverse(lower, CHUNK), DTYPE, CHUNK)
+            packed = pack_triangle(unit_lower_inverse(lower, CHUNK, True), DTYPE, CHUNK)
             tl.store(inverse_tile, packed, valid[:, None])
         else:
             tl.store(score_tile, score, valid[:, None])
-            tl.store(inverse_tile, fast_inverse(lower, CHUNK), valid[:, None])
+            tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, False), valid[:, None])
 
 
 def launch_prepare(

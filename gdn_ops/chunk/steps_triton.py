@@ -100,5 +100,5 @@ def backward_step(
     d_value = product(d_correction, inverse, None, DTYPE, SPLIT)
     d_read = d_output * load_gain(gains, chunk, QUERY_GAIN, CHUNK)
     d_state = product(d_read, query, d_state * decay, DTYPE, SPLIT)
-    d_recalled = -d_value * load_gain(gains, chunk, KEY_GAIN, CHUNK)
+    d_recalled = d_value * load_gain(gains, chunk, KEY_GAIN, CHUNK) * -1.0
     return product(d_recalled, key, d_state, DTYPE, SPLIT), d_value

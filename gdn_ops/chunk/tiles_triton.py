@@ -24,7 +24,7 @@ def open_window(
     else:
         column = tl.arange(0, BLOCK)[None, :]
         row = tl.arange(0, CHUNK)[:, None]
-        window = (first, row, column, rows, column < columns, tl.cast(stride, tl.int64))
+        window = (first, row, column, rows, column < columns, tl.cast(stride, tl.int32))
     return window
 
 
@@ -34,7 +34,7 @@ def load_tile(window: tl.tensor, position: tl.tensor, TMA: tl.constexpr) -> tl.t
         tile = window.load([position, 0])
     else:
         first, row, column, rows, in_width, stride = window
-        pointers = first + position * stride + (row * stride + column)
+        pointers = first + tl.cast(position, tl.int64) * stride + (row * stride + column)
         tile = tl.load(pointers, (row < rows - position) & in_width, 0.0)
     return tile
 
@@ -45,7 +45,7 @@ def store_tile(window: tl.tensor, position: tl.tensor, tile: tl.tensor, TMA: tl.
         window.store([position, 0], tile)
     else:
         first, row, column, rows, in_width, stride = window
-        pointers = first + position * stride + (row * stride + column)
+        pointers = first + tl.cast(position, tl.int64) * stride + (row * stride + column)
         tl.store(pointers, tile, (row < rows - position) & in_width)
 
 
