@@ -7,6 +7,9 @@ from gdn_ops.decode.arguments import Update
 from gdn_ops.decode.steps import Options, Relaunch, state_layout
 from gdn_ops.decode.variant_cute import Addresses, Geometry, Scalars, Variant, choose_tiling
 
+LOOKAHEAD_BYTES = 4 << 20
+SHORT_STEP_BYTES = 128 << 20
+
 
 def variant_for(update: Update, l2norm_qk: bool, gpu: Gpu) -> Variant:
     (H, K), (HV, V) = update.k.shape[2:], update.v.shape[2:]
@@ -17,7 +20,14 @@ def variant_for(update: Update, l2norm_qk: bool, gpu: Gpu) -> Variant:
     if update.cu_seqlens is not None:
         tokens = "packed"
     tiling = choose_tiling(layout, update.pool.element_size(), K, V)
-    return Variant(H, HV, K, V, dtypes, layout, tokens, l2norm_qk, tiling, 2 * (gpu.arch >= 90))
+    return Variant(H, HV, K, V, dtypes, layout, tokens, l2norm_qk, tiling, gpu.arch >= 90)
+
+
+def choose_lookahead(variant: Variant, sequences: int) -> int:
+    """Prefetching ahead shortens a step's ramp. In a long step each block fetches for itself."""
+    blocks = sequences * variant.HV * variant.blocks_per_head
+    block_bytes = variant.K * variant.V * variant.dtypes.pool.itemsize // variant.blocks_per_head
+    return LOOKAHEAD_BYTES // block_bytes if blocks * block_bytes < SHORT_STEP_BYTES else blocks
 
 
 def prepare_update_cute(update: Update, options: Options, gpu: Gpu) -> Relaunch:
@@ -26,11 +36,14 @@ def prepare_update_cute(update: Update, options: Options, gpu: Gpu) -> Relaunch:
 
     from gdn_ops.decode.update_cute import compile_update
 
-    kernel = cached_kernel(compile_update, variant_for(update, options.l2norm_qk, gpu), gpu.arch)
+    variant = variant_for(update, options.l2norm_qk, gpu)
+    kernel = cached_kernel(compile_update, variant, gpu.arch)
     steps, pool = update.steps(), update.pool
     strides = tuple(steps.sequence_strides(tensor) for tensor in steps[:5])
     by_slot, by_head = pool.stride()[:2]
-    sizes = Geometry(steps.sequences, steps.v.shape[1], len(pool), by_slot, by_head, strides)
+    sequences, length = steps.sequences, steps.v.shape[1]
+    lookahead = choose_lookahead(variant, sequences)
+    sizes = Geometry(sequences, length, len(pool), by_slot, by_head, strides, lookahead)
     numbers = Scalars(*(float(getattr(options, name)) for name in Scalars._fields))
     geometry, scalars = tvm_ffi.convert(sizes), tvm_ffi.convert(numbers)
     return lambda addresses, stream: kernel(addresses, geometry, scalars, stream)

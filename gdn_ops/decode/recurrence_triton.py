@@ -212,11 +212,13 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def choose_tiling(layout: str, element_size: int, block_k: int) -> Tiling:
+def choose_tiling(layout: str, element_size: int, block_k: int, pooled: bool) -> Tiling:
     """One tiling serves every batch, so that a traced graph does."""
     if layout == "K":
-        return Tiling(8, 1)
-    return Tiling(32, max(1, block_k // 32))
+        return Tiling(8 if element_size >= 4 else 16, max(1, block_k // 128))
+    # Wide rows suit memory. Without a pool sequences tend to be longer and fewer, and need blocks.
+    columns = 64 if pooled and layout == "V" and element_size == 4 else 32
+    return Tiling(columns, max(1, block_k * columns // 2048))
 
 
 def launch_recurrence(
@@ -225,7 +227,6 @@ def launch_recurrence(
     states: PoolView | None,
     indices: Tensor | None = None,
     final_states: Tensor | None = None,
-    tiling: Tiling | None = None,
 ) -> tuple[Tensor, Relaunch]:
     """Return the output, and the means to repeat an eager pooled launch on other tensors.
 
@@ -248,7 +249,7 @@ def launch_recurrence(
     strides += [step for tensor in steps[3:5] for step in steps.sequence_strides(tensor)]
 
     block_k = next_power_of_2(K)
-    tiling = tiling or choose_tiling(layout, element_size, block_k)
+    tiling = choose_tiling(layout, element_size, block_k, pooled=indices is not None)
     block_v = min(tiling.columns, next_power_of_2(V))
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
     grid = (sequences * HV * cdiv(V, block_v), 1, 1)

@@ -28,6 +28,7 @@ class Geometry(NamedTuple):
     pool_by_slot: Any
     pool_by_head: Any
     input_strides: Any  # of q, k, v, a and b, each by sequence, token and head
+    lookahead: Any  # a block prefetches for the one this many after it
 
 
 class Scalars(NamedTuple):
@@ -59,10 +60,7 @@ class Variant:
     tokens: str  # of each sequence: "one", "dense" (the same number) or "packed"
     l2norm_qk: bool
     tiling: Tiling
-    overlap: int
-    lookahead: int = 0
-    min_blocks: int = 1
-    fence: bool = True
+    prefetches: bool  # needs sm_90: programmatic dependent launch and bulk prefetch
 
     @property
     def blocks_per_head(self) -> int:
@@ -78,10 +76,16 @@ class Variant:
 
 
 def choose_tiling(layout: str, element_size: int, K: int, V: int) -> Tiling:
-    """A tiling that divides the head exactly, so the kernel needs no masks."""
-    wide = 2 if K > 128 and K % 32 == 0 else 1
+    """A tiling that divides the head exactly, so the kernel needs no masks.
+
+    A thread holds at most 64 elements. A V-contiguous pool wants rows of 128 bytes or more from a
+    block, and reaches the speed of a plain pass at 256.
+    """
     if layout == "K":
-        key_threads, columns = 8 * wide, 8 // element_size if K <= 128 * wide else 2
+        key_threads = 16 if K > 128 and K % 32 == 0 else 8
+        columns = 8 // element_size if K <= 16 * key_threads else 2
+    elif K > 128:
+        key_threads, columns = 16, 4
     else:
-        key_threads, columns = 16 * wide, VECTOR_BYTES // element_size if K <= 128 * wide else 4
+        key_threads, columns = 32 // element_size, VECTOR_BYTES // element_size
     return Tiling(key_threads, math.gcd(V // columns, 128 // key_threads), columns)

@@ -36,16 +36,17 @@ def compile_triton(**options):
     return kernel
 
 
-def assert_streams_the_state(kernel):
+def assert_streams_the_state(kernel, spilled_bytes=0):
     opcodes = instructions(kernel)
     for access in ("LDG", "STG"):
         assert sum(n for op, n in opcodes.items() if re.match(rf"{access}.*\.128", op)) >= 4
-    assert resources(kernel).stack == 0
+    assert resources(kernel).stack <= spilled_bytes
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_cute_compiles_for_every_architecture(tmp_path, arch):
-    assert_streams_the_state(compile_cute(tmp_path, arch, **MODEL, **PACKED))
+    """The form with a token loop trades a few spilled registers for a third block on each SM."""
+    assert_streams_the_state(compile_cute(tmp_path, arch, **MODEL, **PACKED), spilled_bytes=64)
 
 
 @both_layouts

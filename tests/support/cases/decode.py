@@ -2,6 +2,7 @@ import functools
 
 import torch
 
+from gdn_ops.chunk.arguments import DIFFERENTIABLE
 from tests.support.cases import Case
 from tests.support.decode import make_recurrent, make_update
 
@@ -39,6 +40,7 @@ CASES = [
         "recurrent_gated_delta_rule",
         "packed",
         functools.partial(make_recurrent, rows=(1, 7), edges=(0, 2, 2, 6)),
+        differentiable=DIFFERENTIABLE,
     ),
     Case(
         "_recurrent_gated_delta_rule_reference",
