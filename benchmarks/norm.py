@@ -86,7 +86,6 @@ CONTENDERS: dict[str, Callable[[], dict[str, Norm]]] = {
     "Liger": liger,
     "Inductor": inductor,
 }
-RMS_ONLY = ("quack", "Liger")
 
 
 def draw_inputs(rows: int, width: int) -> list[Tensor]:
@@ -115,24 +114,23 @@ def backward_call(contender: str, kind: str, rows: int, width: int) -> Call:
     return lambda: prepare(torch.cuda.current_stream())()
 
 
-def row(
-    suite: str, make: Callable[..., Call], kind: str, rows: int, width: int, passes: int
-) -> Row:
-    names = [name for name in CONTENDERS if name not in RMS_ONLY or kind in ("RMS", "add + RMS")]
+def row(backward: bool, kind: str, rows: int, width: int, passes: int, peers: str) -> Row:
+    suite, make = ("norm-backward", backward_call) if backward else ("norm", forward_call)
     contenders: dict[str, Callable[[], Call]] = {
-        name: functools.partial(make, name, kind, rows, width) for name in names
+        name: functools.partial(make, name, kind, rows, width) for name in (OURS, *peers.split())
     }
     return Row(suite, f"{kind} {rows}x{width}", passes * rows * width * 2, contenders)
 
 
+forward_row, backward_row = functools.partial(row, False), functools.partial(row, True)
 ROWS = [
-    row("norm", forward_call, "RMS", 16384, 4096, passes=2),
-    row("norm", forward_call, "add + RMS", 16384, 2048, passes=4),
-    row("norm", forward_call, "RMS", 32, 2048, passes=2),
-    row("norm", forward_call, "l2norm", 262144, 128, passes=2),
-    row("norm", forward_call, "gated RMS", 262144, 128, passes=3),
-    row("norm-backward", backward_call, "RMS", 16384, 4096, passes=3),
-    row("norm-backward", backward_call, "add + RMS", 16384, 2048, passes=4),
-    row("norm-backward", backward_call, "l2norm", 262144, 128, passes=3),
-    row("norm-backward", backward_call, "gated RMS", 262144, 128, passes=5),
+    forward_row("RMS", 16384, 4096, passes=2, peers="fla quack Inductor"),
+    forward_row("add + RMS", 16384, 2048, passes=4, peers="fla quack Inductor"),
+    forward_row("RMS", 32, 2048, passes=2, peers="fla quack Inductor"),
+    forward_row("l2norm", 262144, 128, passes=2, peers="fla Inductor"),
+    forward_row("gated RMS", 262144, 128, passes=3, peers="fla Inductor"),
+    backward_row("RMS", 16384, 4096, passes=3, peers="fla quack Liger Inductor"),
+    backward_row("add + RMS", 16384, 2048, passes=4, peers="fla quack Liger Inductor"),
+    backward_row("l2norm", 262144, 128, passes=3, peers="fla"),
+    backward_row("gated RMS", 262144, 128, passes=5, peers="fla"),
 ]

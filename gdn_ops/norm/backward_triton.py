@@ -235,7 +235,7 @@ def launch_backward(
     parameters = (gradients.weight, gradients.bias, gradients.weight1, gradients.bias1)
     sums_rows = any(gradient is not None for gradient in parameters)
     bytes_read = sum(tensor.itemsize for tensor in rows.tensors if tensor is not None)
-    tiling = backward_tiling(rows.width, incoming.y.itemsize, bytes_read, sums_rows)
+    tiling = backward_tiling(rows.width, bytes_read, sums_rows)
     most_programs = gpu.sm_count * tiling.programs_per_sm
     shares = [
         None

@@ -69,6 +69,12 @@ def _spacing(tensor: Tensor, dims: int, unit: int) -> int | None:
     the number of rows.
     """
     sizes, strides = tensor.shape, tensor.stride()
+    traced = is_traced(tensor)
+    # Inductor aligns the graph's inputs itself.
+    if (tensor.storage_offset() * tensor.itemsize if traced else tensor.data_ptr()) % 16 != 0:
+        return None
+    if not traced and tensor.is_contiguous():
+        return math.prod(sizes[dims:])
     if strides[-1] != 1 and sizes[-1] != 1:
         return None
     spacing, following = 0, None
@@ -80,6 +86,4 @@ def _spacing(tensor: Tensor, dims: int, unit: int) -> int | None:
         elif not statically_known_true(strides[dim] == following):
             return None
         following = strides[dim] * sizes[dim]
-    # Inductor aligns the graph's inputs itself.
-    start = tensor.storage_offset() * tensor.itemsize if is_traced(tensor) else tensor.data_ptr()
-    return spacing if spacing % unit == 0 and start % 16 == 0 else None
+    return spacing if spacing % unit == 0 else None

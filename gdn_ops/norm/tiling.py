@@ -4,11 +4,14 @@ A tile's shape never depends on the number of rows. So no row count compiles a k
 row is summed in the same order however many others there are.
 """
 
+import functools
 from typing import NamedTuple
 
 from gdn_ops._runtime.launch import next_power_of_2
 
 ONE_PASS_BYTES = 64 * 1024  # a longer row does not fit in registers, and is read twice
+# Backward holds two rows in fp32. Any wider, their spills cost more than a second read.
+ONE_PASS_BACKWARD_COLUMNS = 16384
 NARROWEST_BLOCK = 4  # one Philox call serves four columns
 WIDEST_REGISTER_SHARE = 8192  # columns; longer shares of a parameter's gradient stay in memory
 PREFETCH_BYTES = 64 * 1024  # enough to cover the memory's latency, and every card has it
@@ -30,15 +33,17 @@ def _whole_rows(width: int, elements: int, per_thread: int) -> Tiling:
     return Tiling(rows, block, min(rows * block // (32 * per_thread), 32))
 
 
+@functools.cache
 def forward_tiling(width: int, itemsize: int) -> Tiling:
     if width * itemsize > ONE_PASS_BYTES:
         return Tiling(1, 8192, warps=16)
-    return _whole_rows(width, 1024, per_thread=16)
+    return _whole_rows(width, 1024, per_thread=8 if width <= 1024 else 16)
 
 
-def backward_tiling(width: int, itemsize: int, bytes_read: int, sums_rows: bool) -> Tiling:
+@functools.cache
+def backward_tiling(width: int, bytes_read: int, sums_rows: bool) -> Tiling:
     """`bytes_read` is for one element of every input together."""
-    if width * itemsize > ONE_PASS_BYTES:
+    if width > ONE_PASS_BACKWARD_COLUMNS:
         return Tiling(4, 2048, warps=8, programs_per_sm=2)
     if not sums_rows or width > WIDEST_REGISTER_SHARE:
         return _whole_rows(width, 1024, per_thread=8)

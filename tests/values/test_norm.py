@@ -66,7 +66,7 @@ def test_heads_of_128(target, name, dtype):
         ("rms_norm", 4096, BF16),
         ("layer_norm", 5120, BF16),
         ("layer_norm", 8200, FP32),  # the parameters' gradients leave the registers
-        ("rms_norm", 32768, BF16),  # the longest row that takes one pass
+        ("rms_norm", 32768, BF16),  # the longest row that forward reads once
         ("layer_norm", 16392, FP32),  # streamed, with a short last block
         ("gated_rms_norm", 40000, BF16),
         ("l2norm", 262144, BF16),
