@@ -6,7 +6,6 @@ What spans no token is left out, not added and subtracted: under strong decay it
 would dwarf the result.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -64,7 +63,6 @@ def gate_gradients_kernel(
     CHUNK: tl.constexpr,
     PARTS: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
-    EXACT: tl.constexpr,
 ) -> None:
     slot, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
     if cu_seqlens is not None:
@@ -91,7 +89,7 @@ def gate_gradients_kernel(
 
     strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
     gate = log_decays(raw_g, A_log, dt_bias, head, valid)
-    _from_start, to_end, total = edge_decays(running_sums(gate, EXACT))
+    _from_start, to_end, total = edge_decays(running_sums(gate))
     leaving *= key_factor * to_end
     d_strength = (own + as_writer + leaving) * tl.cast(beta_scale, tl.float32)
     if SIGMOID_BETA:
@@ -144,7 +142,6 @@ def launch_gate_gradients(
         CHUNK=plan.chunk,
         PARTS=int(edge_terms.shape[2]),
         SIGMOID_BETA=call.sigmoid_beta,
-        EXACT=call.k.dtype == torch.float32,
         num_warps=1,
     )
     return None if parameter_sums is None else parameter_sums.sum(2)

@@ -36,19 +36,19 @@ def write_strengths(
 
 
 @triton.jit
-def running_sums(g: tl.tensor, EXACT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The running sum of g in base 2 and its total, each followed by a rest to add to it.
+def running_sums(g: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The running sum of g in base 2 and its total, each with a rest to add.
 
-    After a few strong gates an fp32 sum resolves only 1e-4. That is enough for 16-bit inputs. EXACT
-    sums multiples of 2^-8, which takes no rounding, apart from what they leave.
+    After a few strong gates, a plain fp32 sum would round every weak one by up to 2e-4. Multiples
+    of 2^-8 add up without rounding, so they are summed apart from what they leave.
     """
     g *= LOG2_E
-    if EXACT:
-        coarse = tl.floor(g * 256.0 + 0.5) / 256.0
-        running_rest, total_rest = tl.cumsum(g - coarse, 0), tl.sum(g - coarse, 0)
-    else:
-        coarse, running_rest, total_rest = g, 0.0, 0.0
-    return tl.cumsum(coarse, 0), running_rest, tl.sum(coarse, 0), total_rest
+    coarse = tl.floor(g * 256.0 + 0.5) * (1 / 256)
+    total, total_rest = tl.sum(coarse, 0), tl.sum(g - coarse, 0)
+    coarse, fine = tl.cumsum(coarse, 0), tl.cumsum(g - coarse, 0)
+    running = coarse + fine
+    rest = fine - (running - coarse)
+    return running, rest, total, total_rest
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def edge_decays(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def pair_decays(running: tl.tensor, rest: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """The decay from token j to token i, and 0 where i < j. `rest` may be None."""
+    """The decay from token j to token i, and 0 where i < j. Only fp32 needs `rest`."""
     between = running[:, None] - running[None, :]
     if rest is not None:
         between += rest[:, None] - rest[None, :]

@@ -153,7 +153,7 @@ def prepare_kernel(
             extreme = tl.maximum(query_factor, key_factor) > 16.0
             delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
         strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
-        sums = running_sums(log_decays(raw_g, A_log, dt_bias, head, valid), DTYPE == tl.float32)
+        sums = running_sums(log_decays(raw_g, A_log, dt_bias, head, valid))
         chunk = head * slots + slot
         if factors is not None:
             chunk_factors = factors + chunk * (FACTORS * CHUNK) + token

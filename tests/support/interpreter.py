@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -91,6 +92,8 @@ def interpreted(arch=90):
         simulate(arch),
         _bf16_repairs(),
         _loop_bound_repair(),
+        # A third of the interpreter's time, for a check whose result it throws away.
+        mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
         # The interpreter takes this wrapper of a while loop's test for always true.
         mock.patch.object(tl, "condition", lambda test, disable_licm=False: test),
         mock.patch.multiple(JITFunction, run=_launch, __call__=_call),

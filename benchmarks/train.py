@@ -1,0 +1,29 @@
+"""The chunked delta rule's forward plus backward, on the inputs of the prefill rows."""
+
+import functools
+
+import torch
+
+from benchmarks.prefill import D, Forward, Shape, draw_inputs, fla, flashqla, ours
+from benchmarks.row import OURS, Row
+from benchmarks.timer import Call
+
+CONTENDERS: dict[str, Forward] = {OURS: ours, "fla": fla, "FlashQLA": flashqla}
+
+
+def _step(forward: Forward, shape: Shape) -> Call:
+    inputs = draw_inputs(shape)
+    leaves, d_output = [x.requires_grad_() for x in inputs[:5]], torch.randn_like(inputs.v)
+    call = forward(inputs)
+    return lambda: torch.autograd.grad(call()[0], leaves, d_output)
+
+
+ROWS = [
+    Row(
+        "train",
+        shape.name,
+        sum(shape.lengths) * (6 * shape.key_heads + 5 * shape.value_heads) * D * 2,
+        {name: functools.partial(_step, forward, shape) for name, forward in CONTENDERS.items()},
+    )
+    for shape in (Shape(16, 32, (8192,)), Shape(16, 32, (4096,) * 8), Shape(2, 8, (32768,)))
+]
