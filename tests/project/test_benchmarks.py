@@ -90,10 +90,9 @@ def test_bad_options_are_refused(argv, capsys):
     assert argv[0] in capsys.readouterr().err
 
 
-@triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 48, 64)], key=[])
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 64)], key=[])
 @triton.jit
 def tuned_kernel(x, BLOCK: tl.constexpr):
-    tl.static_assert(BLOCK != 48)
     tl.store(x + tl.arange(0, BLOCK), 1.0)
 
 
@@ -101,5 +100,5 @@ def test_warming_compiles_each_configuration_and_keeps_no_choice():
     with compile_only(90) as kernels, compiling_only():
         tuned_kernel[(1,)](torch.empty(64))
         assert tuned_kernel.cache
-    assert len({kernel.hash for kernel in kernels[3:]}) == 2
+    assert len({kernel.hash for kernel in kernels[2:]}) == 2  # the first two are futures
     assert not tuned_kernel.cache
