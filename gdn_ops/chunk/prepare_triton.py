@@ -177,7 +177,9 @@ def prepare_kernel(
         )
         lower = product(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
         similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
-        split = 0 if DTYPE == tl.float32 else tl.max((delicate | similar).to(tl.int32), 0)
+        # Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100.
+        flags = tl.reshape((delicate | similar).to(tl.int32), (2, CHUNK // 2), can_reorder=True)
+        split = 0 if DTYPE == tl.float32 else tl.max(flags)
         tl.store(summary + chunk * 2, total)
         tl.store(summary + chunk * 2 + 1, tl.cast(split, tl.float32))
 

@@ -37,10 +37,10 @@ def test_a_full_card_matches_fp64_with_equal_bits_on_a_rerun(target, tma):
         assert_within(got[name], want, limit, head_axis(name), name)
 
 
-@needs_gpu_memory(70)
+@needs_gpu_memory(60)
 def test_offsets_past_two_to_the_31(target):
     length, samples = 32768, 17
-    alone = make_chunk("cuda", (1, length), (0, length), QWEN, fused=True)
+    alone = make_chunk("cuda", (1, length), (0, length), (4, 32), (64, 128), fused=True)
     d_output, d_final = draw_cotangents(alone)
     want = everything(target, alone, (d_output, d_final))
     tiled = {x: torch.cat([alone[x]] * samples, 1) for x in ("q", "k", "v", "g", "beta")}
