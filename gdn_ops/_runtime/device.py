@@ -55,5 +55,5 @@ def _query(device: torch.device) -> Gpu:
     return Gpu(
         card.major * 10 + card.minor,
         card.multi_processor_count,
-        card.shared_memory_per_block_optin,
+        getattr(card, "shared_memory_per_block_optin"),  # noqa: B009 (missing from torch's stubs)
     )

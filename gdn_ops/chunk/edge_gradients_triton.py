@@ -150,6 +150,6 @@ def launch_edge_gradients(
         BK=plan.edge_key_block,
         BV=plan.value_block,
         num_warps=4,
-        num_stages=plan.edge_stages,
+        num_stages=2,
     )
     return terms

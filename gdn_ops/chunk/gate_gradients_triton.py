@@ -22,7 +22,7 @@ from gdn_ops.chunk.gates_triton import (
     running_sums,
     write_strengths,
 )
-from gdn_ops.chunk.pair_gradients_triton import AS_READER, AS_WRITER, OWN, PAIR_TERMS
+from gdn_ops.chunk.pair_gradients_triton import AS_READER, AS_WRITER, OWN, PAIR_TERMS, WRITE_SCALE
 from gdn_ops.chunk.plan import Plan
 from gdn_ops.chunk.prepare_triton import FACTORS, KEY_FACTOR
 
@@ -86,12 +86,15 @@ def gate_gradients_kernel(
     own = tl.load(pair_terms + OWN * CHUNK)
     as_writer = tl.load(pair_terms + AS_WRITER * CHUNK)
     as_reader = tl.load(pair_terms + AS_READER * CHUNK)
+    write_scale = tl.load(pair_terms + WRITE_SCALE * CHUNK)
 
     strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
     gate = log_decays(raw_g, A_log, dt_bias, head, valid)
     _from_start, to_end, total = edge_decays(running_sums(gate))
     leaving *= key_factor * to_end
-    d_strength = (own + as_writer + leaving) * tl.cast(beta_scale, tl.float32)
+    # The quotient has no terms to cancel among similar keys; the sum also holds at beta = 0.
+    d_strength = tl.where(strength > 1 / 8, write_scale / strength, own + as_writer + leaving)
+    d_strength *= tl.cast(beta_scale, tl.float32)
     if SIGMOID_BETA:
         d_strength *= tl.sigmoid(raw_beta) * tl.sigmoid(-raw_beta)
     tl.store(d_beta + row * HV + head, d_strength, valid)

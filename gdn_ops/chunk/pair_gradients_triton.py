@@ -35,7 +35,8 @@ from gdn_ops.chunk.tiles_triton import zero_rows
 OWN = tl.constexpr(0)  # its beta, through its own output
 AS_WRITER = tl.constexpr(1)  # its beta, through the chunk's later tokens
 AS_READER = tl.constexpr(2)  # the log of its decay from the chunk's earlier tokens
-PAIR_TERMS = tl.constexpr(3)
+WRITE_SCALE = tl.constexpr(3)  # the log of its beta, through everything: dv . u
+PAIR_TERMS = tl.constexpr(4)
 
 
 @triton.jit
@@ -116,6 +117,10 @@ def pair_gradients_kernel(
             read = product(d_outputs, written, read, DTYPE)
             recalled = product(d_values, written, recalled, DTYPE)
 
+        term = terms + (head * slots + slot) * (PAIR_TERMS * CHUNK) + token
+        tl.store(
+            term + WRITE_SCALE * CHUNK, tl.sum(tl.where(row == token[None, :], recalled, 0.0), 1)
+        )
         factor = factors + (head * slots + slot) * (FACTORS * CHUNK) + token
         rest = tl.load(factor + RUNNING_REST * CHUNK) if DTYPE == tl.float32 else None
         decay = pair_decays(tl.load(factor + RUNNING * CHUNK), rest, CHUNK)
@@ -131,7 +136,6 @@ def pair_gradients_kernel(
 
         pairs = read * product(queries, tl.trans(keys), None, DTYPE)
         pairs += recalled * product(keys, tl.trans(keys), None, DTYPE)
-        term = terms + (head * slots + slot) * (PAIR_TERMS * CHUNK) + token
         tl.store(term + OWN * CHUNK, tl.sum(tl.where(earlier, 0.0, pairs), 1))
         pairs = tl.where(earlier, pairs, 0.0)
         tl.store(term + AS_READER * CHUNK, tl.sum(pairs * strength, 1))
@@ -186,9 +190,9 @@ def launch_pair_gradients(
         call.query_scale,
         **plan.constants,
         BK=plan.key_block,
-        BV=plan.pair_value_block,
+        BV=plan.value_block,
         L2NORM=call.l2norm_qk,
         num_warps=4,
-        num_stages=plan.pair_stages,
+        num_stages=1,
     )
     return terms

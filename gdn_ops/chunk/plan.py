@@ -19,12 +19,7 @@ class Plan(NamedTuple):
     value_block: int  # the columns of the state that one scan program owns
     use_tma: bool
     scan_stages: int
-    prepare_heads: int  # value heads that one program takes in turn
-    prepare_stages: int
     edge_key_block: int
-    edge_stages: int
-    pair_stages: int
-    pair_value_block: int
 
     @property
     def value_blocks(self) -> int:
@@ -55,10 +50,5 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
         # AOTInductor sizes the descriptors' scratch for one program rather than for the grid.
         use_tma=gpu.arch == 90 and bulk == 1 and not torch.compiler.is_exporting(),
         scan_stages=3 if roomy else 2 if gpu.shared_memory >= 160 * 1024 else 1,
-        prepare_heads=1,
-        prepare_stages=2,
         edge_key_block=min(key_block, 64),
-        edge_stages=2,
-        pair_stages=1,
-        pair_value_block=min(next_power_of_2(value_dim), 64),
     )

@@ -41,7 +41,8 @@ from gdn_ops.chunk.tiles_triton import zero_rows
 KEY_GAIN = tl.constexpr(0)  # k @ state is multiplied by: exp(G) / |k|
 QUERY_GAIN = tl.constexpr(1)  # q @ state is multiplied by: scale exp(G) / |q|
 CARRY_GAIN = tl.constexpr(2)  # write is worth at the chunk's end: beta exp(G_last - G) / |k|
-GAINS = tl.constexpr(3)
+STATE_GAIN = tl.constexpr(3)  # state is multiplied by, the same for all: exp(G_last)
+GAINS = tl.constexpr(4)
 
 # The rows of `factors`: what the gains and matrices are made of.
 RUNNING = tl.constexpr(0)
@@ -58,10 +59,9 @@ SIMILARITY_LIMIT = tl.constexpr(8.0)
 
 
 class Prepared(NamedTuple):
-    inverse: Tensor  # [HV, B * T, chunk], a token's row of its chunk's matrix
-    scores: Tensor  # likewise
+    triangles: Tensor  # [HV, B * T, 2 * chunk]: a token's row of its chunk's inverse, and of scores
     gains: Tensor  # [HV, slots, GAINS, chunk]
-    summary: Tensor  # [HV, slots, 2]: the decay over the chunk, and 1 if it is split
+    is_split: Tensor  # [HV, slots]
 
 
 @triton.jit
@@ -90,10 +90,9 @@ def prepare_kernel(
     beta: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
-    inverse: tl.tensor,
-    scores: tl.tensor,
+    triangles: tl.tensor,
     gains: tl.tensor,
-    summary: tl.tensor,
+    is_split: tl.tensor,
     factors: tl.tensor,
     output: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -115,17 +114,15 @@ def prepare_kernel(
     CHUNK: tl.constexpr,
     V: tl.constexpr,
     BK: tl.constexpr,
-    HEADS: tl.constexpr,
     L2NORM: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = k.dtype.element_ty
-    slot = tl.program_id(0) // (HV // HEADS)
-    first_head = (tl.program_id(0) % (HV // HEADS) * HEADS).to(tl.int64)
+    slot, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
     if cu_seqlens is not None:
         rows, unowned, any_unowned = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
         if any_unowned:
-            zero_rows(output + rows * (HV * V) + first_head * V, unowned, HEADS * V)
+            zero_rows(output + rows * (HV * V) + head * V, unowned, V)
     _, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if position >= size:
         return
@@ -134,67 +131,63 @@ def prepare_kernel(
     in_tile = valid[:, None] & (channel < K)
     q_tile = (token * q_stride * STRIDE_UNIT)[:, None] + channel
     k_tile = (token * k_stride * STRIDE_UNIT)[:, None] + channel
-    triangle = token[:, None] * CHUNK + token[None, :]
+    triangle = token[:, None] * (2 * CHUNK) + token[None, :]
 
-    for index in range(HEADS):
-        head = first_head + index
-        key_head = head // (HV // H)
-        raw_g = tl.load(g + (top + token) * g_stride + head, valid, 0.0).to(tl.float32)
-        raw_beta = tl.load(beta + (top + token) * beta_stride + head, valid, 0.0).to(tl.float32)
-        first_query = q + (top * q_stride + key_head * q_head_stride) * STRIDE_UNIT
-        first_key = k + (top * k_stride + key_head * k_head_stride) * STRIDE_UNIT
-        queries = tl.load(first_query + q_tile, in_tile, 0.0)
-        keys = tl.load(first_key + k_tile, in_tile, 0.0)
+    key_head = head // (HV // H)
+    raw_g = tl.load(g + (top + token) * g_stride + head, valid, 0.0).to(tl.float32)
+    raw_beta = tl.load(beta + (top + token) * beta_stride + head, valid, 0.0).to(tl.float32)
+    first_query = q + (top * q_stride + key_head * q_head_stride) * STRIDE_UNIT
+    first_key = k + (top * k_stride + key_head * k_head_stride) * STRIDE_UNIT
+    queries = tl.load(first_query + q_tile, in_tile, 0.0)
+    keys = tl.load(first_key + k_tile, in_tile, 0.0)
 
-        query_factor, key_factor = row_factors(queries, L2NORM), row_factors(keys, L2NORM)
-        # Splitting short sequences keeps one that is fed in pieces as exact as a decoded one.
-        delicate = tl.zeros([CHUNK], tl.int32) + size < CHUNK
-        if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of its range
-            extreme = tl.maximum(query_factor, key_factor) > 16.0
-            delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
-        strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
-        sums = running_sums(log_decays(raw_g, A_log, dt_bias, head, valid))
-        chunk = head * slots + slot
-        if factors is not None:
-            chunk_factors = factors + chunk * (FACTORS * CHUNK) + token
-            tl.store(chunk_factors + RUNNING * CHUNK, sums[0])
-            tl.store(chunk_factors + RUNNING_REST * CHUNK, sums[1])
-            tl.store(chunk_factors + STRENGTH * CHUNK, strength)
-            tl.store(chunk_factors + KEY_FACTOR * CHUNK, key_factor)
-            tl.store(chunk_factors + QUERY_FACTOR * CHUNK, query_factor)
-        query_factor *= tl.cast(scale, tl.float32)
-        write_factor = key_factor * strength
-        from_start, to_end, total = edge_decays(sums)
-        chunk_gains = gains + chunk * (GAINS * CHUNK) + token
-        tl.store(chunk_gains + KEY_GAIN * CHUNK, key_factor * from_start)
-        tl.store(chunk_gains + QUERY_GAIN * CHUNK, query_factor * from_start)
-        tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
+    query_factor, key_factor = row_factors(queries, L2NORM), row_factors(keys, L2NORM)
+    # Splitting short sequences keeps one that is fed in pieces as exact as a decoded one.
+    delicate = tl.zeros([CHUNK], tl.int32) + size < CHUNK
+    if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of its range
+        extreme = tl.maximum(query_factor, key_factor) > 16.0
+        delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
+    strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
+    sums = running_sums(log_decays(raw_g, A_log, dt_bias, head, valid))
+    chunk = head * slots + slot
+    if factors is not None:
+        chunk_factors = factors + chunk * (FACTORS * CHUNK) + token
+        tl.store(chunk_factors + RUNNING * CHUNK, sums[0])
+        tl.store(chunk_factors + RUNNING_REST * CHUNK, sums[1])
+        tl.store(chunk_factors + STRENGTH * CHUNK, strength)
+        tl.store(chunk_factors + KEY_FACTOR * CHUNK, key_factor)
+        tl.store(chunk_factors + QUERY_FACTOR * CHUNK, query_factor)
+    query_factor *= tl.cast(scale, tl.float32)
+    write_factor = key_factor * strength
+    from_start, to_end, total = edge_decays(sums)
+    chunk_gains = gains + chunk * (GAINS * CHUNK) + token
+    tl.store(chunk_gains + KEY_GAIN * CHUNK, key_factor * from_start)
+    tl.store(chunk_gains + QUERY_GAIN * CHUNK, query_factor * from_start)
+    tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
+    tl.store(chunk_gains + STATE_GAIN * CHUNK, total)
 
-        decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
-        writes = once(write_factor, to_end)[None, :]
-        score = (
-            product(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
-        )
-        lower = product(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
-        similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
-        # Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100.
-        flags = tl.reshape((delicate | similar).to(tl.int32), (2, CHUNK // 2), can_reorder=True)
-        split = 0 if DTYPE == tl.float32 else tl.max(flags)
-        tl.store(summary + chunk * 2, total)
-        tl.store(summary + chunk * 2 + 1, tl.cast(split, tl.float32))
+    decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
+    writes = once(write_factor, to_end)[None, :]
+    score = product(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
+    lower = product(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
+    similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
+    # Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100.
+    flags = tl.reshape((delicate | similar).to(tl.int32), (2, CHUNK // 2), can_reorder=True)
+    split = 0 if DTYPE == tl.float32 else tl.max(flags)
+    tl.store(is_split + chunk, split)
 
-        score_tile = scores + (head * tokens + top) * CHUNK + triangle
-        inverse_tile = inverse + (head * tokens + top) * CHUNK + triangle
-        if DTYPE == tl.float32:
-            tl.store(score_tile, score, valid[:, None])
-            tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, True), valid[:, None])
-        elif split != 0:
-            tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
-            packed = pack_triangle(unit_lower_inverse(lower, CHUNK, True), DTYPE, CHUNK)
-            tl.store(inverse_tile, packed, valid[:, None])
-        else:
-            tl.store(score_tile, score, valid[:, None])
-            tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, False), valid[:, None])
+    inverse_tile = triangles + (head * tokens + top) * (2 * CHUNK) + triangle
+    score_tile = inverse_tile + CHUNK
+    if DTYPE == tl.float32:
+        tl.store(score_tile, score, valid[:, None])
+        tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, True), valid[:, None])
+    elif split != 0:
+        tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
+        packed = pack_triangle(unit_lower_inverse(lower, CHUNK, True), DTYPE, CHUNK)
+        tl.store(inverse_tile, packed, valid[:, None])
+    else:
+        tl.store(score_tile, score, valid[:, None])
+        tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, False), valid[:, None])
 
 
 def launch_prepare(
@@ -207,12 +200,11 @@ def launch_prepare(
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)
     prepared = Prepared(
-        inverse=k.new_empty(heads, tokens, plan.chunk),
-        scores=k.new_empty(heads, tokens, plan.chunk),
+        triangles=k.new_empty(heads, tokens, 2 * plan.chunk),
         gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),
-        summary=k.new_empty((heads, slots, 2), dtype=torch.float32),
+        is_split=k.new_empty((heads, slots), dtype=torch.int32),
     )
-    wrap_triton(prepare_kernel)[(slots * (heads // plan.prepare_heads),)](
+    wrap_triton(prepare_kernel)[(slots * heads,)](
         q,
         k,
         g,
@@ -233,10 +225,9 @@ def launch_prepare(
         call.beta_scale,
         **plan.constants,
         BK=plan.key_block,
-        HEADS=plan.prepare_heads,
         L2NORM=call.l2norm_qk,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=4,
-        num_stages=plan.prepare_stages,
+        num_stages=1,
     )
     return prepared

@@ -32,10 +32,9 @@ class Scanned(NamedTuple):
 def forward_scan_kernel(
     q: tl.tensor,
     k: tl.tensor,
-    inverse: tl.tensor,
-    scores: tl.tensor,
+    triangles: tl.tensor,
     gains: tl.tensor,
-    summary: tl.tensor,
+    is_split: tl.tensor,
     cu_seqlens: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
@@ -67,7 +66,7 @@ def forward_scan_kernel(
     # fmt: off
     scan_stream(
         tl.program_id(0), (q, q_stride, q_head_stride, k, k_stride, k_head_stride),
-        (inverse, scores, gains, summary), (length, tokens, slots),
+        (triangles, gains, is_split), (length, tokens, slots),
         v, (v_stride, v_head_stride),
         initial_state, (state_stride, state_head_stride, state_row_stride),
         output, final_state, None, cu_seqlens,
@@ -82,10 +81,9 @@ def forward_scan_kernel(
 def backward_scans_kernel(
     q: tl.tensor,
     k: tl.tensor,
-    inverse: tl.tensor,
-    scores: tl.tensor,
+    triangles: tl.tensor,
     gains: tl.tensor,
-    summary: tl.tensor,
+    is_split: tl.tensor,
     cu_seqlens: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
@@ -127,7 +125,7 @@ def backward_scans_kernel(
 ) -> None:
     """The replay and the backward scan need nothing of each other, so they share the card."""
     queries_and_keys = (q, q_stride, q_head_stride, k, k_stride, k_head_stride)
-    prepared, sizes = (inverse, scores, gains, summary), (length, tokens, slots)
+    prepared, sizes = (triangles, gains, is_split), (length, tokens, slots)
     # fmt: off
     if tl.program_id(1) == 0:
         scan_stream(

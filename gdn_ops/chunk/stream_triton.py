@@ -54,7 +54,7 @@ def scan_stream(
     STAGES: tl.constexpr,
 ) -> None:
     q, q_stride, q_head_stride, k, k_stride, k_head_stride = queries_and_keys
-    inverse, scores, gains, summary = prepared
+    triangles, gains, is_split = prepared
     length, tokens, slots = sizes
     DTYPE: tl.constexpr = k.dtype.element_ty
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
@@ -77,31 +77,31 @@ def scan_stream(
     if size > 0:
         chunks = tl.cdiv(size, CHUNK)
         first_chunk = head * slots + first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)
-        key_head, width, triangle = head // (HV // H), V - left, (head * tokens + start) * CHUNK
+        key_head, width = head // (HV // H), V - left
         stride, head_stride = source_strides
         keys = open_head(k, k_stride, k_head_stride, start, size, key_head, K, CHUNK, BK, TMA)
         values = open_head(
             source + left, stride, head_stride, start, size, head, width, CHUNK, BV, TMA
         )
-        inverses = open_window(inverse + triangle, size, CHUNK, CHUNK, CHUNK, CHUNK, TMA)
+        triangles += (head * tokens + start) * (2 * CHUNK)
+        matrices = open_window(triangles, size, 2 * CHUNK, 2 * CHUNK, CHUNK, CHUNK, TMA)
         result += (start * HV + head) * V + left
         results = open_window(result, size, width, HV * V, CHUNK, BV, TMA)
         if MODE == REPLAY:
-            queries, score_rows = 0, 0
+            queries = 0
         else:
             queries = open_head(
                 q, q_stride, q_head_stride, start, size, key_head, K, CHUNK, BK, TMA
             )
-            score_rows = open_window(scores + triangle, size, CHUNK, CHUNK, CHUNK, CHUNK, TMA)
         if MODE == FORWARD:
             records = 0
         else:
             snapshots += (first_chunk * ROWS + left) * K
             records = open_window(snapshots, chunks * ROWS - left, K, K, BV, BK, TMA)
         gains += first_chunk * (GAINS * CHUNK)
-        summary += first_chunk * 2
-        windows = ((queries, keys, values, inverses, score_rows, gains), results, records)
-        state = scan_chunks(state, chunks, windows, summary, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES)
+        is_split += first_chunk
+        windows = (keys, (queries, values, matrices, gains), results, records)
+        state = scan_chunks(state, chunks, windows, is_split, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES)
 
     if last_state is not None:
         last_state += (sequence * HV + head) * (K * V)

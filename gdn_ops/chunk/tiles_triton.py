@@ -29,12 +29,15 @@ def open_window(
 
 
 @triton.jit
-def load_tile(window: tl.tensor, position: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
+def load_tile(
+    window: tl.tensor, position: tl.tensor, TMA: tl.constexpr, LEFT: tl.constexpr = 0
+) -> tl.tensor:
+    """A tile that starts at a column LEFT > 0 must lie within the window's columns."""
     if TMA:
-        tile = window.load([position, 0])
+        tile = window.load([position, LEFT])
     else:
         first, row, column, rows, in_width, stride = window
-        pointers = first + tl.cast(position, tl.int64) * stride + (row * stride + column)
+        pointers = first + LEFT + tl.cast(position, tl.int64) * stride + (row * stride + column)
         tile = tl.load(pointers, (row < rows - position) & in_width, 0.0)
     return tile
 

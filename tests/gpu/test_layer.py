@@ -74,7 +74,8 @@ def test_eager(backend, pool_options):
 
 def test_compiled_once_for_every_size():
     serve = Serve()
-    compiled = torch.compile(serve, fullgraph=True, dynamic=True)
+    # Inductor guards on the token count to decide whether to pad this layer's tiny projections.
+    compiled = torch.compile(serve, fullgraph=True, dynamic=True, options={"shape_padding": False})
     assert_serves(compiled, serve.layer, make_inputs(serve.layer, EDGES))
     with torch.compiler.set_stance("fail_on_recompile"), no_new_kernels():
         assert_serves(compiled, serve.layer, make_inputs(serve.layer, [0, 64, 77]))
