@@ -245,7 +245,7 @@ def launch_backward(
     ]
     programs = cdiv(rows.number, tiling.rows)
     if sums_rows:
-        programs = torch.sym_min(programs, most_programs)
+        programs = torch.sym_min(programs, most_programs)  # type: ignore[assignment]
     wrap_triton(norm_backward_kernel)[(programs,)](
         *rows.tensors,
         *rows.strides,
