@@ -81,6 +81,16 @@ def check_shape(name: str, tensor: Tensor, layout: str, sizes: tuple[int, ...]) 
         )
 
 
+def check_not_expanded(name: str, tensor: Tensor) -> None:
+    """For a tensor that is written: its elements must not share memory."""
+    for dim in range(tensor.dim()):
+        if tensor.stride(dim) == 0 and tensor.shape[dim] > 1:
+            raise ValueError(
+                f"{name} must not be an expanded tensor, since it is written in place; "
+                f"got strides {show_shape(tensor.stride())}"
+            )
+
+
 def check_same_device(first_name: str, first: Tensor, /, **others: Tensor | None) -> None:
     device = first.device
     for name, tensor in others.items():

@@ -7,6 +7,7 @@ from gdn_ops._runtime.checks import (
     check_choice,
     check_cu_seqlens,
     check_dtype,
+    check_not_expanded,
     check_rank,
     check_same_device,
     check_shape,
@@ -88,10 +89,5 @@ def check_update_arguments(
         )
     width = _check_filter(x, weight, bias, activation)
     _check_states("pool", pool, "P", x.shape[-1], width)
-    if any(
-        stride == 0 and size > 1 for size, stride in zip(pool.shape, pool.stride(), strict=True)
-    ):
-        raise ValueError(
-            f"pool must not be an expanded tensor, got strides {show_shape(pool.stride())}"
-        )
+    check_not_expanded("pool", pool)
     check_same_device("x", x, pool=pool, indices=indices, weight=weight, bias=bias)

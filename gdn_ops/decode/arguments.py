@@ -11,6 +11,7 @@ from gdn_ops._runtime.checks import (
     check_finite,
     check_head_dim,
     check_head_groups,
+    check_not_expanded,
     check_rank,
     check_same_device,
     check_same_dtype,
@@ -77,7 +78,7 @@ def check_update(update: Update) -> None:
     check_shape("A_log", A_log, "HV", (HV,))
     check_shape("dt_bias", dt_bias, "HV", (HV,))
     check_shape("pool", pool, "P, HV, K, V", (pool.shape[0], HV, K, V))
-    _check_pool_has_own_memory(pool)
+    check_not_expanded("pool", pool)
     _check_sequence_count(update)
 
     for name in ("q", "a", "b", "A_log", "dt_bias", "pool"):
@@ -86,15 +87,6 @@ def check_update(update: Update) -> None:
     check_same_dtype("v", v, "q", q)
     check_dtype("indices", indices, INDEX_DTYPES)
     check_same_device("q", q, **update._asdict())
-
-
-def _check_pool_has_own_memory(pool: Tensor) -> None:
-    for size, stride in zip(pool.shape, pool.stride(), strict=True):
-        if stride == 0 and size > 1:
-            raise ValueError(
-                "pool is updated in place, so it must not be an expanded tensor; "
-                f"got strides {show_shape(pool.stride())}"
-            )
 
 
 def _check_sequence_count(update: Update) -> None:

@@ -10,6 +10,7 @@ from gdn_ops._runtime.checks import (
     FLOAT_DTYPES,
     check_choice,
     check_dtype,
+    check_not_expanded,
     check_rank,
     check_shape,
     check_tensors,
@@ -95,12 +96,7 @@ def check_pool(
         check_tensors(**{name: tensor})
         check_rank(name, tensor, layout)
         check_dtype(name, tensor)
-        for dim in range(tensor.dim()):
-            if tensor.stride(dim) == 0 and tensor.shape[dim] > 1:
-                raise ValueError(
-                    f"{name} is updated in place, so it must not be an expanded tensor; "
-                    f"got strides {show_shape(tensor.stride())}"
-                )
+        check_not_expanded(name, tensor)
     size = pool.recurrent.shape[0]
     columns = conv_width if pool.conv.shape[2] == conv_width else conv_width - 1
     check_shape("pool.recurrent", pool.recurrent, "P, HV, K, V", (size, *state_shape))

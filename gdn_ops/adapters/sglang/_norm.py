@@ -9,6 +9,7 @@ from torch import Tensor
 from gdn_ops import norm
 from gdn_ops._runtime.checks import (
     check_dtype,
+    check_not_expanded,
     check_optional_tensors,
     check_rank,
     check_same_device,
@@ -176,9 +177,7 @@ def _check_destinations(x: Tensor, out: Tensor | None, residual_out: Tensor | No
         if tensor is not None:
             check_dtype(name, tensor)
             check_shape(name, tensor, "..., D", x.shape)
-            sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
-            if any(stride == 0 and size > 1 for size, stride in sizes_and_strides):
-                raise ValueError(f"{name} must not be an expanded tensor, got a stride of 0")
+            check_not_expanded(name, tensor)
     if out is not None and out is residual_out:
         raise ValueError("residual_out must be another tensor than out, got the same one")
 
