@@ -8,7 +8,6 @@ from gdn_ops.decode.steps import Options, Relaunch, state_layout
 from gdn_ops.decode.variant_cute import Addresses, Geometry, Scalars, Variant, choose_tiling
 
 LOOKAHEAD_BYTES = 4 << 20
-SHORT_STEP_BYTES = 128 << 20
 
 
 def variant_for(update: Update, l2norm_qk: bool, gpu: Gpu) -> Variant:
@@ -23,11 +22,10 @@ def variant_for(update: Update, l2norm_qk: bool, gpu: Gpu) -> Variant:
     return Variant(H, HV, K, V, dtypes, layout, tokens, l2norm_qk, tiling, gpu.arch >= 90)
 
 
-def choose_lookahead(variant: Variant, sequences: int) -> int:
-    """Prefetching ahead shortens a step's ramp. In a long step each block fetches for itself."""
-    blocks = sequences * variant.HV * variant.blocks_per_head
+def choose_lookahead(variant: Variant) -> int:
+    """How many blocks lie between one that prefetches and the one it prefetches for."""
     block_bytes = variant.K * variant.V * variant.dtypes.pool.itemsize // variant.blocks_per_head
-    return LOOKAHEAD_BYTES // block_bytes if blocks * block_bytes < SHORT_STEP_BYTES else blocks
+    return LOOKAHEAD_BYTES // block_bytes
 
 
 def prepare_update_cute(update: Update, options: Options, gpu: Gpu) -> Relaunch:
@@ -42,7 +40,7 @@ def prepare_update_cute(update: Update, options: Options, gpu: Gpu) -> Relaunch:
     strides = tuple(steps.sequence_strides(tensor) for tensor in steps[:5])
     by_slot, by_head = pool.stride()[:2]
     sequences, length = steps.sequences, steps.v.shape[1]
-    lookahead = choose_lookahead(variant, sequences)
+    lookahead = choose_lookahead(variant)
     sizes = Geometry(sequences, length, len(pool), by_slot, by_head, strides, lookahead)
     numbers = Scalars(*(float(getattr(options, name)) for name in Scalars._fields))
     geometry, scalars = tvm_ffi.convert(sizes), tvm_ffi.convert(numbers)
