@@ -8,7 +8,7 @@ from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import check_no_grad, check_optional_tensors, check_tensors
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.decode.arguments import Update
-from gdn_ops.decode.repeat import repeat_undispatched
+from gdn_ops.decode.repeat import repeat_guarded, repeat_undispatched
 
 
 def gated_delta_rule_update(
@@ -55,12 +55,15 @@ def gated_delta_rule_update(
     Returns:
         o, with the shape and dtype of v.
     """
+    settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
+    required = (q, k, v, a, b, A_log, dt_bias, pool, indices)
+    if (o := repeat_guarded(required, cu_seqlens, settings, backend)) is not None:
+        return o
     floats = {"q": q, "k": k, "v": v, "a": a, "b": b, "A_log": A_log, "dt_bias": dt_bias}
     check_tensors(**floats, pool=pool, indices=indices)
     check_optional_tensors(cu_seqlens=cu_seqlens)
     check_no_grad("gated_delta_rule_update", "chunk_gated_delta_rule", **floats, pool=pool)
-    update = Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
-    settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
+    update = Update(*required, cu_seqlens)
     if (o := repeat_undispatched(update, settings, backend)) is not None:
         return o
     return torch.ops.gdn.gated_delta_rule_update.default(*update, *settings, backend)

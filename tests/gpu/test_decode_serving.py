@@ -107,6 +107,13 @@ def test_the_update_runs_on_the_current_stream(backend):
     assert_same_bits(got, want)
 
 
+@both_kernels
+def test_every_repeat_of_a_call_is_right(backend):
+    """The first call is dispatched, the second recalled, and the third passes a guard."""
+    for _ in range(3):
+        assert_update_is_right(functools.partial(update, backend=backend), make_update("cuda"))
+
+
 def test_a_repeated_call_still_counts_as_a_write_and_is_seen_by_modes():
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
