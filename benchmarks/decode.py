@@ -97,11 +97,12 @@ def _row(batch: int, contiguous: str, pool_dtype: torch.dtype) -> Row:
         OURS: functools.partial(ours, "auto"),
         f"{OURS} Triton": functools.partial(ours, "triton"),
     }
-    if pool_dtype == torch.float32:  # only FlashInfer keeps a 16-bit state
-        contenders["fla"] = fla
-    contenders["FlashInfer"] = flashinfer
-    if contiguous == "V":
-        contenders["SGLang"] = sglang
+    if pool_dtype == torch.bfloat16:  # the only peer with a 16-bit state, which is K-contiguous
+        contenders["FlashInfer"] = lambda batch, _, dtype: flashinfer(batch, "K", dtype)
+    else:
+        contenders |= {"fla": fla, "FlashInfer": flashinfer}
+        if contiguous == "V":
+            contenders["SGLang"] = sglang
     precision = "bf16" if pool_dtype == torch.bfloat16 else "fp32"
     return Row(
         "decode",
@@ -116,10 +117,7 @@ def _row(batch: int, contiguous: str, pool_dtype: torch.dtype) -> Row:
 
 ROWS = [
     _row(batch, contiguous, pool_dtype)
-    for contiguous, pool_dtype in [
-        ("K", torch.float32),
-        ("V", torch.float32),
-        ("K", torch.bfloat16),
-    ]
+    for pool_dtype in (torch.float32, torch.bfloat16)
+    for contiguous in ("K", "V")
     for batch in BATCHES
 ]
