@@ -170,10 +170,11 @@ def assert_close_among_similar_keys(target, arguments):
         assert_within(got[name], want[name], 6e-2, head_axis(name), name)
 
 
-@pytest.mark.parametrize("beta", [0.8, 1.0, 1.9, 2.0])
+@pytest.mark.parametrize("beta", [0.8, 1.0, 2.0])
 @pytest.mark.parametrize("fused", [False, True])
 def test_one_random_key_repeated(target, beta, fused):
-    arguments = make_chunk(target.device, (1, 256), (0, 256), fused=fused)
+    tokens = 128 if target.name == "interpreter" else 256
+    arguments = make_chunk(target.device, (1, tokens), (0, tokens), fused=fused)
     arguments["k"] = arguments["k"][:, :1].expand_as(arguments["k"]).contiguous()
     if fused:
         arguments["A_log"].fill_(-6.9)

@@ -6,10 +6,8 @@ from gdn_ops.chunk.arguments import DIFFERENTIABLE
 from tests.support.cases import Case
 from tests.support.chunk import draw_cotangents, make_chunk
 
-_packed = functools.partial(
-    make_chunk, rows=(1, 70), edges=(0, 3, 3, 68), heads=(1, 2), dims=(32, 48), fused=True
-)
-_dense = functools.partial(make_chunk, rows=(2, 5), heads=(2, 2), dims=(16, 32), dtype=torch.half)
+_packed = functools.partial(make_chunk, rows=(1, 70), edges=(0, 3, 3, 68), fused=True)
+_dense = functools.partial(make_chunk, rows=(2, 5), heads=(2, 2), dims=(16, 48), dtype=torch.half)
 
 
 def _spelled_out(device):
