@@ -43,10 +43,10 @@ def launch_backward(
     prepared = launch_prepare(call, sequences, plan, d_v, factors)
     wanted = None if call.initial_state is None else d_initial
     scanned = launch_backward_scans(call, sequences, plan, prepared, d_output, d_final, d_v, wanted)
-    gains = prepared.gains
-    del prepared
 
-    edges = launch_edge_gradients(call, sequences, plan, d_output, scanned, gains, d_q, d_k)
+    edges = launch_edge_gradients(
+        call, sequences, plan, d_output, scanned, prepared.gains, d_q, d_k
+    )
     pairs = launch_pair_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
     sums = launch_gate_gradients(call, sequences, plan, factors, edges, pairs, d_g, d_beta)
     if sums is not None:

@@ -18,8 +18,8 @@ class Plan(NamedTuple):
     key_block: int  # the whole key, padded to a power of two
     value_block: int  # the columns of the state that one scan program owns
     use_tma: bool
-    scan_stages: int
-    edge_key_block: int
+    scan_stages: int  # chunks whose tiles are in shared memory at once
+    edge_key_block: int  # the channels that one program of the edge gradients owns
 
     @property
     def value_blocks(self) -> int:

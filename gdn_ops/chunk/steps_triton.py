@@ -15,7 +15,7 @@ from gdn_ops.chunk.tiles_triton import load_tile
 
 @triton.jit
 def load_gains(gains: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The key, query and carry gains as rows, and the state's as a number, all in one load."""
+    """The key, query and carry gains as rows, and the state's. One load is faster than four."""
     rows = tl.arange(0, GAINS)[None, None, :] * CHUNK + tl.arange(0, CHUNK)[None, :, None]
     even, odd = tl.split(
         tl.reshape(tl.load(gains + chunk * (GAINS * CHUNK) + rows), (1, CHUNK, 2, 2))
