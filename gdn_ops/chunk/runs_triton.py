@@ -50,28 +50,19 @@ def scan_run(
 ) -> tl.tensor:
     first, end, chunks = steps
     keys, sources, results, snapshots = windows
-    # An output stored a step late need not be waited for: its product overlaps the state's update.
-    LATE: tl.constexpr = MODE == FORWARD and not SPLIT
-    result, position = tl.zeros([state.shape[0], CHUNK], tl.float32), chunks * CHUNK
     for step in tl.range(first, end, num_stages=STAGES, disable_licm=SPLIT):
         chunk = chunk_at(step, chunks, MODE)
         if MODE != FORWARD:
             store_tile(snapshots, chunk * STATE_ROWS, state.to(DTYPE), TMA)
         key = load_tile(keys, chunk * CHUNK, TMA)
         recalled = product(state, tl.trans(key), None, DTYPE, SPLIT)
-        if LATE:  # the first of these stores lies beyond the window, and writes nothing
-            store_tile(results, position, tl.trans(result.to(DTYPE)), TMA)
         if MODE == BACKWARD:
             state, result = backward_step(state, key, recalled, sources, chunk, TMA, SPLIT)
         else:
             state, result = forward_step(
                 state, key, recalled, sources, chunk, TMA, SPLIT, MODE == FORWARD
             )
-        position = chunk * CHUNK
-        if not LATE:
-            store_tile(results, position, tl.trans(result.to(DTYPE)), TMA)
-    if LATE:
-        store_tile(results, position, tl.trans(result.to(DTYPE)), TMA)
+        store_tile(results, chunk * CHUNK, tl.trans(result.to(DTYPE)), TMA)
     return state
 
 

@@ -57,12 +57,9 @@ def assert_matches_fp64(target, arguments, cotangents=None):
 def test_packed(target, dtype, heads, dims, fused):
     # fp16 cannot hold the gradients of a head that forgets by exp(-30) a token.
     rates = {"rates": (1e-3, 0.1, 1.0, 3.0)} if dtype == FP16 else {}
-    # The interpreter is slow, and the widest tiles have the shortest chunks.
-    edges = (
-        (0, 35, 35, 40)
-        if target.name == "interpreter" and (dtype == FP32 or dims[0] > 128)
-        else EDGES
-    )
+    edges = EDGES
+    if target.name == "interpreter":  # it is slow; the widest tiles have the shortest chunks
+        edges = (0, 35, 35, 40) if dtype == FP32 or dims[0] > 128 else (0, 70, 70, 75)
     arguments = make_chunk(target.device, (1, edges[-1]), edges, heads, dims, dtype, fused, **rates)
     assert_matches_fp64(target, arguments)
 
@@ -134,7 +131,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_input_equals_dense(target, layout):
-    arguments = make_chunk(target.device, (1, 70), (0, 5, 70))
+    dims = (32, 32) if target.name == "interpreter" else (128, 128)
+    arguments = make_chunk(target.device, (1, 70), (0, 5, 70), dims=dims)
     cotangents = draw_cotangents(arguments)
     want, restride = everything(target, arguments, cotangents), LAYOUTS[layout]
     strided = {name: restride(arguments[name]) for name in ("q", "k", "v", "g", "beta")}
