@@ -171,8 +171,7 @@ def assert_close_among_similar_keys(target, arguments):
 @pytest.mark.parametrize("beta", [0.8, 1.0, 2.0])
 @pytest.mark.parametrize("fused", [False, True])
 def test_one_random_key_repeated(target, beta, fused):
-    tokens = 128 if target.name == "interpreter" else 256
-    arguments = make_chunk(target.device, (1, tokens), (0, tokens), fused=fused)
+    arguments = make_chunk(target.device, (1, 256), (0, 256), fused=fused)
     arguments["k"] = arguments["k"][:, :1].expand_as(arguments["k"]).contiguous()
     if fused:
         arguments["A_log"].fill_(-6.9)
