@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.library import custom_op, triton_op
 
+from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.launch import on_device_of
 from gdn_ops._runtime.pool import PoolView
@@ -128,6 +129,8 @@ def causal_conv1d_update_op(
     backend: str = "auto",
 ) -> Tensor:
     check_update_arguments(x, pool, indices, weight, bias, activation)
+    if debug.is_checking(indices):
+        debug.check_slots(indices, pool.shape[0])
     if x.dim() == 2:
         tokens = x.unsqueeze(1)
     else:

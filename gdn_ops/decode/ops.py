@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._library.triton import set_wrap_triton_enabled
 from torch.library import custom_op, triton_op
 
+from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_traced, on_device_of
@@ -48,6 +49,8 @@ def _run_update(update: Update, settings: Settings, backend: str) -> Tensor:
     if not traced and (o := repeat.repeat(update, settings, backend)) is not None:
         return o
     check_update(update)
+    if debug.is_checking(update.indices):
+        debug.check_slots(update.indices, update.pool.shape[0], update.cu_seqlens, shape[1])
     options = update_options(update, settings)
     chosen = choose_update_backend(backend, update.pool)
     pool = PoolView.of(update.pool)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from gdn_ops._runtime import debug
 from gdn_ops.decode.arguments import Settings, Update
 from gdn_ops.decode.steps import VECTOR_BYTES, Relaunch
 
@@ -60,7 +61,9 @@ def run(relaunch: Relaunch, update: Update) -> Tensor:
 
 
 def _recall(update: Update, settings: Settings, backend: str) -> Relaunch | None:
-    return _relaunches.get(_metadata(update, settings, backend)) if _relaunches else None
+    if debug.enabled or not _relaunches:
+        return None
+    return _relaunches.get(_metadata(update, settings, backend))
 
 
 def repeat(update: Update, settings: Settings, backend: str) -> Tensor | None:
@@ -70,12 +73,13 @@ def repeat(update: Update, settings: Settings, backend: str) -> Tensor | None:
 
 
 def _is_observed(q: Tensor) -> bool:
-    """Whether a tracer, a mode or the profiler expects to see the op."""
+    """Whether a tracer, a mode, the profiler or the debug switch expects to see the op."""
     return (
         torch.compiler.is_compiling()
         or torch.overrides.has_torch_function_unary(q)  # true in any function mode
         or torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
         or torch.autograd._profiler_enabled()
+        or debug.enabled
     )
 
 
