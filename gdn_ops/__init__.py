@@ -1,28 +1,44 @@
 """Gated DeltaNet kernels as PyTorch custom ops. Importing registers every `torch.ops.gdn.*` op."""
 
 from gdn_ops import nn
+from gdn_ops._runtime.debug import debug_indices
 from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_compile_caches
 from gdn_ops.chunk import chunk_gated_delta_rule
 from gdn_ops.conv import causal_conv1d, causal_conv1d_update
 from gdn_ops.decode import gated_delta_rule_update, recurrent_gated_delta_rule
 from gdn_ops.norm import gated_rms_norm, l2norm, layer_norm, rms_norm
+from gdn_ops.step import (
+    accept_drafts,
+    decode_step,
+    deferred_decode_step,
+    flush_ring,
+    new_ring,
+    verify_drafts,
+)
 from gdn_ops.wy import chunk_gate_cumsum, recompute_w_u, wy_inverse
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "accept_drafts",
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_gate_cumsum",
     "chunk_gated_delta_rule",
+    "debug_indices",
+    "decode_step",
+    "deferred_decode_step",
+    "flush_ring",
     "gated_delta_rule_update",
     "gated_rms_norm",
     "l2norm",
     "layer_norm",
+    "new_ring",
     "nn",
     "recompute_w_u",
     "recurrent_gated_delta_rule",
     "rms_norm",
+    "verify_drafts",
     "wy_inverse",
 ]
 
