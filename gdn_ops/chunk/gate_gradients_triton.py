@@ -24,7 +24,7 @@ from gdn_ops.chunk.gates_triton import (
 )
 from gdn_ops.chunk.pair_gradients_triton import AS_READER, AS_WRITER, OWN, PAIR_TERMS, WRITE_SCALE
 from gdn_ops.chunk.plan import Plan
-from gdn_ops.chunk.prepare_triton import FACTORS, KEY_FACTOR
+from gdn_ops.chunk.prepare_triton import FACTORS, KEY_FACTOR, REPEATING
 
 
 @triton.jit
@@ -49,6 +49,8 @@ def gate_gradients_kernel(
     factors: tl.tensor,
     edge_terms: tl.tensor,
     pair_terms: tl.tensor,
+    repeat_shares: tl.tensor,
+    is_split: tl.tensor,
     d_g: tl.tensor,
     d_beta: tl.tensor,
     parameter_sums: tl.tensor,
@@ -62,6 +64,7 @@ def gate_gradients_kernel(
     HV: tl.constexpr,
     CHUNK: tl.constexpr,
     PARTS: tl.constexpr,
+    SHARES: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
 ) -> None:
     slot, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
@@ -102,6 +105,11 @@ def gate_gradients_kernel(
     carried = tl.where(token < count - 1, leaving * strength, 0.0)
     d_gate = tl.cumsum(entering + as_reader - as_writer * strength, 0, reverse=True)
     d_gate += (tl.cumsum(carried, 0) - carried) + total * across
+    if repeat_shares is not None:
+        if tl.load(is_split + chunk) == REPEATING:
+            d_gate = tl.zeros([CHUNK], tl.float32)
+            for block in tl.static_range(SHARES):
+                d_gate += tl.load(repeat_shares + (chunk * SHARES + block) * CHUNK + token)
     d_gate = tl.where(valid & (gate != LOWEST_GATE), d_gate, 0.0)
     if A_log is not None:
         tl.store(parameter_sums + chunk, tl.sum(d_gate * gate, 0))
@@ -118,6 +126,8 @@ def launch_gate_gradients(
     factors: Tensor,
     edge_terms: Tensor,
     pair_terms: Tensor,
+    repeat_shares: Tensor | None,
+    is_split: Tensor,
     d_g: Tensor,
     d_beta: Tensor,
 ) -> Tensor | None:
@@ -133,6 +143,8 @@ def launch_gate_gradients(
         factors,
         edge_terms,
         pair_terms,
+        repeat_shares,
+        is_split,
         d_g,
         d_beta,
         parameter_sums,
@@ -144,6 +156,7 @@ def launch_gate_gradients(
         HV=plan.value_heads,
         CHUNK=plan.chunk,
         PARTS=int(edge_terms.shape[2]),
+        SHARES=plan.value_blocks,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=1,
     )

@@ -12,6 +12,7 @@ from gdn_ops.chunk.layout import kernel_layout, token_rows
 from gdn_ops.chunk.pair_gradients_triton import launch_pair_gradients
 from gdn_ops.chunk.plan import make_plan
 from gdn_ops.chunk.prepare_triton import FACTORS, launch_prepare
+from gdn_ops.chunk.repeat_gradients_triton import launch_repeat_gradients
 from gdn_ops.chunk.scan_triton import launch_backward_scans, launch_forward_scan
 
 
@@ -48,7 +49,10 @@ def launch_backward(
         call, sequences, plan, d_output, scanned, prepared.gains, d_q, d_k
     )
     pairs = launch_pair_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
-    sums = launch_gate_gradients(call, sequences, plan, factors, edges, pairs, d_g, d_beta)
+    repeats = launch_repeat_gradients(call, sequences, plan, prepared, d_output, scanned)
+    sums = launch_gate_gradients(
+        call, sequences, plan, factors, edges, pairs, repeats, prepared.is_split, d_g, d_beta
+    )
     if sums is not None:
         d_A_log.copy_(sums[0])
         if call.dt_bias is not None:

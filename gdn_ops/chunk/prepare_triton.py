@@ -57,11 +57,16 @@ FACTORS = tl.constexpr(5)
 # a row of its triangle add up to more than this. Random keys of 128 give 1.5 beta^2.
 SIMILARITY_LIMIT = tl.constexpr(8.0)
 
+# For the backward pass, a chunk is split and REPEATING if most of its keys echo an earlier one that
+# is still remembered. Below this cosine, dg is good to 1% without the slow care that those get.
+ECHO_COSINE = tl.constexpr(0.95)
+REPEATING = tl.constexpr(2)
+
 
 class Prepared(NamedTuple):
     triangles: Tensor  # [HV, B * T, 2 * chunk]: a token's row of its chunk's inverse, and of scores
     gains: Tensor  # [HV, slots, GAINS, chunk]
-    is_split: Tensor  # [HV, slots]
+    is_split: Tensor  # [HV, slots]: 0, 1 or REPEATING
 
 
 @triton.jit
@@ -69,6 +74,12 @@ def pack_triangle(matrix: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -
     token = tl.arange(0, CHUNK)
     high, low = parts(matrix, DTYPE)
     return tl.where(token[:, None] >= token[None, :], high, tl.trans(low))
+
+
+@triton.jit
+def in_two_rows(flags: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100."""
+    return tl.reshape(flags.to(tl.int32), (2, CHUNK // 2), can_reorder=True)
 
 
 @triton.jit
@@ -169,11 +180,16 @@ def prepare_kernel(
     decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
     writes = once(write_factor, to_end)[None, :]
     score = product(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
-    lower = product(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
+    gram = product(keys, tl.trans(keys), None, DTYPE)
+    lower = gram * writes * decay * key_factor[:, None]
     similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
-    # Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100.
-    flags = tl.reshape((delicate | similar).to(tl.int32), (2, CHUNK // 2), can_reorder=True)
-    split = 0 if DTYPE == tl.float32 else tl.max(flags)
+    split = 0 if DTYPE == tl.float32 else tl.max(in_two_rows(delicate | similar, CHUNK))
+    if factors is not None and DTYPE != tl.float32:
+        inverse_length = key_factor if L2NORM else row_factors(keys, True)
+        recent = (token[:, None] > token[None, :]) & (decay > 1 / 4)
+        nearness = tl.where(recent, tl.abs(gram) * once(inverse_length, to_end)[None, :], 0.0)
+        echoes = tl.sum(in_two_rows(tl.max(nearness, 1) * inverse_length > ECHO_COSINE, CHUNK))
+        split = tl.where(2 * echoes >= tl.minimum(size - position, CHUNK), REPEATING, split)
     tl.store(is_split + chunk, split)
 
     inverse_tile = triangles + (head * tokens + top) * (2 * CHUNK) + triangle

@@ -1,6 +1,7 @@
 """The chunked delta rule and its gradients against the fp64 recurrence, on random input."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -168,18 +169,49 @@ def assert_close_among_similar_keys(target, arguments):
         assert_within(got[name], want[name], 6e-2, head_axis(name), name)
 
 
+def repeat_one_key(device, beta, fused=False, g=-1e-3, edges=(0, 256)):
+    arguments = make_chunk(device, (1, edges[-1]), edges, fused=fused)
+    arguments["k"] = arguments["k"][:, :1].expand_as(arguments["k"]).contiguous()
+    if fused:
+        arguments["A_log"].fill_(math.log(-g))
+        arguments["beta"].fill_(torch.tensor(beta / 2).logit().clamp(max=8))
+    else:
+        arguments["g"].fill_(g)
+        arguments["beta"].fill_(beta)
+    return arguments
+
+
 @pytest.mark.parametrize("beta", [0.8, 1.0, 2.0])
 @pytest.mark.parametrize("fused", [False, True])
 def test_one_random_key_repeated(target, beta, fused):
-    arguments = make_chunk(target.device, (1, 256), (0, 256), fused=fused)
-    arguments["k"] = arguments["k"][:, :1].expand_as(arguments["k"]).contiguous()
-    if fused:
-        arguments["A_log"].fill_(-6.9)
-        arguments["beta"].fill_(torch.tensor(beta / 2).logit().clamp(max=8))
-    else:
-        arguments["g"].fill_(-1e-3)
-        arguments["beta"].fill_(beta)
+    assert_close_among_similar_keys(target, repeat_one_key(target.device, beta, fused))
+
+
+@pytest.mark.parametrize(
+    ("beta", "fused", "g"),
+    [(0.3, False, -1e-3), (0.8, False, -0.1), (0.8, True, -1e-3), (2, True, -1e-3)],
+)
+def test_one_key_repeated_from_a_zero_state(target, beta, fused, g):
+    """Each write then erases most of the state, and dg is what little remains."""
+    arguments = repeat_one_key(target.device, beta, fused, g, edges=(0, 128, 150))
+    arguments["initial_state"].zero_()
     assert_close_among_similar_keys(target, arguments)
+
+
+def test_one_key_repeated_across_two_calls(target):
+    arguments = repeat_one_key(target.device, 0.8, edges=(0, 128))
+    state = in_fp64(**arguments | {"initial_state": None})[1].float()
+    assert_close_among_similar_keys(target, arguments | {"initial_state": state})
+
+
+def test_a_gate_before_a_complete_erasure_has_no_gradient(target):
+    """At beta = 1 the true dg is all but zero, so it is judged on the scale of dg at 0.8."""
+    arguments = repeat_one_key(target.device, 0.8, edges=(0, 128)) | {"initial_state": None}
+    cotangents = draw_cotangents(arguments)
+    scale = everything_in_fp64(arguments, cotangents)["g"].norm()
+    arguments["beta"].fill_(1.0)
+    got, want = everything(target, arguments, cotangents), everything_in_fp64(arguments, cotangents)
+    assert (got["g"] - want["g"]).norm() <= 6e-2 * scale
 
 
 def test_runs_of_similar_keys_among_random_ones(target):
