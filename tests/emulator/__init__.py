@@ -1,8 +1,8 @@
 """Runs sm_90a kernels on the CPU by interpreting their PTX, and checks them as it goes.
 
 It models results and ordering, not time. Approximate functions are computed exactly, and tensor
-cores round to nearest. Blocks run one after another, so it sees no race between blocks, and none
-on global memory or among the lanes of one warp.
+cores round to nearest. Blocks run one after another, so one that waits for a later one deadlocks.
+The lanes of a warp run together, so races among them go unseen.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import contextlib
 from gdn_ops._runtime.device import simulate
 from tests.emulator.cute_host import divert_cute
 from tests.emulator.errors import BadAccess, Deadlock, KernelError, Race, Unsupported
-from tests.emulator.launch import run_grid
+from tests.emulator.launch import run_launches
 from tests.emulator.memory import live_storages
 from tests.emulator.triton_host import divert_triton
 
@@ -25,9 +25,9 @@ def emulate(seed=0, triton=False):
     """
     launches = []
 
-    def submit(launch):
-        launches.append(launch)
-        run_grid(launch, live_storages(), seed)
+    def submit(batch):
+        launches.extend(batch)
+        run_launches(batch, live_storages(), seed)
 
     with (
         simulate(90),

@@ -18,7 +18,7 @@ from tests.emulator.program import Program
 from tests.emulator.ptx import parse
 
 _RUNTIME = Path(__file__).with_name("cuda_runtime.c")
-_CLUSTER_ATTRIBUTE = 4
+_CLUSTER_SHAPE, _PROGRAMMATIC_SERIALISATION = 4, 6  # of cudaLaunchAttributeID
 _kernels, _linked = {}, {}  # outlive each context, so that a variant compiles once
 
 
@@ -50,7 +50,7 @@ def ptx_directory():
 
 
 class HostFunction:
-    """Takes the compiled function's arguments, and hands each of its launches to `submit`."""
+    """Takes the compiled function's arguments, and hands its launches to `submit`."""
 
     submit = None
 
@@ -77,12 +77,11 @@ class HostFunction:
         config, program = config.contents, self.programs[name]
         sizes = [parameter.size for parameter in program.kernel.parameters]
         parameters = [ctypes.string_at(arguments[i], size) for i, size in enumerate(sizes)]
-        self.clustered |= any(
-            attribute.id == _CLUSTER_ATTRIBUTE and max(attribute.value[:3]) > 1
-            for attribute in config.attributes[: config.attribute_count]
-        )
+        attributes = {x.id: x.value for x in config.attributes[: config.attribute_count]}
+        self.clustered |= max(attributes.get(_CLUSTER_SHAPE, [1])[:3]) > 1
+        overlaps = bool(attributes.get(_PROGRAMMATIC_SERIALISATION, [0])[0])
         shape = tuple(config.grid), tuple(config.block), config.shared_bytes
-        self.launches.append(Launch(program, *shape, parameters))
+        self.launches.append(Launch(program, *shape, parameters, overlaps))
         return 0
 
     def __call__(self, *arguments):
@@ -92,8 +91,7 @@ class HostFunction:
         result = self.function(*arguments)
         if self.clustered:
             raise Unsupported("the emulator has no clusters of several blocks")
-        for launch in self.launches:
-            HostFunction.submit(launch)
+        HostFunction.submit(self.launches)
         return result
 
 

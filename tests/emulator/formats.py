@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 LANES = 32
+WARPGROUP = 4  # warps
 UNSIGNED = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
 U8, U16, U32, U64 = (UNSIGNED[bits] for bits in (8, 16, 32, 64))
 F16, F32, F64 = map(np.dtype, ("f2", "f4", "f8"))

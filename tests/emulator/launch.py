@@ -10,7 +10,8 @@ import numpy as np
 import tests.emulator.instructions  # noqa: F401 (registers the translators)
 from gdn_ops._runtime.device import KNOWN_GPUS
 from tests.emulator.errors import Deadlock, KernelError, Race
-from tests.emulator.formats import LANES
+from tests.emulator.formats import LANES, WARPGROUP
+from tests.emulator.global_races import GlobalRaceDetector, History
 from tests.emulator.memory import GlobalMemory, Region
 from tests.emulator.program import SHARED_START, Program
 from tests.emulator.races import TICK, RaceDetector
@@ -28,6 +29,7 @@ class Launch:
     block: tuple[int, int, int]
     shared_bytes: int  # the dynamic ones
     parameters: list[bytes]
+    overlaps: bool = False  # with the launch before it, until griddepcontrol.wait
 
 
 class Schedule:
@@ -38,11 +40,14 @@ class Schedule:
 
     def __init__(self, seed):
         self.order, self.landing = ORDERS[seed % len(ORDERS)], LANDINGS[seed % len(LANDINGS)]
-        self.random = random.Random(seed)
+        self.seed, self.random = seed, random.Random(seed)
+
+    def __str__(self):
+        return f"seed {self.seed} (order: {self.order}; copies land: {self.landing})"
 
     def rank(self, warps):
         if self.order == "shuffled":
-            groups = [warps[i : i + 4] for i in range(0, len(warps), 4)]
+            groups = [warps[i : i + WARPGROUP] for i in range(0, len(warps), WARPGROUP)]
             groups = self.random.sample(groups, len(groups))
             return [warp for group in groups for warp in self.random.sample(group, len(group))]
         return warps[::-1] if self.order == "last ahead" else warps[:]
@@ -57,19 +62,22 @@ class Schedule:
 
 
 class Block:
-    def __init__(self, launch, index, memory, parameters, schedule):
-        self.launch, self.index, self.program = launch, index, launch.program
-        self.memory, self.parameters, self.schedule = memory, parameters, schedule
+    def __init__(self, grid, index):
+        launch = self.launch = grid.launch
+        self.index, self.program, self.schedule = index, launch.program, grid.schedule
+        self.memory, self.parameters = grid.memory, grid.parameters
         self.threads = math.prod(launch.block)
         count, end = -(-self.threads // LANES), self.program.sizes["shared"] + launch.shared_bytes
         self.shared = Region.uninitialised("shared memory", SHARED_START, end)
         self.races = RaceDetector(end, count, self.program)
+        name = f"block {index} of {self.program.kernel.name[:40]}"
+        self.global_races = GlobalRaceDetector(grid.history, grid.first_block, name, self.races)
         self.barriers, self.mbarriers, self.flag_clocks = {}, {}, {}
         self.loads_in_flight = []  # functions that complete them
         self.stores_in_flight = []  # (actor, number, function that writes global memory)
         self.registers_at_launch, self.spare_registers = self._registers_at_launch(), 0
         self.warps = [Warp(self, i) for i in range(count)]
-        self.living = schedule.rank(self.warps)
+        self.living = self.schedule.rank(self.warps)
 
     def _registers_at_launch(self):
         """What ptxas gives each thread of a kernel that uses setmaxnreg: all that it may."""
@@ -88,6 +96,9 @@ class Block:
             else:
                 self._resume(warp)
         self._finish_copies()
+        for first in range(0, len(self.warps), WARPGROUP):
+            if len({warp.register_limit for warp in self.warps[first : first + WARPGROUP]}) > 1:
+                raise KernelError(f"warpgroup {first // WARPGROUP} disagrees on setmaxnreg")
 
     def _resume(self, warp):
         try:
@@ -143,24 +154,34 @@ def _check_shape(launch):
         raise KernelError(f"{shared} bytes of shared memory are more than a block can have")
 
 
-def run_grid(launch, storages, seed):
+class Grid:
+    def __init__(self, launch, storages, history, seed):
+        _check_shape(launch)
+        self.launch, self.schedule, program = launch, Schedule(seed), launch.program
+        self.history, self.first_block = history, len(history.blocks)
+        self.parameters = Region.uninitialised("the parameters", 0, program.sizes["param"])
+        for variable, value in zip(program.kernel.parameters, launch.parameters, strict=True):
+            span = self.parameters.span(program.addresses[variable.name], variable.size, 1)
+            span[:] = np.frombuffer(value, np.uint8)
+        constants = {array.ctypes.data: array.size for array in program.constants}
+        pointers = [*self.parameters.views[8].tolist(), *constants]
+        self.memory = GlobalMemory(storages | constants, pointers)
+
+    def run(self):
+        kernel = self.launch.program.kernel
+        for z, y, x in itertools.product(*map(range, self.launch.grid[::-1])):
+            try:
+                Block(self, (x, y, z)).run()
+            except Exception as error:
+                place = f"block {x, y, z} of {kernel.name[:60]} in {kernel.origin}"
+                error.add_note(f"{place}, with {self.schedule}")
+                raise
+
+
+def run_launches(launches, storages, seed):
     """`storages` gives the size of each live allocation, by address."""
-    _check_shape(launch)
-    program, schedule = launch.program, Schedule(seed)
-    parameters = Region.uninitialised("the parameters", 0, program.sizes["param"])
-    for variable, value in zip(program.kernel.parameters, launch.parameters, strict=True):
-        span = parameters.span(program.addresses[variable.name], variable.size, 1)
-        span[:] = np.frombuffer(value, np.uint8)
-    constants = {array.ctypes.data: array.size for array in program.constants}
-    pointers = [*parameters.views[8].tolist(), *constants]
-    memory = GlobalMemory(storages | constants, pointers)
-    for z, y, x in itertools.product(*map(range, launch.grid[::-1])):
-        try:
-            with np.errstate(all="ignore"):
-                Block(launch, (x, y, z), memory, parameters, schedule).run()
-        except Exception as error:
-            error.add_note(
-                f"block {x, y, z} of {program.kernel.name[:60]} in {program.kernel.origin}, "
-                f"seed {seed} (order: {schedule.order}; copies land: {schedule.landing})"
-            )
-            raise
+    history = History()
+    with np.errstate(all="ignore"):
+        for launch in launches:
+            history = history if launch.overlaps else History()
+            Grid(launch, storages, history, seed).run()

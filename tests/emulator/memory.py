@@ -25,6 +25,7 @@ class Region:
 
     def __init__(self, name, data, origin, start, end):
         self.name, self.data, self.origin, self.start, self.end = name, data, origin, start, end
+        self.is_global = origin != 0
         self.views = {size: data.view(UNSIGNED[8 * size]) for size in (1, 2, 4, 8)}
 
     @classmethod

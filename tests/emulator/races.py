@@ -2,8 +2,8 @@
 
 An actor is a warp, or a stream of asynchronous work: a warpgroup's wgmmas, a warp's bulk stores or
 cp.asyncs, or the bulk loads that report to one mbarrier. The lanes of a warp count as one.
-A clock's first row says how much of each actor's work is known to be complete, and its second how
-much of that the async proxy can see.
+A clock's first row says how much of each actor's work is known to be complete. The others say how
+much of that a fence has made visible: to the async proxy in either space, and to other blocks.
 """
 
 import numpy as np
@@ -11,12 +11,13 @@ import numpy as np
 from tests.emulator.errors import Race, Unsupported
 
 ACTORS = 256
+SHARED_PROXY, GLOBAL_PROXY, DEVICE = 1, 2, 3
 TICK = 1 << 20  # a stamp is a time in ticks plus the index of an instruction
 IN_FLIGHT = 1 << 40  # a time that no clock reaches
 
 
 def new_clock():
-    return np.full((2, ACTORS), TICK - 1, np.int64)
+    return np.full((4, ACTORS), TICK - 1, np.int64)
 
 
 def join(clock, other):
@@ -71,7 +72,7 @@ class RaceDetector:
 
     def _check_writes(self, granules, clock, async_proxy, access):
         writers, stamps = self.writer[granules], self.written[granules]
-        unordered = stamps > clock[int(async_proxy)][writers]
+        unordered = stamps > clock[SHARED_PROXY if async_proxy else 0][writers]
         if unordered.any():
             index = unordered.argmax()
             this = f"this {access} of shared byte {granules[index] * self.granule}"

@@ -4,10 +4,11 @@ import struct
 
 import torch
 
-from tests.emulator.launch import Launch, run_grid
+from tests.emulator.launch import Launch, run_launches
 from tests.emulator.program import Program
 from tests.emulator.ptx import parse
 
+NEXT_KERNEL = "// next kernel"
 _FRAME = """
 .extern .shared .align 1024 .b8 memory[];
 .visible .entry snippet(.param .u64 data) {
@@ -25,14 +26,15 @@ mad.lo.u32 own, %laneid, 4, shared;
 """
 
 
-def run_snippet(code, warps=1, seed=0, data=None):
+def run_snippet(code, warps=1, seed=0, data=None, blocks=1):
     """`global` points to `data`, which is returned, and `shared` to 8 KiB.
 
     `own` is a word of shared memory for each lane; `first` holds in warp 0, `leader` in thread 0.
+    Code after `NEXT_KERNEL` is a second kernel, which may start before the first has ended.
     """
     data = torch.zeros(64, dtype=torch.int32) if data is None else data
-    (kernel,) = parse(_FRAME + code + "}", "a snippet").values()
-    pointer = struct.pack("Q", data.data_ptr())
-    launch = Launch(Program(kernel), (1, 1, 1), (32 * warps, 1, 1), 8192, [pointer])
-    run_grid(launch, {data.data_ptr(): data.nbytes}, seed)
+    arguments = (blocks, 1, 1), (32 * warps, 1, 1), 8192, [struct.pack("Q", data.data_ptr())]
+    kernels = [parse(_FRAME + x + "}", "a snippet")["snippet"] for x in code.split(NEXT_KERNEL)]
+    launches = [Launch(Program(kernel), *arguments, overlaps=True) for kernel in kernels]
+    run_launches(launches, {data.data_ptr(): data.nbytes}, seed)
     return data

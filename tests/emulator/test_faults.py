@@ -3,13 +3,15 @@
 import pytest
 
 from tests.emulator import BadAccess, Deadlock, KernelError, Race, Unsupported
-from tests.emulator.snippets import run_snippet
+from tests.emulator.snippets import NEXT_KERNEL, run_snippet
 
 
 def wait(barrier, parity):
     return f"""{{ .reg .pred done; again:
     mbarrier.try_wait.parity.shared.b64 done, [shared+{barrier}], {parity}; @!done bra again; }}"""
 
+
+LOAD = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
 
 EXCHANGE = """
 @first st.shared.u32 [own], thread;
@@ -28,10 +30,10 @@ bar.sync 0;
 @!first bra consumer;
 @!leader ret;
 mbarrier.arrive.expect_tx.shared.b64 _, [shared+4096], 128;
-cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [shared], [global], 128, [shared+4096];
+{LOAD} [shared], [global], 128, [shared+4096];
 {wait(4104, 0)}
 mbarrier.arrive.expect_tx.shared.b64 _, [shared+4096], 64;
-cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [shared], [global], 64, [shared+4096];
+{LOAD} [shared], [global], 64, [shared+4096];
 ret;
 consumer:
 {wait(4096, 0)}
@@ -86,7 +88,39 @@ setp.lt.u32 p0, warp, 4;
 @!p0 setmaxnreg.inc.sync.aligned.u32 240;
 """
 
+# Block 0 writes, by ordinary and by bulk stores, what block 1 then fetches with a bulk load.
+HAND_OVER = f"""
+mov.u32 r0, %ctaid.x;
+setp.ne.u32 p0, r0, 0;
+@p0 bra second;
+@!first st.global.u32 [global+16], 5;
+bar.sync 1;
+@!leader ret;
+cp.async.bulk.global.shared::cta.bulk_group [global+32], [shared], 16;
+cp.async.bulk.commit_group;
+cp.async.bulk.wait_group 0;
+st.release.gpu.global.u32 [global], 1;
+ret;
+second:
+@!first ld.acquire.gpu.global.u32 r0, [global];
+bar.sync 2;
+@!leader ret;
+mbarrier.init.shared.b64 [shared+4096], 1;
+fence.proxy.async.global;
+mbarrier.arrive.expect_tx.shared.b64 _, [shared+4096], 32;
+{LOAD} [shared], [global+16], 32, [shared+4096];
+{wait(4096, 0)}
+"""
+
+DEPENDENT = f"""
+st.global.u32 [global], 1;
+{NEXT_KERNEL}
+griddepcontrol.wait;
+ld.global.u32 r0, [global];
+"""
+
 WARPS = {EXCHANGE: 2, PIPELINE: 2, STORE: 1, PRODUCT: 4, LANE_COPY: 2, FLAG: 2, REGISTERS: 12}
+WARPS |= {HAND_OVER: 2, DEPENDENT: 1}
 FAULTS = {
     "read too soon": (EXCHANGE, "bar.sync 1, 64;", "", Race, "races with"),
     "write too soon": (EXCHANGE, "bar.sync 2, 64;", "", Race, "races with"),
@@ -121,13 +155,20 @@ FAULTS = {
     "copy not awaited": (LANE_COPY, "cp.async.wait_all;", "", Race, "cp.async of warp 0"),
     "flag never set": (FLAG, "[global], 1", "[global], 0", Deadlock, "a change in the tensor"),
     "too many registers": (REGISTERS, "u32 24;", "u32 32;", Deadlock, "spare"),
+    "part of a warpgroup": (REGISTERS, "warp, 4", "warp, 5", KernelError, "disagrees"),
+    "flag before the writes": (HAND_OVER, "bar.sync 1;", "", Race, "by warp 1 of block"),
+    "flag before delivery": (HAND_OVER, "wait_group 0", "wait_group.read 0", Race, "delivery"),
+    "flag without release": (HAND_OVER, "st.release", "st.relaxed", Race, "races with"),
+    "load before the flag": (HAND_OVER, "bar.sync 2;", "", Race, "races with"),
+    "fence of the wrong space": (HAND_OVER, "async.global", "async.shared::cta", Race, "no fence"),
+    "earlier grid not awaited": (DEPENDENT, "griddepcontrol.wait;", "", Race, "races with"),
 }
 
 
 @pytest.mark.parametrize("code", WARPS, ids=range(len(WARPS)))
 def test_a_right_kernel_passes_in_every_schedule(code):
     for seed in range(12):
-        data = run_snippet(code, WARPS[code], seed)
+        data = run_snippet(code, WARPS[code], seed, blocks=1 + (code is HAND_OVER))
         if code is STORE:
             assert data[:32].tolist() == list(range(32))
 
@@ -138,4 +179,6 @@ def test_a_fault_is_caught_in_every_order(name):
     assert code.count(right) == 1
     for seed in range(4):
         with pytest.raises(error, match=message):
-            run_snippet(code.replace(right, wrong), WARPS[code], seed)
+            run_snippet(
+                code.replace(right, wrong), WARPS[code], seed, blocks=1 + (code is HAND_OVER)
+            )

@@ -59,7 +59,7 @@ def divert_triton(submit):
             parameters = zip(values, program.kernel.parameters, strict=True)
             values = [value[: parameter.size] for value, parameter in parameters]
             block = (metadata.num_warps * LANES, 1, 1)
-            submit(Launch(program, grid, block, metadata.shared, values))
+            submit([Launch(program, grid, block, metadata.shared, values)])
             return compiled
 
         with mock.patch.object(JITFunction, "run", run):

@@ -203,5 +203,10 @@ class Warp:
         self.time += 1
         learn(self.clock, self.actor, self.time, rows=0)
 
+    def fence(self, *rows):
+        for row in rows:
+            join(self.clock[row], self.clock[0])
+        self.tick()
+
     def acquire(self, clock):
         join(self.clock, clock)

@@ -8,7 +8,7 @@ from tests.emulator.formats import LANES, UNSIGNED
 from tests.emulator.instructions.arithmetic import LOGIC
 from tests.emulator.memory import WINDOW_BITS, WINDOWS
 from tests.emulator.program import translates
-from tests.emulator.races import join, new_clock
+from tests.emulator.races import DEVICE, join, new_clock
 
 _SPACES = {window: space for space, window in WINDOWS.items()}
 _ORDERED = ("volatile", "relaxed", "acquire", "release", "acq_rel")
@@ -76,15 +76,29 @@ def store_shared(warp, addresses, indices, values, actor=None, time=None):
     races.write(granules, warp.clock, actor, warp.stamp(time), changes=changes)
 
 
-def _synchronise_through(warp, addresses, publishes):
-    """Any ordered or atomic access counts as an acquire, and as a release if it writes."""
-    clocks = warp.block.flag_clocks
+def _store_global(warp, region, addresses, indices, values):
+    memory = region.views[values.itemsize]
+    changes = np.repeat((memory[indices] != values).T.ravel(), values.itemsize)
+    size = len(values) * values.itemsize
+    warp.block.global_races.access(warp, region, addresses, size, "write", changes)
+    memory[indices] = values
+
+
+def _synchronise_through(op, warp, region, addresses):
+    """Any ordered or atomic read acquires. A write reaches other blocks only with a fence."""
+    block, reads, writes = warp.block, op.name in ("ld", "atom"), op.name != "ld"
+    if op.choice(("release", "acq_rel")) and "cta" not in op:
+        warp.fence(DEVICE)
     for address in set(addresses.tolist()):
-        if address in clocks:
-            warp.acquire(clocks[address])
-        if publishes:
-            join(clocks.setdefault(address, new_clock()), warp.clock)
-    if publishes:
+        if reads and address in block.flag_clocks:
+            warp.acquire(block.flag_clocks[address])
+        if reads and region.is_global:
+            block.global_races.acquire(warp, address)
+        if writes:
+            join(block.flag_clocks.setdefault(address, new_clock()), warp.clock)
+        if writes and region.is_global:
+            block.global_races.release(warp, address)
+    if writes:
         warp.tick()
 
 
@@ -123,9 +137,11 @@ def load(op):
             indices = region.indices(addresses, size, count)
             values[:, lanes] = region.views[size][indices]
             if ordered:
-                _synchronise_through(warp, addresses, publishes=False)
+                _synchronise_through(op, warp, region, addresses)
             elif region is warp.block.shared:
                 read_shared(warp, addresses, size * count)
+            elif region.is_global:
+                warp.block.global_races.access(warp, region, addresses, size * count, "read")
         for (slot, widen), value in zip(results, values, strict=True):
             r[slot] = widen(value) if widen else value
         return ordered and _give_way(warp, region, indices, size)
@@ -148,10 +164,12 @@ def store(op):
             indices = region.indices(addresses, size, len(reads))
             if region is warp.block.shared and not ordered:
                 store_shared(warp, addresses, indices, values[:, lanes])
+            elif region.is_global and not ordered:
+                _store_global(warp, region, addresses, indices, values[:, lanes])
             else:
                 region.views[size][indices] = values[:, lanes]
             if ordered:
-                _synchronise_through(warp, addresses, publishes=True)
+                _synchronise_through(op, warp, region, addresses)
         return bool(ordered)
 
     return run
@@ -174,7 +192,7 @@ def atomic(op):
                 olds[lane] = memory[index]
                 new = update(decode(olds[lane : lane + 1]), *(x[lane : lane + 1] for x in operands))
                 memory[index] = encode(new)[0]
-            _synchronise_through(warp, addresses, publishes=True)
+            _synchronise_through(op, warp, region, addresses)
         r[slot] = olds
         return _give_way(warp, region, indices, size)
 

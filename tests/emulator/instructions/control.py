@@ -15,7 +15,7 @@ def nothing(warp, r):
     pass
 
 
-@translates("prefetch", "prefetchu", "griddepcontrol", "nanosleep", "membar", "pmevent")
+@translates("prefetch", "prefetchu", "nanosleep", "pmevent")
 def hint(op):
     return nothing
 

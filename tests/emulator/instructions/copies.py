@@ -1,4 +1,4 @@
-"""Asynchronous copies: cp.async, bulk copies and TMA."""
+"""Bulk copies, with and without tensor maps."""
 
 import re
 from typing import NamedTuple
@@ -7,15 +7,12 @@ import numpy as np
 
 from tests.emulator import formats, tensor_map
 from tests.emulator.errors import BadAccess, Unsupported
-from tests.emulator.instructions.access import (
-    UPDATES,
-    resolve,
-    resolve_one,
-    space_of,
-    store_shared,
-)
+from tests.emulator.global_races import bytes_at
+from tests.emulator.instructions.access import UPDATES, resolve_one, space_of
 from tests.emulator.instructions.control import nothing
+from tests.emulator.instructions.lane_copies import lane_copy
 from tests.emulator.instructions.synchronisation import find_mbarrier
+from tests.emulator.memory import Region
 from tests.emulator.program import translates
 from tests.emulator.races import IN_FLIGHT, TICK, learn
 
@@ -25,7 +22,7 @@ def copy(op):
     if "prefetch" in op:
         return nothing
     if "bulk" not in op:
-        return _lane_copy(op)
+        return lane_copy(op)
     if "commit_group" in op:
         return _commit_bulk_stores
     if "wait_group" in op:
@@ -35,74 +32,28 @@ def copy(op):
     return _bulk_store(op) if "bulk_group" in op else _bulk_load(op)
 
 
-def _copy_actor(warp):
-    return warp.block.races.actor(f"the cp.async of warp {warp.index}", reads=False)
-
-
-def _lane_copy(op):
-    """The data arrive at once; the race detector knows that they might not have."""
-    if "commit_group" in op:
-        return lambda warp, r: warp.copies.commit()
-    if "wait_group" in op or "wait_all" in op:
-
-        def wait(warp, r):
-            if "wait_all" in op:
-                warp.copies.commit()
-            covered = warp.copies.covered(int(op.operands[0], 0) if op.operands else 0)
-            learn(warp.clock, _copy_actor(warp), covered)
-
-        return wait
-    if "mbarrier" in op:
-        return _arrive_after_copies(op)
-    target, source = map(op.address, op.operands[:2])
-    size, extra = int(op.operands[2], 0), op.operands[3 : -1 if "L2::cache_hint" in op else None]
-    ignores = bool(extra) and op.locate(extra[0], "u32")[1] == 1
-    amount = op.bits(extra[0] if extra else str(size), "pred" if ignores else "u32")
-
-    def run(warp, r):
-        block, values = warp.block, np.zeros((size, formats.LANES), np.uint8)
-        amounts = np.where(amount(r), 0, size) if ignores else amount(r)
-        for count in set(amounts[warp.lanes].tolist()) - {0}:
-            readers = warp.lanes[amounts[warp.lanes] == count]
-            for region, addresses, lanes in resolve(warp, "global", source(r)[readers], readers):
-                region.check(addresses, count, size)
-                indices = addresses - region.origin + np.arange(count)[:, None]
-                values[:count, lanes] = region.data[indices]
-        addresses = target(r)[warp.lanes]
-        indices, values = block.shared.indices(addresses, 1, size), values[:, warp.lanes]
-        store_shared(warp, addresses, indices, values, _copy_actor(warp), warp.copies.issue())
-
-    return run
-
-
-def _arrive_after_copies(op):
-    address = op.address(op.operands[0])
-
-    def run(warp, r):
-        clock = warp.clock.copy()
-        learn(clock, _copy_actor(warp), warp.copies.issued)
-        for at in address(r)[warp.lanes].tolist():
-            find_mbarrier(warp, at, space_of(op)).arrive(int("noinc" in op), clock)
-        warp.tick()
-        return True
-
-    return run
-
-
 class Transfer(NamedTuple):
-    """The two ends of a bulk copy, as indices of elements."""
+    """The two ends of a bulk copy."""
 
     kind: str
-    shared: np.ndarray
-    inside: np.ndarray | slice  # the elements that have a place in global memory
-    memory: np.ndarray
-    places: np.ndarray
-    fill: int
-    granules: np.ndarray
+    shared: np.ndarray  # the elements' addresses
+    inside: np.ndarray | slice  # those that have a place in global memory
+    region: Region
+    addresses: np.ndarray  # of those places
+    fill: int = 0
 
     @property
     def size(self):
         return formats.bits_of(self.kind) // 8
+
+    def granules(self, races):
+        return races.granules(self.shared[:: 16 // self.size], 16)
+
+    def global_bytes(self):
+        return bytes_at(self.region, self.addresses, self.size)
+
+    def global_elements(self):
+        return self.region.views[self.size], (self.addresses - self.region.origin) // self.size
 
 
 def _planner(op, shared_operand, global_operand):
@@ -125,12 +76,10 @@ def _planner(op, shared_operand, global_operand):
         at, start, count = (int(read(r)[lane]) for read in (shared, address, length))
         if count % 16:
             raise BadAccess(f"a bulk copy cannot move {count} bytes")
-        region, elements = warp.block.memory.region_at(start), np.arange(count // size)
+        region, offsets = warp.block.memory.region_at(start), np.arange(0, count, size)
         region.span(start, count, 16)
         warp.block.shared.span(at, count, 16)
-        ends = slice(None), region.views[size], (start - region.origin) // size + elements
-        granules = warp.block.races.granules(np.array([at]), count)
-        return Transfer(kind, at // size + elements, *ends, 0, granules)
+        return Transfer(kind, at + offsets, slice(None), region, start + offsets)
 
     return plan
 
@@ -147,36 +96,35 @@ def _plan_box(warp, at, descriptor, corner, stores):
         warp.block.shared.span(at, len(addresses) * size, 128)
         shared = tensor_map.swizzle(at + np.arange(len(addresses)) * size, tensor.span)
         warp.block.shared.check(shared, size)
-        memory, places = warp.block.shared.views[size], addresses[inside]
-        if len(places):
-            region = warp.block.memory.region_at(int(places[0]), any_live=True)
-            memory, places = region.views[size], region.indices(places, size, 1)[0]
+        if len(addresses := addresses[inside]):
+            region = warp.block.memory.region_at(int(addresses[0]), any_live=True)
+            region.check(addresses, size)
     except BadAccess as error:
         error.add_note(f"in the box at {corner} of {tensor}")
         raise
     fill = 2 ** (8 * size - 1) - 1 if tensor.fills_with_nan else 0
-    granules = warp.block.races.granules(shared[:: 16 // size], 16)
-    return Transfer(tensor.kind, shared // size, inside, memory, places, fill, granules)
+    return Transfer(tensor.kind, shared, inside, region, addresses, fill)
 
 
 def _bulk_load(op):
     if "global" not in op:
         raise Unsupported("the emulator has no copies between blocks")
-    plan, signal = (
-        _planner(op, *op.operands[:2]),
-        op.address(op.operands[2 if "tensor" in op else 3]),
-    )
+    plan = _planner(op, *op.operands[:2])
+    signal = op.address(op.operands[2 if "tensor" in op else 3])
 
     def issue(warp, transfer, barrier):
         block, races = warp.block, warp.block.races
-        stamp = warp.stamp(IN_FLIGHT)
-        races.write(transfer.granules, warp.clock, barrier.actor, stamp, async_proxy=True)
+        granules, sources = transfer.granules(races), (transfer.region, transfer.global_bytes())
+        races.write(granules, warp.clock, barrier.actor, warp.stamp(IN_FLIGHT), async_proxy=True)
+        block.global_races.check(*sources, warp.clock, "read", async_proxy=True)
 
         def land():
-            values = np.full(len(transfer.shared), transfer.fill, transfer.memory.dtype)
-            values[transfer.inside] = transfer.memory[transfer.places]
-            block.shared.views[transfer.size][transfer.shared] = values
-            races.written[transfer.granules] = (barrier.phase + 1) * TICK + op.pc
+            memory, places = transfer.global_elements()
+            values = np.full(len(transfer.shared), transfer.fill, memory.dtype)
+            values[transfer.inside] = memory[places]
+            block.shared.views[transfer.size][transfer.shared // transfer.size] = values
+            stamp = races.written[granules] = (barrier.phase + 1) * TICK + op.pc
+            block.global_races.record(*sources, "read", barrier.actor, stamp)
             barrier.expect(-values.nbytes)
 
         block.loads_in_flight.append(land)
@@ -193,21 +141,33 @@ def _store_actor(warp):
     return warp.block.races.actor(f"the bulk stores of warp {warp.index}")
 
 
+def _delivery_actor(warp):
+    """A store has read shared memory some time before it has written global memory."""
+    return warp.block.races.actor(f"the delivery of warp {warp.index}'s bulk stores", reads=False)
+
+
 def _bulk_store(op):
     plan, update = _planner(op, op.operands[1], op.operands[0]), UPDATES.get(op.choice(UPDATES))
     names = re.findall(r"[%\w$]+", " ".join(op.operands))
     slots = [op.locate(x, "b32")[0] for x in names if op.scope.find_register(x)]
 
     def issue(warp, transfer, number):
-        block, actor = warp.block, _store_actor(warp)
-        block.races.read(transfer.granules, warp.clock, actor, warp.stamp(number), async_proxy=True)
-        values = block.shared.views[transfer.size][transfer.shared][transfer.inside]
+        block, actor, stamp = warp.block, _store_actor(warp), warp.stamp(number)
+        block.races.read(transfer.granules(block.races), warp.clock, actor, stamp, async_proxy=True)
+        values = block.shared.views[transfer.size][
+            transfer.shared[transfer.inside] // transfer.size
+        ]
+        if not update:
+            targets = transfer.region, transfer.global_bytes()
+            block.global_races.check(*targets, warp.clock, "write", async_proxy=True)
+            block.global_races.record(*targets, "write", _delivery_actor(warp), stamp)
 
         def write():
             decode, encode = formats.decoder(transfer.kind), formats.encoder(transfer.kind)
-            old = transfer.memory[transfer.places]
-            new = encode(update(decode(old), decode(values))) if update else values
-            transfer.memory[transfer.places] = new
+            memory, places = transfer.global_elements()
+            memory[places] = (
+                encode(update(decode(memory[places]), decode(values))) if update else values
+            )
 
         if block.schedule.lands_now():
             write()
@@ -240,6 +200,7 @@ def _await_bulk_stores(op):
         covered = max(warp.bulk_stores[lane].covered(groups_left) for lane in warp.lanes)
         learn(warp.clock, actor, covered)
         if "read" not in op:
+            learn(warp.clock, _delivery_actor(warp), covered)
             for store in [x for x in stores if x[0] == actor and x[1] <= covered]:
                 stores.remove(store)
                 store[2]()

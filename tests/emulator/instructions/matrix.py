@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.emulator import formats
 from tests.emulator.errors import BadAccess, KernelError, Race, Unsupported
-from tests.emulator.formats import F32, LANES, U16, U32
+from tests.emulator.formats import F32, LANES, U16, U32, WARPGROUP
 from tests.emulator.instructions.access import (
     read_shared,
     resolve,
@@ -21,8 +21,6 @@ from tests.emulator.program import translates
 from tests.emulator.races import granules_of, learn
 from tests.emulator.tensor_map import swizzle
 from tests.emulator.warp import LANE_IDS, Pending
-
-WARPGROUP = 4
 
 
 def _require_whole_warp(warp):

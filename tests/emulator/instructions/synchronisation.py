@@ -8,22 +8,31 @@ from tests.emulator.formats import LANES, U32, U64
 from tests.emulator.instructions.access import resolve_one, space_of
 from tests.emulator.instructions.control import nothing
 from tests.emulator.program import translates
-from tests.emulator.races import join
+from tests.emulator.races import DEVICE, GLOBAL_PROXY, SHARED_PROXY, join
 
 _BARRIER_IDS = 16
 _INTACT = 0xFFBA_FFFF_FFBA_FFFF  # marks the bytes of an mbarrier, whose state is kept elsewhere
 
 
-@translates("fence")
+@translates("fence", "membar")
 def fence(op):
-    if not {"async", "async::generic"} & {*op.modifiers} or "global" in op:
+    if op.choice(("async",)):
+        proxies = {"shared": [SHARED_PROXY], "global": [GLOBAL_PROXY]}
+        rows = proxies.get(op.choice(proxies), [SHARED_PROXY, GLOBAL_PROXY])
+    elif "proxy" not in op and "acquire" not in op and op.choice(("gpu", "gl", "sys")):
+        rows = [DEVICE]
+    else:
         return nothing
+    return lambda warp, r: warp.fence(*rows)
 
-    def run(warp, r):
-        join(warp.clock[1], warp.clock[0])
-        warp.tick()
 
-    return run
+@translates("griddepcontrol")
+def grid_dependency(op):
+    return (
+        (lambda warp, r: warp.block.global_races.await_earlier_grids(warp))
+        if "wait" in op
+        else nothing
+    )
 
 
 def _arrive(warp, name, threads):
