@@ -11,7 +11,9 @@ from tests.emulator.ptx import parse
 NEXT_KERNEL = "// next kernel"
 _FRAME = """
 .extern .shared .align 1024 .b8 memory[];
-.visible .entry snippet(.param .u64 data) {
+.visible .entry snippet(.param .u64 data)
+.minnctapersm 1
+{
 .reg .pred p<8>, first, leader;
 .reg .b16 h<8>;
 .reg .b32 r<16>, thread, warp, shared, own;

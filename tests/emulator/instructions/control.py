@@ -42,6 +42,8 @@ def trap(op):
 @translates("setmaxnreg")
 def set_register_limit(op):
     wanted = int(op.operands[0], 0)
+    if not {"minnctapersm", "maxnreg"} & op.program.kernel.directives.keys():
+        raise KernelError("ptxas ignores setmaxnreg unless the launch sets min_blocks_per_mp")
 
     def run(warp, r):
         block, growth = warp.block, (wanted - warp.register_limit) * LANES
