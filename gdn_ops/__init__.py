@@ -3,10 +3,12 @@
 from gdn_ops import nn
 from gdn_ops._runtime.debug import debug_indices
 from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_compile_caches
+from gdn_ops._warmup import warmup
 from gdn_ops.chunk import chunk_gated_delta_rule
 from gdn_ops.conv import causal_conv1d, causal_conv1d_update
 from gdn_ops.decode import gated_delta_rule_update, recurrent_gated_delta_rule
 from gdn_ops.norm import gated_rms_norm, l2norm, layer_norm, rms_norm
+from gdn_ops.prefill import causal_conv1d_prefill, gated_delta_rule_prefill
 from gdn_ops.step import (
     accept_drafts,
     decode_step,
@@ -22,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "accept_drafts",
     "causal_conv1d",
+    "causal_conv1d_prefill",
     "causal_conv1d_update",
     "chunk_gate_cumsum",
     "chunk_gated_delta_rule",
@@ -29,6 +32,7 @@ __all__ = [
     "decode_step",
     "deferred_decode_step",
     "flush_ring",
+    "gated_delta_rule_prefill",
     "gated_delta_rule_update",
     "gated_rms_norm",
     "l2norm",
@@ -39,6 +43,7 @@ __all__ = [
     "recurrent_gated_delta_rule",
     "rms_norm",
     "verify_drafts",
+    "warmup",
     "wy_inverse",
 ]
 

@@ -106,6 +106,7 @@ def prepare_kernel(
     is_split: tl.tensor,
     factors: tl.tensor,
     output: tl.tensor,
+    skipped: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
@@ -134,7 +135,9 @@ def prepare_kernel(
         rows, unowned, any_unowned = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
         if any_unowned:
             zero_rows(output + rows * (HV * V) + head * V, unowned, V)
-    _, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    if skipped is not None:
+        position = tl.where(tl.load(skipped + sequence) != 0, size, position)
     if position >= size:
         return
     token, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
@@ -207,11 +210,17 @@ def prepare_kernel(
 
 
 def launch_prepare(
-    call: DeltaRule, sequences: Sequences, plan: Plan, output: Tensor, factors: Tensor | None = None
+    call: DeltaRule,
+    sequences: Sequences,
+    plan: Plan,
+    output: Tensor,
+    factors: Tensor | None = None,
+    skipped: Tensor | None = None,
 ) -> Prepared:
     """Also zeroes the rows of `output`, the coming scan's, that no sequence owns.
 
-    `factors`, `[HV, slots, FACTORS, chunk]`, is filled for the backward pass.
+    `factors`, `[HV, slots, FACTORS, chunk]`, is filled for the backward pass. `skipped`, `[N]`, is
+    nonzero for the sequences that no scan will read.
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)
@@ -230,6 +239,7 @@ def launch_prepare(
         *prepared,
         factors,
         output,
+        skipped,
         *sequences,
         tokens,
         slots,

@@ -28,17 +28,17 @@ def open_head(
 
 
 @triton.jit
-def scan_stream(
-    program: tl.tensor,
+def scan_sequence(
+    state: tl.tensor,
+    span: tl.tensor,
+    head: tl.tensor,
+    left: tl.tensor,
     queries_and_keys: tl.tensor,
     prepared: tl.tensor,
     sizes: tl.tensor,
     source: tl.tensor,
     source_strides: tl.tensor,
-    first_state: tl.tensor,
-    state_strides: tl.tensor,
     result: tl.tensor,
-    last_state: tl.tensor,
     snapshots: tl.tensor,
     cu_seqlens: tl.tensor,
     H: tl.constexpr,
@@ -49,31 +49,16 @@ def scan_stream(
     BK: tl.constexpr,
     BV: tl.constexpr,
     MODE: tl.constexpr,
-    KEY_CONTIGUOUS: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Carry `state`, a head's columns from `left` on, through the sequence of `span`."""
+    sequence, start, size = span
     q, q_stride, q_head_stride, k, k_stride, k_head_stride = queries_and_keys
     triangles, gains, is_split = prepared
     length, tokens, slots = sizes
     DTYPE: tl.constexpr = k.dtype.element_ty
-    BLOCKS: tl.constexpr = (V + BV - 1) // BV
-    ROWS: tl.constexpr = BLOCKS * BV
-    sequence = (program // (HV * BLOCKS)).to(tl.int64)
-    head = (program // BLOCKS % HV).to(tl.int64)
-    left = program % BLOCKS * BV
-    start, size = sequence_span(cu_seqlens, sequence, length)
-
-    column, channel = left + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
-    in_state = (column < V) & (channel < K)
-    if first_state is None:
-        state = tl.zeros([BV, BK], tl.float32)
-    else:
-        first_state += (sequence * state_strides[0] + head * state_strides[1]) * STRIDE_UNIT
-        pitch = tl.cast(state_strides[2], tl.int64) * STRIDE_UNIT
-        entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
-        state = tl.load(first_state + entry, in_state, 0.0).to(tl.float32)
-
+    ROWS: tl.constexpr = (V + BV - 1) // BV * BV
     if size > 0:
         chunks = tl.cdiv(size, CHUNK)
         first_chunk = head * slots + first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)
@@ -102,6 +87,58 @@ def scan_stream(
         is_split += first_chunk
         windows = (keys, (queries, values, matrices, gains), results, records)
         state = scan_chunks(state, chunks, windows, is_split, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES)
+    return state
+
+
+@triton.jit
+def scan_stream(
+    program: tl.tensor,
+    queries_and_keys: tl.tensor,
+    prepared: tl.tensor,
+    sizes: tl.tensor,
+    source: tl.tensor,
+    source_strides: tl.tensor,
+    first_state: tl.tensor,
+    state_strides: tl.tensor,
+    result: tl.tensor,
+    last_state: tl.tensor,
+    snapshots: tl.tensor,
+    cu_seqlens: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    MODE: tl.constexpr,
+    KEY_CONTIGUOUS: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    sequence = (program // (HV * BLOCKS)).to(tl.int64)
+    head = (program // BLOCKS % HV).to(tl.int64)
+    left = program % BLOCKS * BV
+    start, size = sequence_span(cu_seqlens, sequence, sizes[0])
+
+    column, channel = left + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
+    in_state = (column < V) & (channel < K)
+    if first_state is None:
+        state = tl.zeros([BV, BK], tl.float32)
+    else:
+        first_state += (sequence * state_strides[0] + head * state_strides[1]) * STRIDE_UNIT
+        pitch = tl.cast(state_strides[2], tl.int64) * STRIDE_UNIT
+        entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
+        state = tl.load(first_state + entry, in_state, 0.0).to(tl.float32)
+
+    # fmt: off
+    state = scan_sequence(
+        state, (sequence, start, size), head, left, queries_and_keys, prepared, sizes,
+        source, source_strides, result, snapshots, cu_seqlens,
+        H, HV, K, V, CHUNK, BK, BV, MODE, TMA, STAGES,
+    )
+    # fmt: on
 
     if last_state is not None:
         last_state += (sequence * HV + head) * (K * V)

@@ -87,7 +87,14 @@ def check_update_arguments(
             f"x must have shape [N, C], [N, T, C] or [1, N, C] with the N = {int(sequences)} of "
             f"indices, got {show_shape(x.shape)}"
         )
+    check_pool_and_filter(x, pool, weight, bias, activation)
+    check_same_device("x", x, indices=indices)
+
+
+def check_pool_and_filter(
+    x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor | None, activation: str
+) -> None:
     width = _check_filter(x, weight, bias, activation)
     _check_states("pool", pool, "P", x.shape[-1], width)
     check_not_expanded("pool", pool)
-    check_same_device("x", x, pool=pool, indices=indices, weight=weight, bias=bias)
+    check_same_device("x", x, pool=pool, weight=weight, bias=bias)

@@ -30,6 +30,35 @@ from gdn_ops.conv.window_triton import (
 FORWARD_TILING = Tiling(tokens=32, channels=512, warps=4, group=16, stages=1)
 
 
+@triton.jit
+def convolve_tokens(
+    x: tl.tensor,
+    step: tl.tensor,
+    y: tl.tensor,
+    span: tl.tuple,
+    exists: tl.tensor,
+    taps: tl.tuple,
+    shift: tl.tensor,
+    window: tl.tuple,
+    CHANNELS: tl.constexpr,
+    SILU: tl.constexpr,
+    GROUP: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """x and y point at a sequence's first token. `window` holds the inputs before `span`."""
+    position, end = span
+    for first in tl.range(position, end, GROUP, num_stages=STAGES):
+        inputs, outputs = x + first * step, y + tl.cast(first, tl.int64) * CHANNELS
+        # All the loads come first: the compiler cannot move one above a store.
+        rows: tl.tuple = ()
+        for i in tl.static_range(GROUP):
+            rows += (tl.load(inputs + i * step, exists & (first + i < end)),)
+        for i in tl.static_range(GROUP):
+            window = slide(window, rows[i].to(tl.float32))
+            result = activate(apply_filter(taps, shift, window), SILU)
+            tl.store(outputs + i * CHANNELS, result, exists & (first + i < end))
+
+
 @triton.jit(
     do_not_specialize=[
         "sequences",
@@ -92,16 +121,8 @@ def conv_forward_kernel(
         )
     y += start * CHANNELS + channels
     end = tl.minimum(position + CHUNK, size)
-    for first in tl.range(position, end, GROUP, num_stages=STAGES):
-        inputs, outputs = x + first * step, y + tl.cast(first, tl.int64) * CHANNELS
-        # All the loads come first: the compiler cannot move one above a store.
-        rows: tl.tuple = ()
-        for i in tl.static_range(GROUP):
-            rows += (tl.load(inputs + i * step, exists & (first + i < end)),)
-        for i in tl.static_range(GROUP):
-            window = slide(window, rows[i].to(tl.float32))
-            result = activate(apply_filter(taps, shift, window), SILU)
-            tl.store(outputs + i * CHANNELS, result, exists & (first + i < end))
+    span = (position, end)
+    convolve_tokens(x, step, y, span, exists, taps, shift, window, CHANNELS, SILU, GROUP, STAGES)
 
     if final_state is not None:
         if end == size:

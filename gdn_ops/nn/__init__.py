@@ -2,6 +2,14 @@
 
 from gdn_ops.nn.gated_delta_net import GatedDeltaNet
 from gdn_ops.nn.norm import GatedRMSNorm, L2Norm, LayerNorm, RMSNorm
-from gdn_ops.nn.state_pool import StatePool
+from gdn_ops.nn.state_pool import RingPool, StatePool
 
-__all__ = ["GatedDeltaNet", "GatedRMSNorm", "L2Norm", "LayerNorm", "RMSNorm", "StatePool"]
+__all__ = [
+    "GatedDeltaNet",
+    "GatedRMSNorm",
+    "L2Norm",
+    "LayerNorm",
+    "RMSNorm",
+    "RingPool",
+    "StatePool",
+]

@@ -6,29 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from gdn_ops._runtime.backend import BACKENDS, Backend
-from gdn_ops._runtime.checks import (
-    INDEX_DTYPES,
-    check_choice,
-    check_cu_seqlens,
-    check_dtype,
-    check_finite,
-    check_head_dim,
-    check_no_grad,
-    check_optional_tensors,
-    check_rank,
-    check_same_device,
-    check_shape,
-    check_tensors,
-    show_shape,
-)
-from gdn_ops._slots.ops import gather_slots, scatter_slots
+from gdn_ops._runtime.checks import check_choice, check_finite
 from gdn_ops.chunk import chunk_gated_delta_rule
-from gdn_ops.conv import causal_conv1d, causal_conv1d_update
-from gdn_ops.conv.arguments import WIDTHS
-from gdn_ops.decode import gated_delta_rule_update
-from gdn_ops.decode.ops import choose_update_backend
+from gdn_ops.conv import causal_conv1d
+from gdn_ops.nn import serving
+from gdn_ops.nn.arguments import check_sequences, check_sizes
 from gdn_ops.nn.norm import GatedRMSNorm
-from gdn_ops.nn.state_pool import StatePool, allocate_pool, check_pool
+from gdn_ops.nn.state_pool import StatePool, allocate_pool
 
 
 class GatedDeltaNet(nn.Module):
@@ -41,7 +25,7 @@ class GatedDeltaNet(nn.Module):
         y = out_proj(norm(o, gate=in_proj_z(x)))
 
     `forward` is stateless and differentiable. `prefill` and `decode` continue sequences whose
-    states lie in a `StatePool`.
+    states lie in a `StatePool`. With a `RingPool` there are also `verify`, `accept` and `flush`.
 
     Args:
         hidden_size: E, the width of the input and the output.
@@ -70,7 +54,7 @@ class GatedDeltaNet(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_sizes(
+        check_sizes(
             hidden_size=hidden_size,
             num_key_heads=num_key_heads,
             num_value_heads=num_value_heads,
@@ -138,7 +122,12 @@ class GatedDeltaNet(nn.Module):
         )
 
     def new_pool(
-        self, size: int, *, state_dtype: torch.dtype = torch.float32, k_contiguous: bool = False
+        self,
+        size: int,
+        *,
+        state_dtype: torch.dtype = torch.float32,
+        k_contiguous: bool = False,
+        ring_size: int | None = None,
     ) -> StatePool:
         """Zero states for `size` sequences, on the layer's device.
 
@@ -146,6 +135,8 @@ class GatedDeltaNet(nn.Module):
             state_dtype: of the recurrent state. bf16 halves the traffic of `decode`, but rounds
                 away a step's decay when that is weaker than about 0.2%.
             k_contiguous: lay the recurrent state out with K contiguous, instead of V.
+            ring_size: from 1 to 16. With one, the pool is a `RingPool` with room for that many
+                deferred or draft tokens a slot.
         """
         return allocate_pool(
             size,
@@ -154,6 +145,7 @@ class GatedDeltaNet(nn.Module):
             self.conv1d.weight,
             state_dtype,
             k_contiguous,
+            ring_size,
         )
 
     def forward(self, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
@@ -161,72 +153,14 @@ class GatedDeltaNet(nn.Module):
 
         With `cu_seqlens` (`[N + 1]`), B is 1 and holds N packed sequences.
         """
-        self._check_sequences(x, cu_seqlens)
+        check_sequences(self, x, cu_seqlens)
         return self._mix(x, cu_seqlens, None, None)[0]
 
-    def prefill(
-        self,
-        x: Tensor,
-        pool: StatePool,
-        slots: Tensor,
-        cu_seqlens: Tensor | None = None,
-        fresh: Tensor | None = None,
-    ) -> Tensor:
-        """As `forward`, but sequence n continues from slot `slots[n]` and leaves its state there.
-
-        Args:
-            slots: `[N]`, int32 or int64, distinct. With a negative or too large one, the sequence
-                starts from zero and nothing is stored.
-            fresh: `[N]`, bool. Where true, the sequence starts from zero whatever its slot holds.
-        """
-        sequences = self._check_sequences(x, cu_seqlens)
-        self._check_state("prefill", x, pool, slots)
-        check_shape("slots", slots, "N", (sequences,))
-        check_optional_tensors(fresh=fresh)
-        if fresh is not None:
-            check_dtype("fresh", fresh, (torch.bool,))
-            check_shape("fresh", fresh, "N", (sequences,))
-            check_same_device("x", x, fresh=fresh)
-        backend = self._portable_backend
-        with torch.no_grad():
-            window = gather_slots(pool.conv, slots, fresh, backend)
-            state = gather_slots(pool.recurrent, slots, fresh, backend)
-            y, final_window, final_state = self._mix(x, cu_seqlens, window, state)
-            scatter_slots(final_window, pool.conv, slots, backend)
-            scatter_slots(final_state, pool.recurrent, slots, backend)
-        return y
-
-    def decode(self, x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:
-        """Advance each of N sequences by one token, updating its slot in place.
-
-        Args:
-            x: `[N, E]`, `[N, 1, E]` or `[1, N, E]`. The result has the same shape.
-            slots: `[N]`, int32 or int64, distinct. A negative or too large one marks padding:
-                nothing is stored, and its row of the result is zero if that of x is finite.
-        """
-        check_tensors(x=x)
-        self._check_state("decode", x, pool, slots)
-        self._check_tokens(x, slots)
-        if self.backend == "cute" and not torch.compiler.is_compiling():
-            choose_update_backend("cute", pool.recurrent)  # raises now, not after the conv's write
-        with torch.no_grad():
-            qkv, z, a, b = self._project(x.unsqueeze(1) if x.dim() == 2 else x)
-            qkv = causal_conv1d_update(
-                qkv, pool.conv, slots, self.conv1d.weight.squeeze(1), backend=self._portable_backend
-            )
-            o = gated_delta_rule_update(
-                *self._split_heads(qkv),
-                a,
-                b,
-                self.A_log,
-                self.dt_bias,
-                pool.recurrent,
-                slots,
-                beta_scale=self.beta_scale,
-                backend=self.backend,
-            )
-            y = self._gate_and_project(o, z)
-            return y.squeeze(1) if x.dim() == 2 else y
+    prefill = serving.prefill
+    decode = serving.decode
+    verify = serving.verify
+    accept = serving.accept
+    flush = serving.flush
 
     def _mix(
         self, x: Tensor, cu_seqlens: Tensor | None, window: Tensor | None, state: Tensor | None
@@ -273,52 +207,3 @@ class GatedDeltaNet(nn.Module):
 
     def _state_shape(self) -> tuple[int, int, int]:
         return self.num_value_heads, self.key_head_dim, self.value_head_dim
-
-    def _check_sequences(self, x: Tensor, cu_seqlens: Tensor | None) -> int:
-        """Return their number."""
-        check_tensors(x=x)
-        check_optional_tensors(cu_seqlens=cu_seqlens)
-        check_rank("x", x, "B, T, E")
-        check_shape("x", x, "B, T, E", (x.shape[0], x.shape[1], self.hidden_size))
-        check_dtype("x", x)
-        check_same_device("the layer", self.A_log, x=x, cu_seqlens=cu_seqlens)
-        return check_cu_seqlens(cu_seqlens, x.shape[0])
-
-    def _check_tokens(self, x: Tensor, slots: Tensor) -> None:
-        N, E = slots.shape[0], self.hidden_size
-        if x.dim() == 3 and x.shape[1] == 1:
-            expected: tuple[int, ...] = (N, 1, E)
-        else:
-            expected = (1, N, E) if x.dim() == 3 else (N, E)
-        if x.dim() != len(expected) or x.shape != expected:
-            raise ValueError(
-                f"x must have shape [N, E], [N, 1, E] or [1, N, E] with N = {int(N)} slots and "
-                f"E = {E}, got {show_shape(x.shape)}; use prefill for longer sequences"
-            )
-        check_dtype("x", x)
-
-    def _check_state(self, method: str, x: Tensor, pool: StatePool, slots: Tensor) -> None:
-        """The ops check too, but the second would do so after the first had written."""
-        check_pool(pool, self.conv_channels, self.conv_width, self._state_shape())
-        check_tensors(slots=slots)
-        check_rank("slots", slots, "N")
-        check_dtype("slots", slots, INDEX_DTYPES)
-        states = {"pool.conv": pool.conv, "pool.recurrent": pool.recurrent}
-        check_same_device("the layer", self.A_log, x=x, slots=slots, **states)
-        check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", x=x, **states)
-
-
-def _check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int):
-            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
-        if size < 1:
-            raise ValueError(f"{name} must be positive, got {size}")
-    check_head_dim("key_head_dim", sizes["key_head_dim"])
-    check_head_dim("value_head_dim", sizes["value_head_dim"])
-    check_choice("conv_width", sizes["conv_width"], WIDTHS)
-    if sizes["num_value_heads"] % sizes["num_key_heads"]:
-        raise ValueError(
-            f"num_value_heads must be a multiple of num_key_heads, {sizes['num_key_heads']}, "
-            f"got {sizes['num_value_heads']}"
-        )

@@ -16,6 +16,8 @@ from gdn_ops._runtime.checks import (
     check_tensors,
     show_shape,
 )
+from gdn_ops.step import flush_ring, new_ring
+from gdn_ops.step.layout import MAX_RING_SIZE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,16 +39,19 @@ class StatePool:
     recurrent: Tensor
 
     def __repr__(self) -> str:
-        parts = (f"{k}={show_shape(x.shape)} {x.dtype}" for k, x in self.state_dict().items())
-        return f"StatePool({', '.join(parts)})"
+        parts = (f"{k}={show_shape(x.shape)} {x.dtype}" for k, x in self._tensors().items())
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {"conv": self.conv, "recurrent": self.recurrent}
 
     def state_dict(self) -> dict[str, Tensor]:
         """The two tensors by name, not copied. Strides are no part of this format."""
-        return {"conv": self.conv, "recurrent": self.recurrent}
+        return StatePool._tensors(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy saved states into this pool, which keeps its memory, dtypes and strides."""
-        own = self.state_dict()
+        own = StatePool._tensors(self)
         if state_dict.keys() != own.keys():
             raise ValueError(f"state_dict must have the keys {list(own)}, got {list(state_dict)}")
         for name, layout in (("conv", "P, C, columns"), ("recurrent", "P, HV, K, V")):
@@ -57,8 +62,37 @@ class StatePool:
             tensor.copy_(state_dict[name].detach())
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RingPool(StatePool):
+    """A `StatePool` with a ring of each slot's latest tokens, for deferred writes and drafts.
+
+    `recurrent` lags behind by the tokens in the ring, so flush a slot before you read, copy or
+    overwrite it yourself. The layer's methods see to that on their own.
+
+    Attributes:
+        ring: from `gdn_ops.new_ring`.
+    """
+
+    ring: Tensor
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {"conv": self.conv, "recurrent": self.recurrent, "ring": self.ring}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """That of a `StatePool`. It first flushes every slot, which drops waiting drafts."""
+        flush_ring(self.conv, self.recurrent, self.ring)
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """As a `StatePool`'s. It also empties the ring."""
+        super().load_state_dict(state_dict)
+        self.ring.zero_()
+
+
 torch.export.register_dataclass(StatePool, serialized_type_name="gdn_ops.nn.StatePool")
-torch.serialization.add_safe_globals([StatePool])  # a saved program holds its example inputs
+torch.export.register_dataclass(RingPool, serialized_type_name="gdn_ops.nn.RingPool")
+# A saved program holds its example inputs.
+torch.serialization.add_safe_globals([StatePool, RingPool])
 
 
 def allocate_pool(
@@ -68,12 +102,17 @@ def allocate_pool(
     like: Tensor,
     state_dtype: torch.dtype,
     k_contiguous: bool,
+    ring_size: int | None,
 ) -> StatePool:
     if not isinstance(size, int):
         raise TypeError(f"size must be an int, got {type(size).__name__}")
     if size < 0:
         raise ValueError(f"size must not be negative, got {size}")
     check_choice("state_dtype", state_dtype, FLOAT_DTYPES)
+    if ring_size is not None and not isinstance(ring_size, int):
+        raise TypeError(f"ring_size must be an int or None, got {type(ring_size).__name__}")
+    if ring_size is not None and not 1 <= ring_size <= MAX_RING_SIZE:
+        raise ValueError(f"ring_size must be from 1 to {MAX_RING_SIZE}, got {ring_size}")
     HV, K, V = state_shape
     strides = (HV * K * V, K * V, *((1, K) if k_contiguous else (V, 1)))
     recurrent = like.new_empty_strided((size, HV, K, V), strides, dtype=state_dtype).zero_()
@@ -81,7 +120,9 @@ def allocate_pool(
     for tensor in (pool.conv, pool.recurrent):
         # Otherwise mode="reduce-overhead" skips CUDA graphs, because an input is mutated.
         torch._dynamo.mark_static_address(tensor, guard=False)
-    return pool
+    if ring_size is None:
+        return pool
+    return RingPool(pool.conv, recurrent, new_ring(pool.conv, recurrent, ring_size))
 
 
 def check_pool(
@@ -101,3 +142,5 @@ def check_pool(
     columns = conv_width if pool.conv.shape[2] == conv_width else conv_width - 1
     check_shape("pool.recurrent", pool.recurrent, "P, HV, K, V", (size, *state_shape))
     check_shape("pool.conv", pool.conv, "P, C, W - 1 or W", (size, channels, columns))
+    if isinstance(pool, RingPool):  # each method's first op checks the rest
+        check_tensors(**{"pool.ring": pool.ring})

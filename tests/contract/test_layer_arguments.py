@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from gdn_ops.nn import GatedDeltaNet, StatePool
+import gdn_ops
+from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
 from tests.support.layer import integers, make_layer
 
 SIZES = {"hidden_size": 24, "num_key_heads": 2, "num_value_heads": 4}
@@ -61,6 +62,10 @@ FAULTS = [
     ("prefill", "fresh", True, TypeError),
     ("prefill", "fresh", zeros(2), TypeError),
     ("prefill", "fresh", zeros(3, dtype=torch.bool), ValueError),
+    ("prefill", "sources", [0, 1], TypeError),
+    ("prefill", "sources", integers([0]), ValueError),
+    ("prefill", "checkpoints", integers([[0, 64, 2]]), ValueError),
+    ("decode", "stochastic_rounding", 1, TypeError),
 ]
 
 
@@ -76,6 +81,46 @@ def test_bad_input_is_named_before_any_state_is_written(method, name, value, err
     with pytest.raises(error, match=rf"^{name} .*got"):
         getattr(layer, method)(**arguments)
     assert not any(state.any() for state in states.values())
+
+
+@pytest.mark.parametrize(
+    "method, name, value, error",
+    [
+        *((method, "pool", "plain", TypeError) for method in ("verify", "accept", "flush")),
+        *((method, "slots", zeros(2), TypeError) for method in ("verify", "accept", "flush")),
+        ("verify", "slots", None, TypeError),
+        ("verify", "x", zeros(2, 24), ValueError),
+        ("verify", "x", zeros(3, 2, 24), ValueError),
+        ("verify", "x", zeros(2, 5, 24), ValueError),
+        ("accept", "accepted", 1, TypeError),
+        ("accept", "accepted", integers([1]), ValueError),
+        ("prefill", "ring", zeros(3, 4, 8), ValueError),
+    ],
+)
+def test_bad_input_with_a_ring(method, name, value, error):
+    layer = make_layer()
+    pool = layer.new_pool(3, ring_size=4)
+    arguments = {"pool": pool, "slots": integers([0, 1])}
+    arguments |= {"accept": {"accepted": integers([0, 0])}, "flush": {}}.get(
+        method, {"x": torch.randn(2, 1, 24)}
+    )
+    others = {
+        "pool": {"pool": StatePool(pool.conv, pool.recurrent)},
+        "ring": {"pool": RingPool(pool.conv, pool.recurrent, value)},
+    }
+    with pytest.raises(error, match=rf"^{name} .*got"):
+        getattr(layer, method)(**arguments | others.get(name, {name: value}))
+    assert not any(tensor.any() for tensor in vars(pool).values())
+
+
+@pytest.mark.parametrize("ring_size", [None, 2])
+@pytest.mark.parametrize("method", ["prefill", "decode"])
+def test_the_debug_switch_names_the_layers_own_arguments(method, ring_size):
+    layer = make_layer()
+    x, pool = torch.randn(2, 1, 24), layer.new_pool(3, ring_size=ring_size)
+    with gdn_ops.debug_indices(), pytest.raises(ValueError, match=r"slots\[0\] and slots\[1\]"):
+        getattr(layer, method)(x, pool, integers([1, 1]))
+    assert not pool.conv.any()
 
 
 @pytest.mark.parametrize("method", ["prefill", "decode"])
@@ -98,7 +143,13 @@ def test_a_forced_backend_that_cannot_run_says_why():
 
 @pytest.mark.parametrize(
     "name, value, error",
-    [("size", -1, ValueError), ("size", 2.0, TypeError), ("state_dtype", torch.int8, ValueError)],
+    [
+        ("size", -1, ValueError),
+        ("size", 2.0, TypeError),
+        ("state_dtype", torch.int8, ValueError),
+        ("ring_size", 0, ValueError),
+        ("ring_size", 2.0, TypeError),
+    ],
 )
 def test_bad_pool_configuration(name, value, error):
     with pytest.raises(error, match=rf"^{name} .*got"):

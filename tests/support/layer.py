@@ -1,6 +1,8 @@
 """Layers for tests, and the layer in fp64, which shares no code with the package."""
 
+import itertools
 import re
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -65,6 +67,50 @@ def requests(layer, method, tokens, sequences, pool_size):
     }[method]
 
 
+# tokens, sequences, pool size: ones, and multiples of 16 or not, on which Triton would specialise
+SIZES = [(1, 1, 1), (17, 3, 16), (64, 16, 17), (1025, 257, 300)]
+
+
+def every_serving_call(layer, pool_options, sizes=SIZES):
+    """With every optional argument or without, and integers of either dtype at odd addresses."""
+    device, dtypes = layer.A_log.device, (torch.int32, torch.int64)
+    for (tokens, sequences, size), first, other in itertools.product(sizes, dtypes, dtypes):
+        x, _, slots, edges, fresh = requests(layer, "prefill", tokens, sequences, 0)
+        pool = layer.new_pool(size, **pool_options)
+        slots, counts = (torch.cat([slots[:1], slots]).to(dtype)[1:] for dtype in (first, other))
+        rows = integers([[0, 64, -1]] * sequences, device).to(other)
+        routes = [{}, {"sources": counts}, {"start_positions": counts, "checkpoints": rows}]
+        for flags, route in itertools.product((None, fresh), routes):
+            yield partial(layer.prefill, x, pool, slots, edges.to(other), flags, **route)
+            dense = tokens_for(layer, sequences, 1 + tokens % 5)
+            yield partial(layer.prefill, dense, pool, slots, None, flags, **route)
+        for rounding in {False, pool.recurrent.dtype == torch.bfloat16}:
+            how = {"stochastic_rounding": rounding}
+            for shape in [(sequences,), (sequences, 1), (1, sequences)]:
+                yield partial(layer.decode, tokens_for(layer, *shape), pool, slots, **how)
+            if "ring_size" in pool_options:
+                for count in (1, 3, 8):
+                    drafts = tokens_for(layer, sequences, count)
+                    yield partial(layer.verify, drafts, pool, slots, **how)
+                yield partial(layer.accept, pool, slots, counts % 2)
+                yield partial(layer.flush, pool, slots, **how)
+                yield partial(layer.flush, pool, **how)
+
+
+def every_training_call(layer, sizes=SIZES):
+    def run(x, cu_seqlens, backward):
+        with torch.set_grad_enabled(backward):
+            y = layer(x, cu_seqlens)
+        if backward:
+            y.sum().backward()
+
+    for (tokens, sequences, _), backward in itertools.product(sizes, (False, True)):
+        x, edges = requests(layer, "forward", tokens, sequences, 0)
+        yield partial(run, x, edges, backward)
+        yield partial(run, x.clone().requires_grad_(), edges.long(), backward)
+        yield partial(run, tokens_for(layer, sequences, 1 + tokens % 5), None, backward)
+
+
 class Method(torch.nn.Module):
     """Export takes only a module's `forward`."""
 
@@ -90,6 +136,41 @@ def export_method(layer, name, strict=False):
     module = layer if name == "forward" else Method(layer, name)
     inputs = requests(layer, name, 70, 3, 5)
     return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=strict)
+
+
+def routed_prefill(layer, tokens, sequences, pool_size):
+    """Every argument of `prefill` by name, with a `RingPool` and a checkpoint a sequence."""
+    x, _, slots, cu_seqlens, fresh = requests(layer, "prefill", tokens, sequences, 0)
+    return {
+        "x": x,
+        "pool": layer.new_pool(pool_size, ring_size=4),
+        "slots": slots,
+        "cu_seqlens": cu_seqlens,
+        "fresh": fresh,
+        "sources": slots.clone(),
+        "start_positions": torch.full_like(slots, 63),
+        "checkpoints": torch.stack([slots, torch.full_like(slots, 64), slots + sequences], 1),
+    }
+
+
+def export_routed_prefill(layer):
+    class Prefill(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, x, pool, slots, cu_seqlens, fresh, sources, start_positions, checkpoints):
+            routes = {"start_positions": start_positions, "checkpoints": checkpoints}
+            return self.layer.prefill(x, pool, slots, cu_seqlens, fresh, sources=sources, **routes)
+
+    sequences, example = Dim("sequences"), routed_prefill(layer, 70, 5, 11)
+    shapes = dict.fromkeys(example, {0: sequences}) | {
+        "x": {1: Dim("tokens")},
+        "pool": [{0: Dim("pool_size")}] * 3,
+        "cu_seqlens": {0: sequences + 1},
+        "checkpoints": {0: Dim("requests")},
+    }
+    return torch.export.export(Prefill(), (), example, dynamic_shapes=shapes)
 
 
 def assert_views_are_served_in_place(layer, limit=1e-5):

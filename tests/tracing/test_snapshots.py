@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from tests.support.calls import op_of, registered_ops, tensors_in
 from tests.support.cases import all_cases
-from tests.support.layer import QWEN3_NEXT, export_method, make_layer
+from tests.support.layer import QWEN3_NEXT, export_method, export_routed_prefill, make_layer
 
 META = Path(__file__).parents[2] / "meta"
 
@@ -46,11 +46,12 @@ def test_schema_and_fake_outputs(name):
     assert_snapshot(f"ops/{name}.txt", lines)
 
 
-@pytest.mark.parametrize("method", ["forward", "prefill", "decode"])
+@pytest.mark.parametrize("method", ["forward", "prefill", "routed_prefill", "decode"])
 def test_exported_layer(method):
     with FakeTensorMode(), torch.no_grad():
         layer = make_layer("cuda", torch.bfloat16, sizes=QWEN3_NEXT)
-        program = export_method(layer, method)
+        routed = method == "routed_prefill"
+        program = export_routed_prefill(layer) if routed else export_method(layer, method)
     assert_snapshot(f"layer/{method}.txt", graph_lines(program))
 
 
@@ -58,6 +59,7 @@ def graph_lines(program):
     """One line a node, in a form that does not depend on how a torch version prints graphs."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     dynamic = {"x": ("tokens", 1), "slots": ("sequences", 0), "pool_conv": ("pool_size", 0)}
+    dynamic["checkpoints"] = ("requests", 0)
     if "cu_seqlens" not in values:
         del dynamic["x"]
     symbols = {

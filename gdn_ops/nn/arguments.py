@@ -1,0 +1,117 @@
+"""Checks of the layer's arguments.
+
+The ops check too, but by their own names, and the second would do so after the first had written.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gdn_ops._runtime import debug
+from gdn_ops._runtime.checks import (
+    INDEX_DTYPES,
+    check_choice,
+    check_cu_seqlens,
+    check_dtype,
+    check_head_dim,
+    check_no_grad,
+    check_optional_tensors,
+    check_rank,
+    check_same_device,
+    check_shape,
+    check_tensors,
+    show_shape,
+)
+from gdn_ops.conv.arguments import WIDTHS
+from gdn_ops.nn.state_pool import RingPool, StatePool, check_pool
+from gdn_ops.step.layout import MAX_DRAFTS
+
+if TYPE_CHECKING:
+    from gdn_ops.nn.gated_delta_net import GatedDeltaNet
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < 1:
+            raise ValueError(f"{name} must be positive, got {size}")
+    check_head_dim("key_head_dim", sizes["key_head_dim"])
+    check_head_dim("value_head_dim", sizes["value_head_dim"])
+    check_choice("conv_width", sizes["conv_width"], WIDTHS)
+    if sizes["num_value_heads"] % sizes["num_key_heads"]:
+        raise ValueError(
+            f"num_value_heads must be a multiple of num_key_heads, {sizes['num_key_heads']}, "
+            f"got {sizes['num_value_heads']}"
+        )
+
+
+def check_sequences(layer: "GatedDeltaNet", x: Tensor, cu_seqlens: Tensor | None) -> int:
+    """Return their number."""
+    check_tensors(x=x)
+    check_optional_tensors(cu_seqlens=cu_seqlens)
+    check_rank("x", x, "B, T, E")
+    check_shape("x", x, "B, T, E", (x.shape[0], x.shape[1], layer.hidden_size))
+    check_dtype("x", x)
+    check_same_device("the layer", layer.A_log, x=x, cu_seqlens=cu_seqlens)
+    return check_cu_seqlens(cu_seqlens, x.shape[0])
+
+
+def check_tokens(layer: "GatedDeltaNet", x: Tensor, slots: Tensor) -> None:
+    N, E = slots.shape[0], layer.hidden_size
+    if x.dim() == 3 and x.shape[1] == 1:
+        expected: tuple[int, ...] = (N, 1, E)
+    else:
+        expected = (1, N, E) if x.dim() == 3 else (N, E)
+    if x.dim() != len(expected) or x.shape != expected:
+        raise ValueError(
+            f"x must have shape [N, E], [N, 1, E] or [1, N, E] with N = {int(N)} slots and "
+            f"E = {E}, got {show_shape(x.shape)}; use prefill for longer sequences"
+        )
+    check_dtype("x", x)
+
+
+def check_drafts(layer: "GatedDeltaNet", x: Tensor, pool: RingPool, slots: Tensor) -> None:
+    check_rank("x", x, "N, T, E")
+    check_shape("x", x, "N, T, E", (slots.shape[0], x.shape[1], layer.hidden_size))
+    check_dtype("x", x)
+    most = min(MAX_DRAFTS, int(pool.ring.shape[1]))
+    if x.shape[1] < 1 or x.shape[1] > most:
+        raise ValueError(
+            f"x must hold from 1 to {most} drafts a sequence with this pool's ring, "
+            f"got {int(x.shape[1])}"
+        )
+
+
+def check_ring_pool(pool: StatePool) -> None:
+    if not isinstance(pool, RingPool):
+        raise TypeError(
+            f"pool must be a RingPool, as from new_pool with a ring_size, got {type(pool).__name__}"
+        )
+
+
+def check_state(
+    layer: "GatedDeltaNet", method: str, pool: StatePool, slots: Tensor | None, **inputs: Tensor
+) -> None:
+    """`inputs` are the method's other tensors. Only `flush` can do without `slots`."""
+    check_tensors(**inputs)
+    check_pool(pool, layer.conv_channels, layer.conv_width, layer._state_shape())
+    if slots is not None or method != "flush":
+        check_tensors(slots=slots)
+        assert slots is not None
+        check_rank("slots", slots, "N")
+        check_dtype("slots", slots, INDEX_DTYPES)
+    states = {f"pool.{name}": tensor for name, tensor in pool._tensors().items()}
+    check_same_device("the layer", layer.A_log, **inputs, slots=slots, **states)
+    check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", **inputs, **states)
+
+
+def is_debugging(slots: Tensor) -> bool:
+    """Dynamo would trace the layer's own checks, and stop at their host sync."""
+    return not torch.compiler.is_compiling() and debug.is_checking(slots)
+
+
+def check_slot_values(pool: StatePool, slots: Tensor) -> None:
+    if is_debugging(slots):
+        debug.check_slots(slots, pool.recurrent.shape[0], name="slots")

@@ -1,0 +1,31 @@
+from tests.support.cases import Case
+from tests.support.prefill import make_conv, make_delta_rule
+
+
+def _on_a_view(arguments):
+    base = arguments.pop("pool")
+    view = {"offset": base.stride(0), "shape": [len(base) - 1, *base.shape[1:]]}
+    return {"base": base, **view, "strides": list(base.stride())} | arguments
+
+
+def _delta_rule(device):
+    return make_delta_rule(device, heads=(2, 4), dims=(128, 128))
+
+
+def _delta_rule_reference(device):
+    settings = {"scale": None, "l2norm_qk": True, "beta_scale": 1.0}
+    return _on_a_view(make_delta_rule(device)) | settings
+
+
+def _conv_reference(device):
+    return _on_a_view(make_conv(device)) | {"silu": True}
+
+
+CASES = [
+    Case("gated_delta_rule_prefill", "mixed", _delta_rule, launches=4),
+    Case("causal_conv1d_prefill", "mixed", make_conv, launches=2),
+    Case(
+        "_gated_delta_rule_prefill_reference", "view", _delta_rule_reference, ("cpu",), launches=0
+    ),
+    Case("_causal_conv1d_prefill_reference", "view", _conv_reference, ("cpu",), launches=0),
+]
