@@ -39,9 +39,9 @@ for_both_ops = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     ("dtype", "limit", "pool_options"),
     [
-        (torch.bfloat16, 6e-2, {"ring_size": 8}),
+        (torch.bfloat16, 2e-2, {"ring_size": 8}),
         (torch.float32, 1e-3, {"ring_size": 5, "k_contiguous": True}),
-        (torch.bfloat16, 6e-2, {}),
+        (torch.bfloat16, 2e-2, {}),
     ],
     ids=["bf16 ring", "fp32 ring", "bf16 plain"],
 )

@@ -57,7 +57,7 @@ class Graphed:
 
 class Engine:
     def __init__(self, layer, load, limit, graphs=False, seed=0, **pool_options):
-        """`limit` bounds the relative error of every single token's output."""
+        """`limit` bounds the relative error of every run of about 8 tokens."""
         self.layer, self.load, self.limit, self.draw = layer, load, limit, random.Random(seed)
         self.free = list(range(load.batch + load.cached))
         self.pool = layer.new_pool(len(self.free), **pool_options)
@@ -167,7 +167,9 @@ class Engine:
         if request.outputs:
             got = torch.cat(request.outputs)
             want = expected_layer(self.layer, request.x[None, : request.position])[0][0]
-            assert_within(got, want[-len(got) :], self.limit, per=0, name=f"slot {request.slot}")
+            runs = (y.tensor_split(max(1, len(got) // 8)) for y in (got, want[-len(got) :]))
+            for n, (run, wanted) in enumerate(zip(*runs, strict=True)):
+                assert_within(run, wanted, self.limit, name=f"slot {request.slot}, run {n}")
         self.running.remove(request)
         self.spoil([request.slot])
         self.free.append(request.slot)

@@ -13,13 +13,12 @@ from tests.support.layer import expected_layer, integers, make_layer, tokens_for
 from tests.support.targets import INTERPRETER, REFERENCE, on
 
 LIMIT = 2e-4  # fp32 layers: the chunked kernels keep about 16 bits in their products
-TOKEN_LIMIT = 1e-3  # the worst of thousands of tokens, in some of which q and k nearly cancel
 
 
 @pytest.mark.parametrize("ring_size", [None, 6])
 def test_continuous_batching(ring_size):
     with gdn_ops.debug_indices():
-        seen = Engine(make_layer(), Load(), TOKEN_LIMIT, ring_size=ring_size).serve(120)
+        seen = Engine(make_layer(), Load(), LIMIT, ring_size=ring_size).serve(120)
     assert len(seen) == (7 if ring_size else 5) and all(seen.values()), seen
     assert seen["finished"] > 2 * Load.batch
 
@@ -27,7 +26,7 @@ def test_continuous_batching(ring_size):
 @on(INTERPRETER)
 def test_continuous_batching_on_the_kernels(target):
     load = Load(3, tokens=24, block=8, cached=2, longest_prompt=20, longest_reply=3, drafts=2)
-    seen = Engine(make_layer(backend=target.backend), load, TOKEN_LIMIT, ring_size=2).serve(7)
+    seen = Engine(make_layer(backend=target.backend), load, LIMIT, ring_size=2).serve(7)
     assert all(seen[event] for event in ("prefix hits", "decoded", "drafts accepted", "finished"))
 
 
