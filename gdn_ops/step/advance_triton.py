@@ -13,39 +13,41 @@ from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.gates import log1p_exp
-from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv
+from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops.conv.window_triton import activate, apply_filter, load_filter, logistic
 from gdn_ops.step.arguments import Step
 from gdn_ops.step.layout import Sizes
 from gdn_ops.step.tiles_triton import (
     RING_GEOMETRY,
     STATE_GEOMETRY,
+    along_keys,
     below,
     clamp_cursor,
     early_launch,
+    handed_out,
+    load_pending,
     replay,
     ring_arguments,
     rounded,
     state_arguments,
-    tile_keys,
-    tile_offsets,
+    tile_elements,
 )
-from gdn_ops.step.windows_triton import WINDOW_GEOMETRY, window_arguments, window_offsets
+from gdn_ops.step.windows_triton import WINDOW_GEOMETRY, load_window, window_arguments
 
-_TOKEN_STRIDES = [
-    *("qkv_by_sequence", "qkv_by_token"),
-    *(f"{gate}_by_{dim}" for gate in "ab" for dim in ("sequence", "token", "head")),
-]
+_TOKEN_STRIDES = ["qkv_by_sequence", "a_by_sequence", "a_by_head", "b_by_sequence", "b_by_head"]
 
 
 @triton.jit
-def _over_keys(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(tile, 0, keep_dims=True), 2, keep_dims=True)
+def _unit_vectors(q: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """q and k of unit length, and their product. Joined, the three sums share their barriers."""
+    squares, products = tl.split(tl.sum(tl.join(tl.join(q * q, k * k), tl.join(q * k, q * k)), 0))
+    q_factor, k_factor = tl.split(tl.rsqrt(squares + 1e-6))
+    return q * q_factor, k * k_factor, tl.split(products)[0] * (q_factor * k_factor)
 
 
 @triton.jit(
     do_not_specialize=[
-        *("tokens", "slots"),
+        "slots",
         *_TOKEN_STRIDES,
         *WINDOW_GEOMETRY,
         *STATE_GEOMETRY,
@@ -70,15 +72,11 @@ def _advance_kernel(
     indices: tl.tensor,
     seed: tl.tensor,
     staged: tl.tensor,
-    tokens: tl.tensor,
     slots: tl.tensor,
     qkv_by_sequence: tl.tensor,
-    qkv_by_token: tl.tensor,
     a_by_sequence: tl.tensor,
-    a_by_token: tl.tensor,
     a_by_head: tl.tensor,
     b_by_sequence: tl.tensor,
-    b_by_token: tl.tensor,
     b_by_head: tl.tensor,
     window_offset: tl.tensor,
     window_by_slot: tl.tensor,
@@ -107,9 +105,9 @@ def _advance_kernel(
     RUN: tl.constexpr,
     BLOCK_V: tl.constexpr,
     RING_SIZE: tl.constexpr,
+    ENTRIES: tl.constexpr,
     ENTRY: tl.constexpr,
     STAGED: tl.constexpr,
-    DRAFTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
@@ -118,118 +116,86 @@ def _advance_kernel(
     sequence = (program // (BLOCKS * HV)).to(tl.int64)
     head, block = program // BLOCKS % HV, program % BLOCKS
     key_head = head // (HV // H)
-    count = tokens if DRAFTS else 1
     key_lanes, value_lanes = tl.arange(0, BLOCK_K), block * BLOCK_V + tl.arange(0, BLOCK_V)
-    keys, columns = tile_keys(BLOCK_K, RUN), value_lanes[None, :, None]
-    key_mask, column_mask = below(keys, K, BLOCK_K), below(columns, V, BLOCK_V)
+    offsets, positions, in_tile = tile_elements(
+        block, state_by_k, state_by_v, K, V, K_CONTIGUOUS, V_CONTIGUOUS, BLOCK_K, RUN, BLOCK_V
+    )
+    own_columns, has_column = head * V + value_lanes, below(value_lanes, V, BLOCK_V)
     # The conv's channels of q, k and v, one a thread.
     own_keys, has_key = key_head * K + key_lanes, below(key_lanes, K, BLOCK_K)
-    channels = (own_keys, H * K + own_keys, 2 * H * K + head * V + value_lanes)
-    exists = (has_key, has_key, below(value_lanes, V, BLOCK_V))
+    channels = (own_keys, H * K + own_keys, 2 * H * K + own_columns)
+    exists = (has_key, has_key, has_column)
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
 
-    # What does not depend on the slot travels together with it.
     slot = tl.load(indices + sequence).to(tl.int64)
-    qkv += sequence * qkv_by_sequence
-    a += sequence * a_by_sequence + head.to(tl.int64) * a_by_head
-    b += sequence * b_by_sequence + head.to(tl.int64) * b_by_head
-    filters: tl.tuple = ()
-    inputs: tl.tuple = ()
-    for part in tl.static_range(3):
-        filters += (load_filter(conv_weight, conv_bias, channels[part], exists[part], WIDTH),)
-        inputs += (tl.load(qkv + channels[part], exists[part]),)
-    raw_decay, raw_beta = tl.load(a), tl.load(b)
-    log_rate, step_bias = tl.load(A_log + head), tl.load(dt_bias + head)
     if (slot < 0) | (slot >= slots):
         return
 
+    # Every load that needs only the slot is under way before any is awaited.
+    qkv += sequence * qkv_by_sequence
+    conv_pool += slot * window_by_slot + window_offset
+    convolutions: tl.tuple = ()
+    for part in tl.static_range(3):
+        own, exist = channels[part], exists[part]
+        taps, shift = load_filter(conv_weight, conv_bias, own, exist, WIDTH)
+        window = load_window(
+            conv_pool, own, exist, window_by_channel, window_by_column, WIDTH, COLUMNS, DENSE_WINDOW
+        )
+        convolutions += ((taps, shift, window + (tl.load(qkv + own, exist).to(tl.float32),)),)
+    raw_decay = tl.load(a + sequence * a_by_sequence + head.to(tl.int64) * a_by_head)
+    raw_beta = tl.load(b + sequence * b_by_sequence + head.to(tl.int64) * b_by_head)
+    log_rate, step_bias = tl.load(A_log + head), tl.load(dt_bias + head)
+    pool += (slot * state_by_slot + head.to(tl.int64) * state_by_head + state_offset) * STATE_UNIT
+    state = tl.load(pool + offsets, in_tile, 0.0).to(tl.float32)
+    state = state.reshape(BLOCK_K // RUN, BLOCK_V, RUN)
+    tl.debug_barrier()  # or ptxas awaits some of these loads before it asks for the rest
     if ring is not None:
         ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT
-        cursor = tl.load(ring + GATES_AT + HV + head)
-    conv_pool += slot * window_by_slot + window_offset
-    windows: tl.tuple = ()
+        pending = clamp_cursor(tl.load(ring + GATES_AT + HV + head), RING_SIZE)
+        keys, gates = ring + HV * V + own_keys, ring + GATES_AT + head
+        entries = load_pending(
+            keys, ring + own_columns, gates, pending, has_key, has_column, ENTRIES, ENTRY
+        )
+
+    mixed: tl.tuple = ()
     for part in tl.static_range(3):
-        window: tl.tuple = ()
-        for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
-            at = window_offsets(
-                channels[part], column, window_by_channel, window_by_column, COLUMNS, DENSE_WINDOW
-            )
-            window += (tl.load(conv_pool + at, exists[part]).to(tl.float32),)
-        windows += (window,)
-    pool += (slot * state_by_slot + head.to(tl.int64) * state_by_head + state_offset) * STATE_UNIT
-    pool += tile_offsets(keys, columns, state_by_k, state_by_v, K, V, K_CONTIGUOUS, V_CONTIGUOUS)
-    state = tl.load(pool, key_mask & column_mask, 0.0).to(tl.float32)
-
+        taps, shift, inputs = convolutions[part]
+        mixed += (tl.where(exists[part], activate(apply_filter(taps, shift, inputs), True), 0.0),)
+    q, k, overlap = _unit_vectors(mixed[0], mixed[1])
+    step_size = log1p_exp(raw_decay.to(tl.float32) + step_bias.to(tl.float32))
+    gate = -tl.exp(log_rate.to(tl.float32)) * step_size
+    decay, beta = tl.exp(gate), tl.cast(beta_scale, tl.float32) * logistic(raw_beta.to(tl.float32))
+    staged += sequence * STAGED
     if ring is not None:
-        pending = clamp_cursor(cursor, RING_SIZE)
-        ring_keys, corrections = ring + HV * V + key_head * K + keys, ring + head * V + columns
-        gates = ring + GATES_AT + head
-        state = replay(
-            state, ring_keys, corrections, gates, pending, key_mask, column_mask, RING_SIZE, ENTRY
-        )
-        is_full = pending + count > RING_SIZE
-        if is_full:
+        tl.store(staged + GATES_AT + head, gate, block == 0)
+        tl.store(staged + HV * V + own_keys, k, has_key & (block == 0) & (head % (HV // H) == 0))
+        state = replay(state, entries, pending)
+        if pending == RING_SIZE:
             tl.debug_barrier()  # other threads may still be reading what is now overwritten
-            settled = rounded(state, seed, slot, head, keys * V + columns)
-            tl.store(pool, settled, key_mask & column_mask)
-        corrections += tl.where(is_full, 0, pending) * ENTRY
+            tl.store(pool + offsets, rounded(state, seed, slot, head, positions), in_tile)
 
-    rate = -tl.exp(log_rate.to(tl.float32))
-    staged += sequence * count * STAGED
-    for token in range(count):
-        mixed: tl.tuple = ()
-        slid: tl.tuple = ()
-        for part in tl.static_range(3):
-            seen = windows[part] + (inputs[part].to(tl.float32),)
-            total = apply_filter(filters[part][0], filters[part][1], seen)
-            mixed += (tl.where(exists[part], activate(total, True), 0.0),)
-            slid += (seen[1:],)
-        windows = slid
-        gate = rate * log1p_exp(raw_decay.to(tl.float32) + step_bias.to(tl.float32))
-        decay, beta = (
-            tl.exp(gate),
-            tl.cast(beta_scale, tl.float32) * logistic(raw_beta.to(tl.float32)),
-        )
-        if DRAFTS:  # the next token's inputs travel while this one is computed
-            more = token + 1 < count
-            qkv, a, b = qkv + qkv_by_token, a + a_by_token, b + b_by_token
-            upcoming: tl.tuple = ()
-            for part in tl.static_range(3):
-                upcoming += (tl.load(qkv + channels[part], exists[part] & more),)
-            inputs, raw_decay, raw_beta = upcoming, tl.load(a, more), tl.load(b, more)
-
-        q, k = mixed[0].reshape(keys.shape), mixed[1].reshape(keys.shape)
-        v = mixed[2][None, :, None]
-        q_factor = tl.cast(scale, tl.float32) * tl.rsqrt(_over_keys(q * q) + 1e-6)
-        k_factor = tl.rsqrt(_over_keys(k * k) + 1e-6)
-        recalled, answered = _over_keys(state * k), _over_keys(state * q)
-        correction = beta * (v - (decay * k_factor) * recalled)
-        weighted = k_factor * correction
-        o = q_factor * (decay * answered + _over_keys(q * k) * weighted)
-        state = decay * state + k * weighted
-
-        tl.store(staged + head * V + columns, o, column_mask)
-        if ring is not None:
-            tl.store(corrections + token * ENTRY, correction, column_mask)
-            if block == 0:
-                tl.store(staged + GATES_AT + head, gate)
-                if head % (HV // H) == 0:
-                    tl.store(staged + HV * V + key_head * K + keys, k * k_factor, key_mask)
-        staged += STAGED
-
+    # The output is formed from the old state, so that no sum waits for another.
+    q, k = along_keys(q, 0, state), along_keys(k, 0, state)
+    answered, recalled = tl.split(tl.sum(tl.join(tl.sum(state * q, 0), tl.sum(state * k, 0)), 1))
+    correction = beta * (handed_out(mixed[2], 0, BLOCK_V) - decay * recalled)
     if ring is None:
-        tl.store(pool, rounded(state, seed, slot, head, keys * V + columns), key_mask & column_mask)
+        state = decay * state + k * correction[None, :, None]
+        tl.store(pool + offsets, rounded(state, seed, slot, head, positions), in_tile)
+    else:
+        tl.store(ring + pending % RING_SIZE * ENTRY + own_columns, correction, has_column)
+    o = tl.cast(scale, tl.float32) * (decay * answered + overlap * correction)
+    tl.store(staged + own_columns, o, has_column)
 
 
 def launch_advance(step: Step, sizes: Sizes) -> Tensor:
-    """Return `[N, T, width]`: an entry's front, with the output where its correction would be."""
+    """Return `[N, 1, width]`: an entry's front, with the output where its correction would be."""
     (qkv, _, a, b), weights, (conv_pool, pool, ring) = step.tokens, step.weights, step.pools
     width = sizes.keys_at if ring is None else sizes.inputs_at
     staged = qkv.new_empty(*qkv.shape[:2], width, dtype=torch.float32)
-    state = state_arguments(pool, sizes, has_ring=ring is not None)
-    strides = (*qkv.stride()[:2], *a.stride(), *b.stride())
+    state = state_arguments(pool, sizes, "step" if ring is None else "deferred")
+    strides = (qkv.stride(0), a.stride(0), a.stride(2), b.stride(0), b.stride(2))
     wrap_triton(_advance_kernel)[(qkv.shape[0] * sizes.HV * cdiv(sizes.V, state["BLOCK_V"]),)](
         qkv=qkv,
         a=a,
@@ -241,12 +207,11 @@ def launch_advance(step: Step, sizes: Sizes) -> Tensor:
         indices=step.indices,
         seed=step.seed,
         staged=staged,
-        tokens=qkv.shape[1],
         scale=step.options.query_scale(sizes),
         beta_scale=step.options.beta_scale,
         WIDTH=int(weights.conv_weight.shape[1]),
         STAGED=width,
-        DRAFTS=step.drafts,
+        ENTRIES=1 if ring is None else next_power_of_2(ring.shape[1]),
         **dict(zip(_TOKEN_STRIDES, strides, strict=True)),
         **window_arguments(conv_pool),
         **state,

@@ -6,19 +6,19 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2
 from gdn_ops.step.layout import Sizes
 from gdn_ops.step.tiles_triton import (
     RING_GEOMETRY,
     STATE_GEOMETRY,
     below,
     clamp_cursor,
+    load_pending,
     replay,
     ring_arguments,
     rounded,
     state_arguments,
-    tile_keys,
-    tile_offsets,
+    tile_elements,
 )
 
 SEARCH_BLOCK = tl.constexpr(256)
@@ -53,6 +53,7 @@ def _flush_kernel(
     RUN: tl.constexpr,
     BLOCK_V: tl.constexpr,
     RING_SIZE: tl.constexpr,
+    ENTRIES: tl.constexpr,
     ENTRY: tl.constexpr,
 ) -> None:
     GATES_AT: tl.constexpr = HV * V + H * K
@@ -69,19 +70,22 @@ def _flush_kernel(
     pending = clamp_cursor(tl.load(cursors, live, 0.0), RING_SIZE)
 
     pool += (slot * state_by_slot + head.to(tl.int64) * state_by_head + state_offset) * STATE_UNIT
-    keys, gates = tile_keys(BLOCK_K, RUN), ring + GATES_AT + head
-    key_mask, ring_keys = below(keys, K, BLOCK_K), ring + HV * V + head // (HV // H) * K + keys
+    key_lanes, gates = tl.arange(0, BLOCK_K), ring + GATES_AT + head
+    keys, has_key = ring + HV * V + head // (HV // H) * K + key_lanes, below(key_lanes, K, BLOCK_K)
     for block in range(tl.where(pending > 0, (V + BLOCK_V - 1) // BLOCK_V, 0)):
-        columns = block * BLOCK_V + tl.arange(0, BLOCK_V)[None, :, None]
-        column_mask, corrections = below(columns, V, BLOCK_V), ring + head * V + columns
-        tile = tile_offsets(keys, columns, state_by_k, state_by_v, K, V, K_CONTIGUOUS, V_CONTIGUOUS)
-        state = tl.load(pool + tile, key_mask & column_mask, 0.0).to(tl.float32)
-        state = replay(
-            state, ring_keys, corrections, gates, pending, key_mask, column_mask, RING_SIZE, ENTRY
+        value_lanes = block * BLOCK_V + tl.arange(0, BLOCK_V)
+        corrections, has_column = ring + head * V + value_lanes, below(value_lanes, V, BLOCK_V)
+        offsets, positions, in_tile = tile_elements(
+            block, state_by_k, state_by_v, K, V, K_CONTIGUOUS, V_CONTIGUOUS, BLOCK_K, RUN, BLOCK_V
         )
+        state = tl.load(pool + offsets, in_tile, 0.0).to(tl.float32)
+        state = state.reshape(BLOCK_K // RUN, BLOCK_V, RUN)
+        entries = load_pending(
+            keys, corrections, gates, pending, has_key, has_column, ENTRIES, ENTRY
+        )
+        state = replay(state, entries, pending)
         tl.debug_barrier()  # several threads may hold one element of a small tile
-        settled = rounded(state, seed, slot, head, keys * V + columns)
-        tl.store(pool + tile, settled, key_mask & column_mask)
+        tl.store(pool + offsets, rounded(state, seed, slot, head, positions), in_tile)
 
     tl.debug_barrier()  # every thread reads the cursor
     tl.store(cursors, 0.0, live)
@@ -100,7 +104,8 @@ def launch_flush(
         indices=None if indices is None else indices.contiguous(),
         seed=seed,
         folded=folded,
-        **state_arguments(pool, sizes, has_ring=True),
+        ENTRIES=next_power_of_2(ring.shape[1]),
+        **state_arguments(pool, sizes, "flush"),
         **ring_arguments(ring, sizes),
     )
     return folded

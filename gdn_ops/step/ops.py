@@ -23,12 +23,14 @@ from gdn_ops.step.arguments import (
 from gdn_ops.step.finish_triton import launch_finish
 from gdn_ops.step.flush_triton import launch_flush
 from gdn_ops.step.layout import MAX_DRAFTS
+from gdn_ops.step.mix_triton import launch_mix
 from gdn_ops.step.reference_ops import (
     accept_reference_op,
     flush_reference_op,
     pack_views,
     run_step_reference,
 )
+from gdn_ops.step.verify_triton import launch_verify
 
 
 def _run_step(step: Step, backend: str) -> Tensor:
@@ -44,7 +46,11 @@ def _run_step(step: Step, backend: str) -> Tensor:
         return step.tokens.qkv.new_empty(shape)
     step = step.for_kernels()
     with on_device_of(pool):
-        return launch_finish(step, sizes, launch_advance(step, sizes)).view(shape)
+        if step.drafts:
+            staged = launch_verify(step, sizes, launch_mix(step, sizes))
+        else:
+            staged = launch_advance(step, sizes)
+        return launch_finish(step, sizes, staged).view(shape)
 
 
 @triton_op("gdn::decode_step", mutates_args=("conv_pool", "pool"))

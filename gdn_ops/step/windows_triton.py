@@ -48,6 +48,25 @@ def window_offsets(
 
 
 @triton.jit
+def load_window(
+    window: tl.tensor,
+    channels: tl.tensor,
+    exists: tl.tensor,
+    by_channel: tl.tensor,
+    by_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DENSE: tl.constexpr,
+) -> tl.tuple:
+    """The last WIDTH - 1 inputs in fp32, oldest first."""
+    columns: tl.tuple = ()
+    for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
+        at = window_offsets(channels, column, by_channel, by_column, COLUMNS, DENSE)
+        columns += (tl.load(window + at, exists).to(tl.float32),)
+    return columns
+
+
+@triton.jit
 def window_part(
     head: tl.tensor, part: tl.constexpr, SHARE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

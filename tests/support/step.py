@@ -9,6 +9,9 @@ from tests.support import conv_oracle, oracle
 from tests.support.compare import assert_same_bits, assert_within
 from tests.support.decode import ROUNDING, make_pool
 
+# Verify splits fp32 operands into two bf16 parts, each pair within 2 ** -17 of its value.
+SPLIT_ERROR = 4e-5
+
 
 def make_conv_pool(shape, layout, dtype, device):
     P, C, S = shape
@@ -84,20 +87,62 @@ def make_step(device, rows=(3,), indices=(2, 0, 3), ring=None, index_dtype=torch
     return tokens | weights | pools | {"indices": indices}
 
 
-def expected_step(
+def make_decaying_step(device, rate, **options):
+    """A step with beta 0, which only multiplies a bf16 state of ones by exp(-rate)."""
+    arguments = make_step(device, (1,), (0,), slots=1, pool_dtype=torch.bfloat16, **options)
+    for name, value in {"pool": 1, "a": 32, "dt_bias": 0, "b": -torch.inf}.items():
+        arguments[name].fill_(value)
+    arguments["A_log"].fill_(rate / 32).log_()
+    return arguments
+
+
+def make_round(device, batch=3, slots=5, drafts=4, **options):
+    arguments = make_step(
+        device, (batch, drafts), range(batch), {"size": 8}, slots=slots, **options
+    )
+    return arguments | {"accepted": (torch.arange(batch) % (drafts + 1)).to(device)}
+
+
+def run_round(qkv, z, a, b, conv_pool, pool, ring, indices, accepted, backend="auto", **weights):
+    """Every step op once, in an order that an engine might use."""
+    tokens = {"qkv": qkv, "z": z, "a": a, "b": b}
+    first = {name: x[:, 0] for name, x in tokens.items()}
+    pools = {"conv_pool": conv_pool, "pool": pool, "indices": indices, "backend": backend}
+    return (
+        gdn_ops.verify_drafts(**tokens, **weights, **pools, ring=ring),
+        gdn_ops.accept_drafts(**pools, ring=ring, accepted=accepted),
+        gdn_ops.deferred_decode_step(**first, **weights, **pools, ring=ring),
+        gdn_ops.flush_ring(**pools, ring=ring),
+        gdn_ops.decode_step(**first, **weights, **pools),
+    )
+
+
+def _expected(
     window, state, qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_bias=None,
     scale=None, beta_scale=1.0, norm_eps=1e-6, gate_activation="silu",
 ):  # fmt: skip
-    """One sequence's outputs `[T, HV, V]`, and its window and state after them."""
+    """One sequence's outputs `[T, HV, V]`, its window and state after them, and `[T, HV]`: how
+    many times less than a random query each query recalls. The norm magnifies errors by as much.
+    """
     HV, K, V = state.shape
     mixed, (last,) = conv_oracle.convolve(qkv[None], conv_weight, conv_bias, window[None])
     q, k = oracle.unit_rows(mixed[..., : -HV * V].unflatten(-1, (2, -1, K))).unbind(2)
     v = mixed[..., -HV * V :].unflatten(-1, (HV, V))
     gates = oracle.log_decay(a[None], A_log, dt_bias), beta_scale * b[None].double().sigmoid()
-    (o,), (state,) = oracle.delta_rule(q, k, v, *gates, scale, state[None])
+    outputs, typical = [], []
+    for token in zip(*(x.split(1, 1) for x in (q, k, v, *gates)), strict=True):
+        (o,), (state,) = oracle.delta_rule(*token, scale, state[None])
+        outputs.append(o)
+        typical.append(state.norm(dim=(1, 2)) * (scale or K**-0.5) / K**0.5)
+    o = torch.cat(outputs)
     gate = getattr(F, gate_activation)(z.double().unflatten(-1, (HV, V)))
     y = F.rms_norm(o, (V,), norm_weight.double(), norm_eps) * gate
-    return y, last[:, -window.shape[1] :], state
+    return y, last[:, -window.shape[1] :], state, torch.stack(typical) / o.norm(dim=-1)
+
+
+def expected_step(*arguments, **options):
+    """One sequence's outputs, and its window and state after them."""
+    return _expected(*arguments, **options)[:3]
 
 
 class Engine:
@@ -108,7 +153,7 @@ class Engine:
         self.options, self.backend = options or {}, {"backend": target.backend}
         self.ring, self.index_dtype = gdn_ops.new_ring(**self.pools, size=ring_size), index_dtype
         self.dtype, self.drafts = self.weights["conv_weight"].dtype, {}
-        self.state_error = 1e-5
+        self.state_error = ROUNDING[torch.float32]
         self.reload()
 
     def reload(self):
@@ -119,10 +164,10 @@ class Engine:
 
     def expected(self, slot, tokens):
         arguments = tokens | self.weights | self.options
-        return expected_step(self.windows[slot], self.states[slot], **arguments)
+        return _expected(self.windows[slot], self.states[slot], **arguments)
 
     def advance(self, slot, tokens):
-        _, window, self.states[slot] = self.expected(slot, tokens)
+        _, window, self.states[slot], _ = self.expected(slot, tokens)
         self.windows[slot] = window.to(self.pools["conv_pool"].dtype).double()
 
     def run(self, function, slots, drafts=None, edit=None, **extra):
@@ -145,9 +190,10 @@ class Engine:
                 assert not y[row].any()
                 continue
             own = {name: x[row].reshape(drafts or 1, -1) for name, x in tokens.items()}
-            want = self.expected(live[row], own)[0].flatten(0, 1)
-            limit = ROUNDING[self.dtype] + 2 * self.state_error
-            assert_within(y[row].view(want.shape), want, limit, per=0, name=f"row {row}")
+            want, _, _, cancellation = self.expected(live[row], own)
+            errors = (y[row].view(want.shape) - want).norm(dim=-1) / want.norm(dim=-1)
+            limits = ROUNDING[self.dtype] + 2 * self.state_error * cancellation.clamp(min=1)
+            assert (errors <= limits).all(), f"row {row}: {errors} exceeds {limits}"
             self.drafts[live[row]] = own if drafts else None
             if not drafts:
                 self.advance(live[row], own)
@@ -165,6 +211,7 @@ class Engine:
         return self.run(gdn_ops.deferred_decode_step, slots, ring=self.ring, **options)
 
     def verify(self, slots, drafts, **options):
+        self.state_error = max(self.state_error, SPLIT_ERROR)
         return self.run(gdn_ops.verify_drafts, slots, drafts, ring=self.ring, **options)
 
     def accept(self, slots, counts):

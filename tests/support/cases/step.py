@@ -61,7 +61,7 @@ CASES = [
         functools.partial(_step, ring={"pending": 4}, layout="K"),
         launches=2,
     ),
-    Case("verify_drafts", "two", functools.partial(_step, rows=(3, 2), ring={}), launches=2),
+    Case("verify_drafts", "two", functools.partial(_step, rows=(3, 2), ring={}), launches=3),
     Case("accept_drafts", "some", _accept),
     Case("flush_ring", "some", _flush),
     _reference_case("_decode_step_reference", _step_reference),
