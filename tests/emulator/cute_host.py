@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -101,9 +100,7 @@ def divert_cute(submit):
     product_options = cute_cache.compile_options
 
     def options(arch):
-        return (
-            re.sub(r"sm_90\b", "sm_90a", product_options(arch)) + f" --keep-ptx --dump-dir {dumps}"
-        )
+        return f"{product_options(arch)} --keep-ptx --dump-dir {dumps}"
 
     def link(compiled, path):
         _linked[path.stem] = HostFunction(compiled, path.stem)

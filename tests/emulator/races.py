@@ -40,7 +40,7 @@ class RaceDetector:
         readers, granules = 2 * warps + -(-warps // 4), -(-size // self.granule)
         self.unused = {True: iter(range(readers)), False: iter(range(readers, ACTORS))}
         self.writer, self.written = np.zeros(granules, np.intp), np.zeros(granules, np.int64)
-        self.read_at = np.zeros((granules, readers), np.int64)
+        self.read_at, self.updated_at = np.zeros((granules, readers), np.int64), None
 
     def actor(self, name, reads=True):
         if name not in self.numbers:
@@ -54,6 +54,7 @@ class RaceDetector:
 
     def read(self, granules, clock, actor, stamp, async_proxy=False):
         self._check_writes(granules, clock, async_proxy, "read")
+        self._check_all(self.updated_at, "atomic update", granules, clock, "read")
         column = self.read_at[:, actor]
         column[granules] = np.maximum(column[granules], stamp) if async_proxy else stamp
 
@@ -61,14 +62,27 @@ class RaceDetector:
         """`changes` marks the granules that get a new value: warps may all store the same one."""
         changed = granules if changes is None else granules[changes]
         self._check_writes(changed, clock, async_proxy, "write")
-        reads = self.read_at.take(granules, axis=0)
-        unordered = reads > clock[0, : reads.shape[1]]
-        if unordered.any():
-            index, reader = np.argwhere(unordered)[0]
-            other = self._describe("read", reader, reads[index, reader])
-            byte = granules[index] * self.granule
-            raise Race(f"this write of shared byte {byte} races with {other}")
+        self._check_all(self.read_at, "read", granules, clock, "write")
+        self._check_all(self.updated_at, "atomic update", granules, clock, "write")
         self.writer[granules], self.written[granules] = actor, stamp
+
+    def update(self, granules, clock, actor, stamp):
+        """An atomic one, which races with every access but another such."""
+        self._check_writes(granules, clock, False, "atomic update")
+        self._check_all(self.read_at, "read", granules, clock, "atomic update")
+        if self.updated_at is None:
+            self.updated_at = np.zeros(self.read_at.shape, np.int64)
+        self.updated_at[granules, actor] = stamp
+
+    def _check_all(self, history, earlier, granules, clock, access):
+        if history is None:
+            return
+        stamps = history.take(granules, axis=0)
+        unordered = stamps > clock[0, : stamps.shape[1]]
+        if unordered.any():
+            index, actor = np.argwhere(unordered)[0]
+            this = f"this {access} of shared byte {granules[index] * self.granule}"
+            raise Race(f"{this} races with {self._describe(earlier, actor, stamps[index, actor])}")
 
     def _check_writes(self, granules, clock, async_proxy, access):
         writers, stamps = self.writer[granules], self.written[granules]

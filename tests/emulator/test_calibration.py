@@ -87,3 +87,23 @@ def test_chained_triton_products(M, N, by_column, dtype, opcode):
     want = a.double() @ (b.T if by_column else b).double() @ c.double()
     assert_within(out, want, 2**-7, per=0)
     assert opcode in executed(launches)
+
+
+@triton.jit
+def _pipelined_product(a, b, out, rows, depth, TILE: tl.constexpr):
+    left = tl.make_tensor_descriptor(a, [rows, depth], [depth, 1], [TILE, TILE])
+    right = tl.make_tensor_descriptor(b, [TILE, depth], [depth, 1], [TILE, TILE])
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for k in tl.range(0, depth, TILE, num_stages=3):
+        total = tl.dot(left.load([0, k]), right.load([0, k]).T, total)
+    result = tl.make_tensor_descriptor(out, [rows, TILE], [TILE, 1], [TILE, TILE])
+    result.store([0, 0], total)
+
+
+def test_a_triton_pipeline_with_tensor_maps_made_on_the_device():
+    a, b, out = draw(50, 328), draw(64, 328), torch.empty(50, 64)
+    for seed in range(3):
+        with emulate(seed, triton=True) as launches:
+            _pipelined_product[(1,)](a, b, out.fill_(torch.nan), *a.shape, 64)
+        assert_within(out, a.double() @ b.double().T, 1e-5, per=0)
+    assert "tensormap.replace" in executed(launches)

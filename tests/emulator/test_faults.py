@@ -75,6 +75,14 @@ bar.sync 0;
 ld.shared.u32 r0, [own];
 """
 
+COUNTER = """
+@leader st.shared.u32 [shared], 0;
+bar.sync 1;
+atom.shared.add.u32 r0, [shared], 1;
+bar.sync 2;
+ld.shared.u32 r0, [shared];
+"""
+
 FLAG = """
 @leader red.release.gpu.global.add.u32 [global], 1;
 spin: ld.acquire.gpu.global.u32 r0, [global];
@@ -120,7 +128,7 @@ ld.global.u32 r0, [global];
 """
 
 WARPS = {EXCHANGE: 2, PIPELINE: 2, STORE: 1, PRODUCT: 4, LANE_COPY: 2, FLAG: 2, REGISTERS: 12}
-WARPS |= {HAND_OVER: 2, DEPENDENT: 1}
+WARPS |= {HAND_OVER: 2, DEPENDENT: 1, COUNTER: 2}
 FAULTS = {
     "read too soon": (EXCHANGE, "bar.sync 1, 64;", "", Race, "races with"),
     "write too soon": (EXCHANGE, "bar.sync 2, 64;", "", Race, "races with"),
@@ -153,6 +161,8 @@ FAULTS = {
     "A overwritten": (PRODUCT, COMMIT, COMMIT + "mov.b32 r4, 0;", Race, "register of A"),
     "B overwritten": (PRODUCT, COMMIT, COMMIT + "st.shared.u32 [r8], 2;", Race, "races with"),
     "copy not awaited": (LANE_COPY, "cp.async.wait_all;", "", Race, "cp.async of warp 0"),
+    "count before zeroing": (COUNTER, "bar.sync 1;", "", Race, "atomic update"),
+    "count read too soon": (COUNTER, "bar.sync 2;", "", Race, "atomic update"),
     "flag never set": (FLAG, "[global], 1", "[global], 0", Deadlock, "a change in the tensor"),
     "too many registers": (REGISTERS, "u32 24;", "u32 32;", Deadlock, "spare"),
     "part of a warpgroup": (REGISTERS, "warp, 4", "warp, 5", KernelError, "disagrees"),

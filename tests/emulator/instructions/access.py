@@ -192,7 +192,11 @@ def atomic(op):
                 olds[lane] = memory[index]
                 new = update(decode(olds[lane : lane + 1]), *(x[lane : lane + 1] for x in operands))
                 memory[index] = encode(new)[0]
-            _synchronise_through(op, warp, region, addresses)
+            if region is warp.block.shared:
+                races = warp.block.races
+                races.update(races.granules(addresses, size), warp.clock, warp.actor, warp.stamp())
+            if region.is_global or op.choice(("acquire", "release", "acq_rel")):
+                _synchronise_through(op, warp, region, addresses)
         r[slot] = olds
         return _give_way(warp, region, indices, size)
 
