@@ -22,17 +22,24 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
 def pytest_generate_tests(metafunc):
     chosen = any(
         mark.args[0] == "target" for mark in metafunc.definition.iter_markers("parametrize")
     )
     if "target" in metafunc.fixturenames and not chosen:
-        metafunc.parametrize("target", [REFERENCE, INTERPRETER, TRITON], indirect=True)
+        targets = [REFERENCE, INTERPRETER, TRITON, *getattr(metafunc.module, "MORE_TARGETS", ())]
+        metafunc.parametrize("target", targets, indirect=True)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("needs --slow")
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ def cache_directory() -> Path:
 
 
 def compile_options(arch: int) -> str:
-    return f"--enable-tvm-ffi --gpu-arch sm_{arch}"
+    suffix = "a" if arch == 90 else ""  # for wgmma
+    return f"--enable-tvm-ffi --gpu-arch sm_{arch}{suffix}"
 
 
 def cached_kernel(build: Callable[[Variant, str], Any], variant: Variant, arch: int) -> Kernel:

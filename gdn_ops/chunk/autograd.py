@@ -56,8 +56,10 @@ _reference_op.register_fake(lambda _, __, *arguments: DeltaRule(*arguments).new_
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *arguments, ctx.backend = inputs
-    call = DeltaRule(*arguments)
+    fields = len(DeltaRule._fields)
+    call, backend = DeltaRule(*inputs[:fields]), inputs[fields]
+    ctx.backend = "triton" if backend == "cute" else backend
+    ctx.other_arguments = len(inputs) - fields
     ctx.save_for_backward(*(getattr(call, name) for name in SAVED))
     ctx.options = {name: value for name, value in call._asdict().items() if name not in SAVED}
     ctx.set_materialize_grads(False)
@@ -72,9 +74,9 @@ def _backward(ctx: Any, d_output: Tensor | None, d_final: Tensor | None) -> tupl
     gradients = _backward_op(d_output, d_final, *call[:10], *call[11:], ctx.backend)
     by_name = dict(zip(DIFFERENTIABLE, gradients, strict=True))
     given = (None if x is None else by_name.get(name) for name, x in call._asdict().items())
-    return *given, None
+    return *given, *[None] * ctx.other_arguments
 
 
 def register_delta_rule_autograd(op: CustomOpDef) -> None:
-    """For any op that takes the fields of DeltaRule and then `backend`."""
+    """For any op that takes the fields of DeltaRule and then `backend`, and perhaps more flags."""
     op.register_autograd(_backward, setup_context=_save_inputs)

@@ -25,6 +25,7 @@ def chunk_gated_delta_rule(
     sigmoid_beta: bool = False,
     beta_scale: float = 1.0,
     backend: Backend = "auto",
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule over whole sequences, for prefill and training. Differentiable.
 
@@ -49,7 +50,9 @@ def chunk_gated_delta_rule(
         l2norm_qk: first divide each row of q and k by `sqrt(sum(x ** 2) + 1e-6)`.
         sigmoid_beta: beta is a logit.
         beta_scale: multiplies beta, after the sigmoid; 2 gives OLMo's negative eigenvalues.
-        backend: "auto", "triton" or "reference".
+        backend: "auto", "triton", "reference", or "cute" for the Hopper forward.
+        batch_invariant: give a sequence the same bits alone and in any batch. It forbids the
+            Hopper forward to cut long sequences into segments; other backends never do.
 
     Returns:
         The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.
@@ -57,5 +60,6 @@ def chunk_gated_delta_rule(
     inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
     call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
     call.check_types()
-    output, final_state = torch.ops.gdn.chunk_gated_delta_rule.default(*call, backend)
+    op = torch.ops.gdn.chunk_gated_delta_rule.default
+    output, final_state = op(*call, backend, batch_invariant)
     return output, final_state if output_final_state else None

@@ -7,9 +7,10 @@ from torch.library import custom_op, triton_op
 
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.chunk.arguments import SCHEMA, DeltaRule
 from gdn_ops.chunk.autograd import register_delta_rule_autograd
+from gdn_ops.chunk.hopper.launch import hopper_obstacle, launch_hopper_forward
 from gdn_ops.chunk.passes import launch_forward
 from gdn_ops.chunk.reference import reference_forward
 
@@ -31,14 +32,36 @@ def chunk_gated_delta_rule_op(
     sigmoid_beta: bool = False,
     beta_scale: float = 1.0,
     backend: str = "auto",
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
     call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
     call.check()
-    if choose_backend(backend, q.device) == "reference":
+    gpu = gpu_of(q.device)
+    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu))
+    if chosen == "cute":
+        return (_hopper_op if is_traced(q) else _run_hopper)(*call, batch_invariant)
+    # The other backends never let a sequence's batch change its bits.
+    if chosen == "reference":
         return _reference_op(*call)
     with on_device_of(q):
-        return launch_forward(call, gpu_of(q.device))
+        return launch_forward(call, gpu)
+
+
+def _run_hopper(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = DeltaRule(*arguments[:-1])
+    with on_device_of(call.q):
+        return launch_hopper_forward(call, arguments[-1], gpu_of(call.q.device))
+
+
+# Opaque, because no tracer can look into a CuTe DSL launch.
+_hopper_op = custom_op(
+    "gdn::_chunk_gated_delta_rule_hopper",
+    _run_hopper,
+    mutates_args=(),
+    schema=f"({SCHEMA}, bool batch_invariant) -> (Tensor, Tensor)",
+)
+_hopper_op.register_fake(lambda *arguments: DeltaRule(*arguments[:-1]).new_outputs())
 
 
 # Opaque, because the reference loops over tokens and reads cu_seqlens.

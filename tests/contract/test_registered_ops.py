@@ -28,8 +28,8 @@ def test_every_op_has_a_case():
 def test_every_public_op_has_a_documented_function_and_a_backend_argument():
     for name in (name for name in registered_ops() if not name.startswith("_")):
         assert getattr(gdn_ops, name).__doc__, name
-        last = getattr(torch.ops.gdn, name).default._schema.arguments[-1]
-        assert (last.name, last.default_value) == ("backend", "auto"), name
+        arguments = getattr(torch.ops.gdn, name).default._schema.arguments
+        assert ("backend", "auto") in [(x.name, x.default_value) for x in arguments], name
 
 
 @for_cases("cpu")

@@ -17,9 +17,9 @@ from tests.support.chunk import (
 from tests.support.compare import assert_same_bits, assert_within
 from tests.support.cuda import capture
 from tests.support.memory import needs_gpu_memory
-from tests.support.targets import TRITON, on
+from tests.support.targets import CUTE, TRITON, on
 
-pytestmark = on(TRITON)
+pytestmark = on(TRITON, CUTE)
 QWEN = (16, 32)
 
 
@@ -40,7 +40,8 @@ def test_a_full_card_matches_fp64_with_equal_bits_on_a_rerun(target, tma):
 @needs_gpu_memory(60)
 def test_offsets_past_two_to_the_31(target):
     length, samples = 32768, 17
-    alone = make_chunk("cuda", (1, length), (0, length), (4, 32), (64, 128), fused=True)
+    dims = (128 if target.backend == "cute" else 64, 128)
+    alone = make_chunk("cuda", (1, length), (0, length), (4, 32), dims, fused=True)
     d_output, d_final = draw_cotangents(alone)
     want = everything(target, alone, (d_output, d_final))
     tiled = {x: torch.cat([alone[x]] * samples, 1) for x in ("q", "k", "v", "g", "beta")}

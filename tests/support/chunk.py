@@ -1,5 +1,6 @@
 """Inputs for the chunked delta rule, and its results and gradients in fp64."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -67,6 +68,9 @@ def in_fp64(q, k, v, g, beta, initial_state=None, cu_seqlens=None, A_log=None, *
 
 
 def run(target, arguments):
+    q, v = arguments["q"], arguments["v"]
+    if target.backend == "cute" and (q.itemsize, q.shape[-1], v.shape[-1]) != (2, 128, 128):
+        pytest.skip("the Hopper forward takes 16-bit heads of 128")
     return gdn_ops.chunk_gated_delta_rule(**arguments, backend=target.backend)
 
 

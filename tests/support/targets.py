@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 
+from tests.emulator import emulate
 from tests.support.interpreter import interpreted
 
 
@@ -14,14 +15,22 @@ class Target:
     device: str
     backend: str
 
+    @contextlib.contextmanager
     def activate(self):
-        return interpreted() if self.name == "interpreter" else contextlib.nullcontext()
+        with contextlib.ExitStack() as stack:
+            if self.name in ("interpreter", "emulator"):
+                stack.enter_context(interpreted())
+            if self.name == "emulator":
+                stack.enter_context(emulate())
+            yield
 
 
 REFERENCE = pytest.param(Target("reference", "cpu", "reference"), id="reference")
 INTERPRETER = pytest.param(Target("interpreter", "cpu", "triton"), id="interpreter")
 TRITON = pytest.param(Target("triton", "cuda", "triton"), id="triton", marks=pytest.mark.gpu)
 CUTE = pytest.param(Target("cute", "cuda", "cute"), id="cute", marks=pytest.mark.gpu)
+EMULATED = pytest.param(Target("emulator", "cpu", "cute"), id="emulator")
+SLOWLY_EMULATED = pytest.param(*EMULATED.values, id="emulator", marks=pytest.mark.slow)
 
 
 def on(*targets):

@@ -19,11 +19,17 @@ from tests.support.chunk import (
     run,
 )
 from tests.support.compare import assert_same_bits, assert_within
-from tests.support.targets import INTERPRETER, REFERENCE, on
+from tests.support.targets import CUTE, INTERPRETER, REFERENCE, SLOWLY_EMULATED, on
 
+MORE_TARGETS = (CUTE, SLOWLY_EMULATED)
 LIMITS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 4e-5}
 EDGES = (0, 70, 70, 75, 204)
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def heads_for(target, dim):
+    """K and V: small for speed, unless the target has only one size."""
+    return (128, 128) if target.backend == "cute" else (dim, dim)
 
 
 def assert_matches_fp64(target, arguments, cotangents=None):
@@ -79,7 +85,7 @@ def test_gradients_from_the_final_state_alone(target):
 
 
 def test_bf16_parameters_and_state_without_dt_bias(target):
-    arguments = make_chunk(target.device, (1, 204), EDGES, dims=(32, 32), fused=True)
+    arguments = make_chunk(target.device, (1, 204), EDGES, dims=heads_for(target, 32), fused=True)
     narrowed = {name: arguments[name].bfloat16() for name in ("A_log", "initial_state")}
     changes = {"dt_bias": None, "cu_seqlens": arguments["cu_seqlens"].long()}
     assert_matches_fp64(target, arguments | narrowed | changes)
@@ -95,7 +101,12 @@ def test_any_packing(target, lengths, margins):
     assert_matches_fp64(
         target,
         make_chunk(
-            target.device, (1, edges[-1] + margins[1]), edges, (1, 2), (64, 64), rates=(1e-3, 30.0)
+            target.device,
+            (1, edges[-1] + margins[1]),
+            edges,
+            (1, 2),
+            heads_for(target, 64),
+            rates=(1e-3, 30.0),
         ),
     )
 
@@ -156,7 +167,8 @@ def test_expanded_input_and_the_gradient_of_a_sum(target):
 
 
 def test_a_key_contiguous_state_is_not_read_transposed(target):
-    arguments = make_chunk(target.device, (1, 204), EDGES, (3, 3), (96, 192), fused=True)
+    dims = (128, 128) if target.backend == "cute" else (96, 192)
+    arguments = make_chunk(target.device, (1, 204), EDGES, (3, 3), dims, fused=True)
     d_output, d_final = draw_cotangents(arguments)
     arguments["initial_state"] = arguments["initial_state"].mT.contiguous().mT
     assert_matches_fp64(target, arguments, (d_output, d_final.mT.contiguous().mT))

@@ -14,6 +14,9 @@ from tests.support.chunk import (
     run,
 )
 from tests.support.compare import assert_same_bits, assert_within
+from tests.support.targets import CUTE, SLOWLY_EMULATED
+
+MORE_TARGETS = (CUTE, SLOWLY_EMULATED)
 
 
 def assert_reads(output, values, tolerance=0.0):

@@ -35,6 +35,13 @@ CASES = [
         differentiable=DIFFERENTIABLE[:5],
         launches=2,
     ),
+    Case(
+        "_chunk_gated_delta_rule_hopper",
+        "packed",
+        lambda device: _spelled_out(device) | {"batch_invariant": False},
+        ("cuda",),
+        launches=0,
+    ),
     Case("_chunk_gated_delta_rule_reference", "packed", _spelled_out, ("cpu",), launches=0),
     Case("_delta_rule_backward", "packed", _backward, launches=6),
     Case("_delta_rule_backward_reference", "packed", _backward_reference, ("cpu",), launches=0),

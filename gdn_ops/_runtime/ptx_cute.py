@@ -1,0 +1,193 @@
+"""Single instructions for CuTe DSL kernels that lay out their own registers and shared memory.
+
+A *word* holds two 16-bit numbers. A shared address is a 32-bit number of bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
+
+WARP = 32
+ELEMENT_TYPES = {
+    torch.bfloat16: cutlass.BFloat16,
+    torch.float16: cutlass.Float16,
+    torch.float32: Float32,
+    torch.int32: Int32,
+    torch.int64: Int64,
+}
+_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
+_NAMES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
+
+
+def asm(text: str, results: Sequence[Any], *operands: Any, pure: bool = False) -> list[Any]:
+    """Inline PTX whose `$n` count the results and then the operands."""
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in results]
+    constraints += [_CONSTRAINTS[type(operand)] for operand in operands]
+    types = [kind.mlir_type for kind in results]
+    returned = types[0] if len(types) == 1 else None
+    if len(types) > 1:
+        returned = ir.Type.parse(f"!llvm.struct<({', '.join(map(str, types))})>")
+    values = [operand.ir_value() for operand in operands]
+    result = llvm.inline_asm(
+        returned, values, text, ",".join(constraints), has_side_effects=not pure
+    )
+    if len(results) == 1:
+        return [results[0](result)]
+    return [kind(llvm.extractvalue(types[i], result, [i])) for i, kind in enumerate(results)]
+
+
+def _vector(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def _width(count: int) -> str:
+    return f".v{count}" if count > 1 else ""
+
+
+def select(condition: Boolean, if_true: Any, if_false: Any) -> Any:
+    """`if_true` gives the type."""
+    kind = type(if_true)
+    return kind(cutlass.select_(condition, if_true, kind(if_false)))
+
+
+def opaque(x: Any) -> Any:
+    """The same integer, but what is computed from it is neither hoisted nor kept for reuse."""
+    return asm(f"mov.b{x.width} $0, $1;", [type(x)], x)[0]
+
+
+def exp2(x: Float32) -> Float32:
+    return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], x, pure=True)[0]
+
+
+def multiply_here(x: Float32, y: Float32) -> Float32:
+    """A plain product would sink to its first use, out of the wait that was meant to hide it."""
+    return asm("mul.f32 $0, $1, $2;", [Float32], x, y)[0]
+
+
+def pack(values: Sequence[Float32], dtype: Any) -> list[Int32]:
+    convert = f"cvt.rn.{_NAMES[dtype]}x2.f32 $0, $2, $1;"
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [asm(convert, [Int32], low, high, pure=True)[0] for low, high in pairs]
+
+
+def unpack(words: Sequence[Int32], dtype: Any) -> list[Float32]:
+    convert = "{.reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h;}"
+    if dtype is cutlass.BFloat16:
+        convert = "{.reg .b32 l, h; shl.b32 l, $2, 16; and.b32 h, $2, 0xffff0000; "
+        convert += "mov.b32 $0, l; mov.b32 $1, h;}"
+    return [x for word in words for x in asm(convert, [Float32] * 2, word, pure=True)]
+
+
+def split(values: Sequence[Float32], dtype: Any, parts: int) -> list[list[Int32]]:
+    """`values` rounded to words and, with two parts, what that rounding lost."""
+    high = pack(values, dtype)
+    if parts == 1:
+        return [high]
+    return [high, pack([x - y for x, y in zip(values, unpack(high, dtype), strict=True)], dtype)]
+
+
+def part_pairs(parts: int) -> list[tuple[int, int]]:
+    """Which parts of two operands to multiply, the small terms first. Low times low is dropped."""
+    return [(0, 0)] if parts == 1 else [(0, 1), (1, 0), (0, 0)]
+
+
+def load_shared(address: Int32, kind: Any, count: int = 1) -> list[Any]:
+    text = f"ld.shared{_width(count)}.b32 {_vector(0, count)}, [${count}];"
+    return asm(text, [kind] * count, Int32(address))
+
+
+def _store(space: str, address: Any, values: Sequence[Any], only_if: Boolean | None) -> None:
+    text = f"st.{space}{_width(len(values))}.b32 [$0], {_vector(1, len(values))};"
+    if only_if is None:
+        asm(text, [], address, *values)
+    else:
+        text = f"{{.reg .pred p; setp.ne.b32 p, ${len(values) + 1}, 0; @p {text}}}"
+        asm(text, [], address, *values, select(only_if, Int32(1), 0))
+
+
+def store_shared(address: Int32, values: Sequence[Any], only_if: Boolean | None = None) -> None:
+    """A branch that lanes take apart could cost the loops around it their uniform registers."""
+    _store("shared", Int32(address), values, only_if)
+
+
+def load_global(address: Int64, kind: Any, count: int = 1) -> list[Any]:
+    text = f"ld.global{_width(count)}.b32 {_vector(0, count)}, [${count}];"
+    return asm(text, [kind] * count, Int64(address))
+
+
+def store_global(address: Int64, values: Sequence[Any], only_if: Boolean | None = None) -> None:
+    _store("global", Int64(address), values, only_if)
+
+
+def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
+    """Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l // 8."""
+    shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
+    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_vector(0, 4)}, [$4];"
+    return asm(text, [Int32] * 4, Int32(address))
+
+
+def store_matrices(address: Int32, words: Sequence[Int32], transposed: bool = False) -> None:
+    shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
+    text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_vector(1, 4)};"
+    asm(text, [], Int32(address), *words)
+
+
+def transpose_matrix(word: Int32) -> Int32:
+    return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [Int32], word)[0]
+
+
+def warp_product(
+    a: Sequence[Int32], b: Sequence[Int32], total: Sequence[Float32], dtype: Any
+) -> list[Float32]:
+    """`total + a @ b`, for a of 16 x 16 and b of 16 x 8."""
+    name = _NAMES[dtype]
+    operands = ", ".join(_vector(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
+    return asm(text, [Float32] * 4, *a, *b, *total)
+
+
+def sync_threads(barrier: Int32, threads: int) -> None:
+    asm(f"bar.sync $0, {threads};", [], Int32(barrier))
+
+
+def any_thread(barrier: Int32, threads: int, condition: Boolean) -> Boolean:
+    """As `sync_threads`, and tells whether the condition holds in any of them."""
+    text = "{.reg .pred p; setp.ne.b32 p, $2, 0; "
+    text += f"bar.red.or.pred p, $1, {threads}, p; selp.b32 $0, 1, 0, p;}}"
+    holds = asm(text, [Int32], Int32(barrier), select(condition, Int32(1), 0))[0]
+    return is_set(holds)
+
+
+def is_set(flag: Int32) -> Boolean:
+    """For a flag that all lanes share. The vote lets the compiler know that they do."""
+    return cute.arch.vote_any_sync(flag != 0)
+
+
+def publish_to_async_proxy() -> None:
+    """Between a thread's shared accesses and the barrier after which TMA or wgmma follow."""
+    asm("fence.proxy.async.shared::cta;", [])
+
+
+def mbarrier(address: Int32) -> cute.Pointer:
+    return cute.make_ptr(Int64, Int32(address), cutlass.AddressSpace.smem, assumed_align=8)
+
+
+def _in_one_lane(text: str, *operands: Int32) -> None:
+    asm(f"{{.reg .pred p; elect.sync _|p, 0xffffffff; @p {text}}}", [], *operands)
+
+
+def arrive_as_warp(barrier: cute.Pointer) -> None:
+    cute.arch.sync_warp()
+    _in_one_lane("mbarrier.arrive.shared::cta.b64 _, [$0];", Int32(barrier.toint()))
+
+
+def expect_bytes(barrier: cute.Pointer, count: Int32) -> None:
+    """One warp calls this, and so arrives once."""
+    text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+    _in_one_lane(text, Int32(barrier.toint()), count)

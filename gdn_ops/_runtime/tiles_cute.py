@@ -1,0 +1,149 @@
+"""Swizzled 64 x 64 tiles of 16-bit numbers in shared memory, for Hopper's TMA and wgmma.
+
+A tile is named by its address. A matrix of 128 columns is two tiles, one after the other.
+
+A warp group holds a product of 64 rows in registers, 16 rows to a warp. Element `4 b + 2 h + e` of
+lane l is row `8 h + l // 4`, column `8 b + 2 (l % 4) + e`. Packed in pairs, in that order, the same
+registers are the left operand of another product.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+
+SIDE = 64
+ROW_BYTES = 2 * SIDE
+TILE_BYTES = SIDE * ROW_BYTES
+WARP_GROUP = 128
+
+
+def piece_offset(row: Int32, piece: Int32) -> Int32:
+    """Where a tile keeps the 16 bytes that begin at column `8 * piece`."""
+    return row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
+
+
+def _layout(dtype: Any, columns: int) -> cute.ComposedLayout:
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
+    return cute.tile_to_shape(atom, (SIDE, columns), (0, 1))
+
+
+def _matrix(address: Int32, dtype: Any, columns: int = SIDE) -> cute.Tensor:
+    layout = _layout(dtype, columns)
+    pointer = cute.make_ptr(dtype, Int32(address), cutlass.AddressSpace.smem, assumed_align=1024)
+    return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
+
+
+class TensorMap(NamedTuple):
+    """A `[tokens, heads, dim]` tensor as TMA sees it. Loads from outside it give zeros."""
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+
+
+def tensor_map(
+    first: cute.Pointer, shape: tuple[Any, Any, int], strides: tuple[Any, Any], store: bool = False
+) -> TensorMap:
+    """The tensor's rows must start on 16-byte boundaries."""
+    tokens, heads, dim = shape
+    by_token, by_head = (cute.assume(Int64(stride), divby=8) for stride in strides)
+    pointer = cute.make_ptr(first.dtype, first.toint(), cutlass.AddressSpace.gmem, assumed_align=16)
+    layout = cute.make_layout((tokens, dim, heads), stride=(by_token, 1, by_head))
+    op = cpasync.CopyBulkTensorTileS2GOp() if store else cpasync.CopyBulkTensorTileG2SOp()
+    atom, coordinates = cpasync.make_tiled_tma_atom(
+        op, cute.make_tensor(pointer, layout), _layout(first.dtype, SIDE), (SIDE, SIDE)
+    )
+    return TensorMap(atom, coordinates)
+
+
+def _ends(
+    tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32
+) -> tuple[cute.Tensor, cute.Tensor]:
+    token, head, column = corner
+    rest = cute.domain_offset((token, column), tensor.coordinates[None, None, head])
+    box = cute.local_tile(rest, (SIDE, SIDE), (0, 0))
+    tile = _matrix(address, tensor.atom.value_type)
+    grouped = (cute.group_modes(x, 0, 2) for x in (tile, box))
+    return cpasync.tma_partition(tensor.atom, 0, cute.make_layout(1), *grouped)
+
+
+def load_tile(
+    tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32, barrier: cute.Pointer
+) -> None:
+    """One whole warp calls this and the two below. `corner` is (token, head, column)."""
+    tile, box = _ends(tensor, corner, address)
+    cute.copy(tensor.atom, box, tile, tma_bar_ptr=barrier)
+
+
+@cute.jit
+def prefetch_tile(tensor: TensorMap, corner: tuple[Any, Any, Any]) -> None:
+    with cute.arch.elect_one():  # the DSL elects a lane only for loads
+        cute.prefetch(tensor.atom, _ends(tensor, corner, Int32(0))[1])
+
+
+@cute.jit
+def store_tile(tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32) -> None:
+    with cute.arch.elect_one():
+        cute.copy(tensor.atom, *_ends(tensor, corner, address))
+    cute.arch.cp_async_bulk_commit_group()
+
+
+def new_product(columns: int = SIDE) -> cute.Tensor:
+    return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
+
+
+def elements(registers: cute.Tensor, first: int = 0, count: int | None = None) -> list[Any]:
+    end = cute.size(registers) if count is None else first + count
+    return [registers.element_type(registers[i]) for i in range(first, end)]
+
+
+def assign(registers: cute.Tensor, values: Sequence[Any], first: int = 0) -> None:
+    for i, value in enumerate(values):
+        registers[first + i] = value
+
+
+def left_operand(words: Sequence[Int32], dtype: Any) -> cute.Tensor:
+    packed = cute.make_rmem_tensor(len(words), Int32)
+    assign(packed, words)
+    layout = cute.make_layout(((2, 2, 2), 1, len(words) // 4))
+    return cute.make_tensor(cute.recast_ptr(packed.iterator, dtype=dtype), layout)
+
+
+def start_product(
+    total: cute.Tensor,
+    left: cute.Tensor | Int32,
+    right: Int32,
+    dtype: Any,
+    *,
+    columns: int = SIDE,
+    transposed: bool = True,
+    add: bool = False,
+    skip: int = 0,
+) -> None:
+    """Start `total = left @ right.T`, or `left @ right`. `right` has 64 rows and these `columns`.
+
+    `left` is the address of a matrix like `right`, or a `left_operand`. That may be a part of the
+    whole, which starts after `skip` blocks of 16 columns. The caller fences before, and commits and
+    waits after.
+    """
+    matrix, major = _matrix(right, dtype, columns), OperandMajorMode.K
+    if not transposed:
+        matrix = cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
+        major = OperandMajorMode.MN
+    in_registers = isinstance(left, cute.Tensor)
+    source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
+    shape = (SIDE, SIDE if transposed else columns, 16)
+    mma = cute.make_tiled_mma(
+        warpgroup.MmaF16BF16Op(dtype, Float32, shape, source, OperandMajorMode.K, major)
+    )
+    group = mma.get_slice(0)
+    b = mma.make_fragment_B(group.partition_B(matrix))
+    a = left
+    if not in_registers:
+        a = mma.make_fragment_A(group.partition_A(_matrix(left, dtype, columns)))
+    for step in range(cute.size(a, mode=[2])):
+        mma.set(warpgroup.Field.ACCUMULATE, add or step > 0)
+        cute.gemm(mma, total, a[None, None, step], b[None, None, skip + step], total)

@@ -1,0 +1,235 @@
+"""A preparing warp group: it loads q and k, and does all that needs no state."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass.cute.nvgpu import warpgroup
+
+from gdn_ops._runtime.ptx_cute import (
+    ELEMENT_TYPES,
+    any_thread,
+    arrive_as_warp,
+    expect_bytes,
+    publish_to_async_proxy,
+    select,
+    store_shared,
+    sync_threads,
+)
+from gdn_ops._runtime.tiles_cute import (
+    ROW_BYTES,
+    SIDE,
+    TILE_BYTES,
+    WARP_GROUP,
+    assign,
+    elements,
+    load_tile,
+    prefetch_tile,
+)
+from gdn_ops.chunk.hopper import shared_cute as shared
+from gdn_ops.chunk.hopper.gates_cute import (
+    Gates,
+    chunk_gates,
+    fetch_gates,
+    head_parameters,
+    publish_vectors,
+    row_factors,
+)
+from gdn_ops.chunk.hopper.inverse_cute import invert_diagonal_block
+from gdn_ops.chunk.hopper.shared_cute import PREPARERS, Seat, TensorMaps
+from gdn_ops.chunk.hopper.tasks_cute import (
+    IDENTITY,
+    Task,
+    chunks_of,
+    rounds_of_block,
+    task_of_round,
+)
+from gdn_ops.chunk.hopper.triangles_cute import (
+    start_key_product,
+    store_inverse,
+    store_lower,
+    store_scores,
+)
+from gdn_ops.chunk.hopper.variant import CHUNK, Call, Variant
+
+
+class Job(NamedTuple):
+    """What a preparer needs of a task and a head."""
+
+    start: Any
+    end: Any
+    silent: Any
+    is_short: Any
+    prefetches: Any  # whether this warp fetches a half of v
+    head: Any
+    key_head: Any
+
+
+def _hold(job: Job, lane: Int32) -> Int32:
+    """One register with a field in each lane. The products' descriptors need the uniform ones."""
+    held = Int32(0)
+    for index, field in enumerate(job):
+        held = select(lane == index, Int32(field), held)
+    return held
+
+
+def _recall(held: Int32, *fields: str) -> list[Int32]:
+    return [Int32(cute.arch.shuffle_sync(held, Job._fields.index(field))) for field in fields]
+
+
+@cute.jit
+def _request_tiles(maps: TensorMaps, seat: Seat, held: Int32, chunk: Int32, turn: Int32) -> None:
+    """Start a chunk's tiles on their way, if the task has that chunk."""
+    start, end, prefetches = _recall(held, "start", "end", "prefetches")
+    top = start + chunk * CHUNK
+    if (top < end) & (seat.warp == 0):
+        key_head, silent = _recall(held, "key_head", "silent")
+        barrier, reads_out = shared.keys_loaded(seat, turn), chunk >= silent
+        expect_bytes(barrier, select(reads_out, Int32(4 * TILE_BYTES), 2 * TILE_BYTES))
+        for half in cutlass.range_constexpr(2):
+            corner, offset = (top, key_head, half * SIDE), half * TILE_BYTES
+            load_tile(maps.k, corner, shared.keys(seat, turn) + offset, barrier)
+            if reads_out:
+                load_tile(maps.q, corner, shared.queries(seat, turn) + offset, barrier)
+    # The scanners have room to request v only one chunk ahead, so it should wait in L2.
+    if (top < end) & (prefetches != 0):
+        prefetch_tile(maps.v, (top, *_recall(held, "head"), (seat.warp - 1) * SIDE))
+
+
+def _request_gates(
+    variant: Variant, call: Call, lane: Int32, held: Int32, chunk: Int32
+) -> list[Int32]:
+    start, end, head = _recall(held, "start", "end", "head")
+    return fetch_gates(variant, call, lane, head, start + chunk * CHUNK, end)
+
+
+def _zero_keys_past(seat: Seat, turn: Int32, tokens: Int32) -> None:
+    """They are another sequence's, and a NaN among them would spread as 0 * NaN."""
+    for four in range(0, 16, 4):
+        row = 16 * seat.warp + four + (seat.lane >> 3)
+        address = shared.keys(seat, turn) + row * ROW_BYTES + 16 * (seat.lane & 7)
+        for half in range(2):
+            store_shared(address + half * TILE_BYTES, [Int32(0)] * 4, only_if=row >= tokens)
+    publish_to_async_proxy()
+    cute.arch.sync_warp()
+
+
+@cute.jit
+def _prepare_vectors(
+    variant: Constexpr,
+    call: Call,
+    seat: Seat,
+    turn: Int32,
+    gates: Gates,
+    tokens: Int32,
+    reads_out: cutlass.Boolean,
+) -> None:
+    shared.wait_for_keys(seat, turn)
+    if tokens < CHUNK:
+        _zero_keys_past(seat, turn, tokens)
+    key_factors = row_factors(variant, seat, shared.keys(seat, turn))
+    first, second = Float32(1.0), Float32(1.0)
+    if reads_out:
+        first, second = row_factors(variant, seat, shared.queries(seat, turn))
+    query_factors = (first * call.scale, second * call.scale)
+    publish_vectors(variant, seat, shared.vectors(seat, turn), gates, key_factors, query_factors)
+    sync_threads(shared.group_barrier(seat), WARP_GROUP)
+
+
+def _start_triangles(dtype: Any, seat: Seat, turn: Int32, reads_out: bool) -> cutlass.Boolean:
+    """All but the inverse's last step. Return whether the thread has seen similar keys."""
+    is_similar = store_lower(seat, turn, dtype, 1)
+    if reads_out:
+        product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
+    invert_diagonal_block(seat, shared.lower(seat, turn)[:1])
+    if reads_out:
+        warpgroup.wait_group(0)
+    shared.wait_until_scanned(seat, turn - PREPARERS)  # frees the triangles and the other stage
+    if reads_out:
+        store_scores(seat, turn, product, dtype, 1)
+    return is_similar
+
+
+@cute.jit
+def _split_triangles(dtype: Constexpr, seat: Seat, turn: Int32, reads_out: cutlass.Boolean) -> None:
+    """Start afresh, and keep two parts of everything."""
+    store_lower(seat, turn, dtype, 2)
+    invert_diagonal_block(seat, shared.lower(seat, turn))
+    sync_threads(shared.group_barrier(seat), WARP_GROUP)
+    shared.wait_until_scanned(seat, turn - 1)  # which may still read the low parts
+    store_inverse(seat, turn, dtype, 2)
+    if reads_out:
+        sync_threads(shared.group_barrier(seat), WARP_GROUP)  # the inverse borrowed their room
+        product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
+        warpgroup.wait_group(0)
+        store_scores(seat, turn, product, dtype, 2)
+
+
+@cute.jit
+def _finish_triangles(
+    dtype: Constexpr,
+    seat: Seat,
+    turn: Int32,
+    is_delicate: cutlass.Boolean,
+    reads_out: cutlass.Boolean,
+) -> None:
+    is_split = any_thread(shared.group_barrier(seat), WARP_GROUP, is_delicate)
+    flag = [select(is_split, Int32(1), 0)]
+    store_shared(shared.vectors(seat, turn) + shared.IS_SPLIT, flag, only_if=shared.leads(seat))
+    if is_split:
+        _split_triangles(dtype, seat, turn, reads_out)
+    else:
+        store_inverse(seat, turn, dtype, 1)
+    publish_to_async_proxy()
+    arrive_as_warp(shared.prepared(seat, turn))
+
+
+@cute.jit
+def _prepare_task(
+    variant: Constexpr,
+    call: Call,
+    maps: TensorMaps,
+    seat: Seat,
+    task: Task,
+    head: Int32,
+    first_turn: Int32,
+) -> None:
+    dtype, sizes = ELEMENT_TYPES[variant.dtype], call.sizes
+    key_head = Uint32(head * sizes.key_heads) // Uint32(sizes.value_heads)
+    prefetches = select(task.source != IDENTITY, (task.halves << 1 >> seat.warp) & 1, 0)
+    end = task.start + task.tokens
+    job = Job(task.start, end, task.silent, task.is_short, prefetches, head, key_head)
+    held = _hold(job, seat.lane)
+    first, fetched = (seat.group - first_turn) & 1, cute.make_rmem_tensor(4, Int32)
+    _request_tiles(maps, seat, held, first, first_turn + first)
+    assign(fetched, _request_gates(variant, call, seat.lane, held, first))
+    parameters = head_parameters(variant, call, head)
+
+    for chunk in cutlass.range(first, chunks_of(task.tokens), PREPARERS, unroll=1):
+        turn, tokens = first_turn + chunk, task.tokens - chunk * CHUNK
+        here, later = shared.afresh(seat), chunk + PREPARERS
+        reads_out = chunk >= _recall(held, "silent")[0]
+        gates = chunk_gates(variant, call, here.lane, elements(fetched), parameters, tokens)
+        _prepare_vectors(variant, call, here, turn, gates, tokens, reads_out)
+        assign(fetched, _request_gates(variant, call, here.lane, held, later))
+        is_similar = cutlass.Boolean(False)
+        if reads_out:
+            is_similar = _start_triangles(dtype, shared.afresh(seat), turn, True)
+        else:
+            is_similar = _start_triangles(dtype, shared.afresh(seat), turn, False)
+        _request_tiles(maps, shared.afresh(seat), held, later, first_turn + later)
+        is_delicate = is_similar | (_recall(held, "is_short")[0] != 0)
+        _finish_triangles(dtype, shared.afresh(seat), turn, is_delicate, reads_out)
+
+
+@cute.jit
+def run_preparer(
+    variant: Constexpr, call: Call, maps: TensorMaps, table: Int64, seat: Seat
+) -> None:
+    first_turn = Int32(0)
+    for round in cutlass.range(rounds_of_block(call, table), unroll=1):
+        task, head = task_of_round(call, table, round)
+        if task.tokens > 0:
+            _prepare_task(variant, call, maps, shared.afresh(seat), task, head, first_turn)
+        first_turn += chunks_of(task.tokens)

@@ -1,0 +1,194 @@
+"""One chunk of the serial pass, for a warp group that holds 64 columns of the state.
+
+The formulas are those of `gdn_ops.chunk.steps_triton.forward_step`. As there, everything is held
+transposed, so that the state and all that derives from it is a left operand in registers.
+
+ptxas keeps the first 24 registers from wgmma, and runs all of a kernel's products one at a time if
+any lacks room. The 176 of a scanner hold the state, two products and 16 words of an operand.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from gdn_ops._runtime.ptx_cute import (
+    load_matrices,
+    load_shared,
+    multiply_here,
+    pack,
+    part_pairs,
+    split,
+    store_matrices,
+    unpack,
+)
+from gdn_ops._runtime.tiles_cute import (
+    ROW_BYTES,
+    assign,
+    elements,
+    left_operand,
+    new_product,
+    piece_offset,
+    start_product,
+)
+from gdn_ops.chunk.hopper import shared_cute as shared
+from gdn_ops.chunk.hopper.shared_cute import Seat
+from gdn_ops.chunk.hopper.variant import DIM
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Plain Python that unrolls as it is traced. The hooks run where a product hides them."""
+
+    seat: Seat
+    turn: Int32
+    values: Int32  # their tile, which the output takes over
+    dtype: Any
+    reads_out: bool
+    await_values: Callable[[], None]
+    request_values: Callable[[], None]  # of the next chunk
+    release_values: Callable[[], None]
+
+    def advance(self, state: cute.Tensor) -> None:
+        recalled, output = self._read_and_decay(state, parts=1)
+        residual = [x for block in range(4) for x in self._residual(recalled, block)]
+        corrections, inverse = new_product(), shared.inverse(self.seat, self.turn)
+        self._start(corrections, self._operands(residual, 1), inverse, add=False)
+        self._weigh_reading(output)
+        warpgroup.wait_group(0)
+        self.request_values()
+
+        if self.reads_out:
+            scores = shared.scores(self.seat, self.turn)
+            self._start(output, self._operands(elements(corrections), 1), scores)
+        carried = [x for block in range(4) for x in self._carried(corrections, block)]
+        self._start_update(state, carried, parts=1)
+        if self.reads_out:
+            warpgroup.wait_group(1)
+        self._stage(output)
+        warpgroup.wait_group(0)
+
+    def advance_split(self, state: cute.Tensor) -> None:
+        """The same with two parts of every operand, in pieces that fit in the registers."""
+        recalled, output = self._read_and_decay(state, parts=2)
+        corrections = self._split_corrections(recalled)
+        self._weigh_reading(output)
+        self.request_values()
+        for block in range(4):
+            if self.reads_out:
+                written = self._operands(elements(corrections, 8 * block, 8), 2)
+                self._start(output, written, shared.scores(self.seat, self.turn), block)
+                warpgroup.wait_group(0)
+            self._start_update(state, self._carried(corrections, block), 2, block)
+            warpgroup.wait_group(0)
+        self._stage(output)
+
+    def _read_and_decay(self, state: cute.Tensor, parts: int) -> tuple[cute.Tensor, cute.Tensor]:
+        """k S, and q S if it is wanted."""
+        seat, turn, recalled, output = self.seat, self.turn, new_product(), new_product()
+        readings = [(recalled, shared.keys(seat, turn)), (output, shared.queries(seat, turn))]
+        self.await_values()
+        self._read_state(state, readings if self.reads_out else readings[:1], parts)
+        gain = load_shared(shared.vectors(seat, turn) + shared.STATE_GAIN, Float32)[0]
+        assign(state, [multiply_here(x, gain) for x in elements(state)])
+        warpgroup.wait_group(0)
+        return recalled, output
+
+    def _split_corrections(self, recalled: cute.Tensor) -> cute.Tensor:
+        """The residual's high part waits in the place of the values."""
+        corrections, inverse = new_product(), shared.inverse(self.seat, self.turn)
+        low = []
+        for block in range(4):
+            high_words, low_words = split(self._residual(recalled, block), self.dtype, 2)
+            store_matrices(self._own_values(block), high_words, transposed=True)
+            low += low_words
+        self._start(corrections, [left_operand(low, self.dtype)], inverse, add=False)
+        warpgroup.wait_group(0)
+        cute.arch.sync_warp()
+        high = [x for i in range(4) for x in load_matrices(self._own_values(i), transposed=True)]
+        for triangle in reversed(inverse):
+            self._start(corrections, [left_operand(high, self.dtype)], [triangle])
+        warpgroup.wait_group(0)
+        return corrections
+
+    def _read_state(
+        self, state: cute.Tensor, readings: list[tuple[cute.Tensor, Int32]], parts: int
+    ) -> None:
+        """Start the state's products, rounding one piece of it while another is multiplied."""
+        blocks = pieces = 2 // parts  # of 16 keys in a piece, and pieces in registers at once
+        for block in range(0, DIM // 16, blocks):
+            if block >= pieces * blocks:
+                warpgroup.wait_group(pieces - 1)
+            operands = self._operands(elements(state, 8 * block, 8 * blocks), parts)
+            warpgroup.fence()
+            for total, matrix in readings:
+                for part, left in enumerate(operands):
+                    add = block > 0 or part > 0
+                    start_product(total, left, matrix, self.dtype, columns=DIM, add=add, skip=block)
+            warpgroup.commit_group()
+
+    def _start(
+        self,
+        total: cute.Tensor,
+        operands: list[cute.Tensor],
+        triangle: list[Int32],
+        first_block: int = 0,
+        add: bool = True,
+    ) -> None:
+        warpgroup.fence()
+        for i, j in part_pairs(len(operands)):
+            start_product(total, operands[i], triangle[j], self.dtype, add=add, skip=first_block)
+            add = True
+        warpgroup.commit_group()
+
+    def _start_update(
+        self, state: cute.Tensor, carried: list[Float32], parts: int, first_block: int = 0
+    ) -> None:
+        operands, keys = self._operands(carried, parts), shared.keys(self.seat, self.turn)
+        options: dict[str, Any] = {
+            "columns": DIM,
+            "transposed": False,
+            "add": True,
+            "skip": first_block,
+        }
+        warpgroup.fence()
+        for left in operands:
+            start_product(state, left, keys, self.dtype, **options)
+        warpgroup.commit_group()
+
+    def _operands(self, entries: list[Float32], parts: int) -> list[cute.Tensor]:
+        return [left_operand(words, self.dtype) for words in split(entries, self.dtype, parts)]
+
+    def _weigh_reading(self, output: cute.Tensor) -> None:
+        for block in range(4 if self.reads_out else 0):
+            assign(output, self._scaled(output, shared.QUERY_GAIN, block), 8 * block)
+
+    def _carried(self, corrections: cute.Tensor, block: int) -> list[Float32]:
+        return self._scaled(corrections, shared.CARRY_GAIN, block)
+
+    def _stage(self, output: cute.Tensor) -> None:
+        for block in range(4 if self.reads_out else 0):
+            words = pack(elements(output, 8 * block, 8), self.dtype)
+            store_matrices(self._own_values(block), words, transposed=True)
+        self.release_values()
+
+    def _scaled(self, product: cute.Tensor, gain: int, block: int) -> list[Float32]:
+        address = shared.vectors(self.seat, self.turn) + gain + 16 * (self.seat.lane & 3)
+        gains = load_shared(address + 64 * block, Float32, 4)
+        return [
+            x * gains[i // 4 * 2 + i % 2] for i, x in enumerate(elements(product, 8 * block, 8))
+        ]
+
+    def _residual(self, recalled: cute.Tensor, block: int) -> list[Float32]:
+        values = unpack(load_matrices(self._own_values(block), transposed=True), self.dtype)
+        known = self._scaled(recalled, shared.KEY_GAIN, block)
+        return [value - x for value, x in zip(values, known, strict=True)]
+
+    def _own_values(self, block: int) -> Int32:
+        """For matrix loads and stores: the warp's 16 columns of 16 tokens."""
+        lane = self.seat.lane
+        token, piece = (lane & 7) + ((lane >> 4) << 3), 2 * self.seat.warp + ((lane >> 3) & 1)
+        return self.values + piece_offset(token, piece) + 16 * block * ROW_BYTES

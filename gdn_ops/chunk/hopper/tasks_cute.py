@@ -1,0 +1,72 @@
+"""A task is a stretch of one sequence. Every value head does it, each on some block."""
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32
+
+from gdn_ops._runtime.ptx_cute import load_global, select, store_global
+from gdn_ops.chunk.hopper.variant import CHUNK, RECORD_BYTES, STATE_BYTES, Call
+
+# A state is named by its sequence's number, by one of these, or by `scratch_state`.
+NO_STATE = -1  # zero as a source
+IDENTITY = -2  # as a source; v is then taken for zero, which leaves the stretch's M
+BOTH_HALVES = 0b11
+
+
+class Task(NamedTuple):
+    start: Int32
+    tokens: Int32
+    silent: Int32  # how many of its first chunks only advance the state
+    is_short: Int32  # whether the whole sequence is shorter than a chunk
+    halves: Int32  # of V, as bits
+    source: Int32
+    target: Int32
+
+
+def scratch_state(index: Int32) -> Int32:
+    """Segment s has its B at index 2 s and its M at 2 s + 1. This is its own inverse."""
+    return IDENTITY - 1 - index
+
+
+def scratch_address(call: Call, index: Int32, head: Int32) -> Int64:
+    return call.at.maps + Int64(index * call.sizes.value_heads + head) * STATE_BYTES
+
+
+def chunks_of(tokens: Int32) -> Int32:
+    return Int32((Uint32(tokens) + (CHUNK - 1)) // CHUNK)
+
+
+def record_address(table: Int64, index: Int32) -> Int64:
+    return table + (Int64(index) + 1) * RECORD_BYTES
+
+
+def write_task(table: Int64, index: Int32, task: Task) -> None:
+    fields = [Int32(field) for field in (*task, 0)]
+    store_global(record_address(table, index), fields[:4])
+    store_global(record_address(table, index) + 16, fields[4:])
+
+
+def _uniform(address: Int64, count: int) -> list[Int32]:
+    """Marked as the same in all lanes, so that they can stay out of the vector registers."""
+    return [Int32(cute.arch.make_warp_uniform(x)) for x in load_global(address, Int32, count)]
+
+
+def rounds_of_block(call: Call, table: Int64) -> Int32:
+    blocks, items = call.sizes.blocks, _uniform(table, 1)[0] * call.sizes.value_heads
+    whole = Int32(Uint32(items) // Uint32(blocks))
+    return whole + select(_item(call, whole) < items, Int32(1), 0)
+
+
+def _item(call: Call, round: Int32) -> Int32:
+    """Tasks are sorted by cost, so dealing them forwards and backwards in turn evens the load."""
+    block, blocks = Int32(cute.arch.block_idx()[0]), call.sizes.blocks
+    return round * blocks + select((round & 1) == 0, block, blocks - 1 - block)
+
+
+def task_of_round(call: Call, table: Int64, round: Int32) -> tuple[Task, Int32]:
+    """The block's task and value head."""
+    item, heads = Uint32(_item(call, round)), Uint32(call.sizes.value_heads)
+    record = record_address(table, Int32(item // heads))
+    task = Task(*_uniform(record, 4), *_uniform(record + 16, 4)[:3])
+    return task, Int32(cute.arch.make_warp_uniform(Int32(item % heads)))

@@ -1,0 +1,78 @@
+"""What the Hopper kernels are compiled for and what they are called with."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+CHUNK = 64
+DIM = 128  # K and V
+STATE_BYTES = DIM * DIM * 4
+
+# A table starts with a record that holds the number of records after it.
+RECORD_BYTES = 32
+
+# Fewer or shorter segments than these cost more than they save.
+FEWEST_SEGMENTS = 8
+SHORTEST_SEGMENT = 8  # chunks
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    dtype: torch.dtype
+    g: torch.dtype
+    beta: torch.dtype
+    A_log: torch.dtype | None
+    dt_bias: torch.dtype | None
+    l2norm_qk: bool
+    sigmoid_beta: bool
+
+
+class Addresses(NamedTuple):
+    """In bytes, and 0 for a tensor that is absent."""
+
+    q: Any
+    k: Any
+    v: Any
+    g: Any
+    beta: Any
+    A_log: Any
+    dt_bias: Any
+    cu_seqlens: Any
+    initial_state: Any
+    output: Any
+    final_state: Any
+    tasks: Any  # the tables that the planning kernel fills
+    map_tasks: Any
+    chains: Any
+    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's B and M
+
+
+class Sizes(NamedTuple):
+    sequences: Any
+    length: Any  # of each sequence if dense, of all together if packed
+    tokens: Any
+    key_heads: Any
+    value_heads: Any
+    edge_bytes: Any  # of an entry of cu_seqlens
+    blocks: Any
+    segments: Any  # how many the scratch has room for; 0 forbids them
+
+
+class Strides(NamedTuple):
+    """In elements."""
+
+    q: Any  # by token and head, like k and v
+    k: Any
+    v: Any
+    g: Any  # by token, like beta; both under 2^29
+    beta: Any
+    initial_state: Any  # all four
+
+
+class Call(NamedTuple):
+    at: Addresses
+    sizes: Sizes
+    strides: Strides
+    scale: Any
+    beta_scale: Any
