@@ -1,40 +1,23 @@
 """One token's arithmetic for the CuTe DSL update: plain Python that unrolls as it is traced."""
 
-import math
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32
 
+from gdn_ops._runtime.gates_cute import exp, log1p_exp, sigmoid
 from gdn_ops.decode.variant_cute import Scalars
-
-LOG2_E = math.log2(math.e)
 
 
 def widen(registers: cute.Tensor) -> list[Float32]:
     return [Float32(registers[i]) for i in range(cute.size(registers))]
 
 
-def _exp(x: Float32) -> Float32:
-    return cute.math.exp2(x * LOG2_E, fastmath=True)
-
-
-def _log1p_exp(x: Float32) -> Float32:
-    """The series of `gdn_ops._runtime.gates.log1p_exp`, so that both kernels decay alike."""
-    small = _exp(-cute.arch.fmax(x, -x))
-    u = small * cute.arch.rcp_approx(2.0 + small)
-    series = Float32(1 / 13)
-    for odd in range(11, 0, -2):
-        series = series * (u * u) + 1 / odd
-    return cute.arch.fmax(x, 0.0) + 2.0 * u * series
-
-
 def gates(a: Float32, b: Float32, A_log: Float32, scalars: Scalars) -> tuple[Float32, Float32]:
     """The decay factor and beta. `a` includes dt_bias."""
     sharpened = scalars.softplus_beta * a
-    curved = _log1p_exp(sharpened) * cute.arch.rcp_approx(scalars.softplus_beta)
+    curved = log1p_exp(sharpened) * cute.arch.rcp_approx(scalars.softplus_beta)
     softplus = Float32(cutlass.select_(sharpened > scalars.softplus_threshold, a, curved))
-    return _exp(-_exp(A_log) * softplus), scalars.beta_scale * cute.arch.rcp_approx(1.0 + _exp(-b))
+    return exp(-exp(A_log) * softplus), scalars.beta_scale * sigmoid(b)
 
 
 def _dot(xs: list[Float32], ys: list[Float32]) -> Float32:

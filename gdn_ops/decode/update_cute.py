@@ -15,23 +15,14 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr
 from cutlass._mlir.dialects import llvm
 from cutlass.cute.runtime import make_fake_stream, nullptr
 
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, WARP
 from gdn_ops.decode.step_cute import advance, gates, partial_sums, widen
 from gdn_ops.decode.steps import VECTOR_BYTES
 from gdn_ops.decode.variant_cute import Addresses, Geometry, Scalars, Variant
-
-WARP = 32
-ELEMENT_TYPES = {
-    torch.bfloat16: cutlass.BFloat16,
-    torch.float16: cutlass.Float16,
-    torch.float32: Float32,
-    torch.int32: Int32,
-    torch.int64: Int64,
-}
 
 
 class Place(NamedTuple):
