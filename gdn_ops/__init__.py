@@ -6,6 +6,7 @@ from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_co
 from gdn_ops._warmup import warmup
 from gdn_ops.chunk import chunk_gated_delta_rule
 from gdn_ops.conv import causal_conv1d, causal_conv1d_update
+from gdn_ops.core import gated_delta_core
 from gdn_ops.decode import gated_delta_rule_update, recurrent_gated_delta_rule
 from gdn_ops.norm import gated_rms_norm, l2norm, layer_norm, rms_norm
 from gdn_ops.prefill import causal_conv1d_prefill, gated_delta_rule_prefill
@@ -32,6 +33,7 @@ __all__ = [
     "decode_step",
     "deferred_decode_step",
     "flush_ring",
+    "gated_delta_core",
     "gated_delta_rule_prefill",
     "gated_delta_rule_update",
     "gated_rms_norm",

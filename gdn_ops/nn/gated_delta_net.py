@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from gdn_ops._runtime.backend import BACKENDS, Backend
 from gdn_ops._runtime.checks import check_choice, check_finite
-from gdn_ops.chunk import chunk_gated_delta_rule
-from gdn_ops.conv import causal_conv1d
+from gdn_ops.core import gated_delta_core
+from gdn_ops.core.arguments import Heads
 from gdn_ops.nn import serving
 from gdn_ops.nn.arguments import check_sequences, check_sizes
 from gdn_ops.nn.norm import GatedRMSNorm
@@ -34,8 +34,12 @@ class GatedDeltaNet(nn.Module):
         conv_width: W, from 2 to 4.
         norm_eps, gate_activation: of the gated norm; "silu" or "sigmoid".
         beta_scale: the bound of beta, at most 2. OLMo uses 2, for negative eigenvalues.
-        backend: handed to every op. "cute" means Triton for those without a CuTe DSL kernel.
+        backend: handed to every op, except that "cute" means Triton for all but decode.
+        batch_invariant: give a sequence the same bits alone and in any batch, from the input
+            projections' outputs to the input of `out_proj`. See `gdn_ops.gated_delta_core`.
     """
+
+    batch_invariant = False  # for a pickled layer that has none of its own
 
     def __init__(
         self,
@@ -50,6 +54,7 @@ class GatedDeltaNet(nn.Module):
         gate_activation: str = "silu",
         beta_scale: float = 1.0,
         backend: Backend = "auto",
+        batch_invariant: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -66,6 +71,8 @@ class GatedDeltaNet(nn.Module):
         check_finite("norm_eps", norm_eps, at_least=0)
         if not 0 < beta_scale <= 2:
             raise ValueError(f"beta_scale must be above 0 and at most 2, got {beta_scale}")
+        if not isinstance(batch_invariant, bool):
+            raise TypeError(f"batch_invariant must be a bool, got {type(batch_invariant).__name__}")
         self.hidden_size, self.conv_width, self.beta_scale = hidden_size, conv_width, beta_scale
         self.num_key_heads, self.num_value_heads = num_key_heads, num_value_heads
         self.key_head_dim, self.value_head_dim = key_head_dim, value_head_dim
@@ -89,7 +96,7 @@ class GatedDeltaNet(nn.Module):
             value_head_dim, eps=norm_eps, activation=gate_activation, device=device, dtype=dtype
         )
         self.out_proj = linear(value_width, hidden_size)
-        self.backend = backend
+        self.backend, self.batch_invariant = backend, batch_invariant
         self.reset_parameters()
 
     @torch.no_grad()
@@ -118,7 +125,8 @@ class GatedDeltaNet(nn.Module):
         return (
             f"key_heads={self.num_key_heads}x{self.key_head_dim}, "
             f"value_heads={self.num_value_heads}x{self.value_head_dim}, "
-            f"beta_scale={self.beta_scale}, backend={self.backend!r}"
+            f"beta_scale={self.beta_scale}, backend={self.backend!r}, "
+            f"batch_invariant={self.batch_invariant}"
         )
 
     def new_pool(
@@ -166,40 +174,30 @@ class GatedDeltaNet(nn.Module):
         self, x: Tensor, cu_seqlens: Tensor | None, window: Tensor | None, state: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The output and, if initial ones are given, the final conv and recurrent states."""
-        qkv, z, a, b = self._project(x)
-        qkv, window = causal_conv1d(
-            qkv,
+        y, window, state = gated_delta_core(
+            *self._project(x),
             self.conv1d.weight.squeeze(1),
-            initial_state=window,
-            cu_seqlens=cu_seqlens,
-            output_final_state=window is not None,
-            backend=self._portable_backend,
-        )
-        o, state = chunk_gated_delta_rule(
-            *self._split_heads(qkv),
-            a,
-            b,
+            self.A_log,
+            self.dt_bias,
+            self.norm.weight,
+            self.num_key_heads,
+            initial_conv_state=window,
             initial_state=state,
             cu_seqlens=cu_seqlens,
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            output_final_state=state is not None,
-            l2norm_qk=True,
-            sigmoid_beta=True,
             beta_scale=self.beta_scale,
+            norm_eps=self.norm.variance_epsilon,
+            gate_activation=self.norm.activation,
+            output_final_state=state is not None,
             backend=self._portable_backend,
+            batch_invariant=self.batch_invariant,
         )
-        return self._gate_and_project(o, z), window, state
+        return self.out_proj(y), window, state
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x)
 
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        keys = (self.num_key_heads, self.key_head_dim)
-        values = (self.num_value_heads, self.value_head_dim)
-        # The backward of a split is one concatenation; each slice's would fill a whole tensor.
-        q, k, v = qkv.split([keys[0] * keys[1], keys[0] * keys[1], values[0] * values[1]], -1)
-        return q.unflatten(-1, keys), k.unflatten(-1, keys), v.unflatten(-1, values)
+        return Heads(self.num_key_heads, *self._state_shape()).split(qkv)
 
     def _gate_and_project(self, o: Tensor, z: Tensor) -> Tensor:
         gate = z.unflatten(-1, (self.num_value_heads, self.value_head_dim))

@@ -21,6 +21,7 @@ SIZES = {"hidden_size": 24, "num_key_heads": 2, "num_value_heads": 4}
         ("norm_eps", -1.0, ValueError),
         ("beta_scale", 2.5, ValueError),
         ("backend", "cuda", ValueError),
+        ("batch_invariant", 1, TypeError),
     ],
 )
 def test_bad_configuration(name, value, error):

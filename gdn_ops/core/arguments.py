@@ -1,0 +1,154 @@
+"""The arguments of the layer's core, and their checks.
+
+Its stages check too, but by their own names, and only once the stages before them have run.
+"""
+
+from numbers import Real
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gdn_ops._runtime.checks import (
+    FLOAT_DTYPES,
+    MAX_HEAD_DIM,
+    check_choice,
+    check_cu_seqlens,
+    check_dtype,
+    check_finite,
+    check_head_dim,
+    check_optional_tensors,
+    check_rank,
+    check_same_device,
+    check_shape,
+    check_tensors,
+    show_shape,
+)
+from gdn_ops.conv.arguments import WIDTHS
+from gdn_ops.norm.execute import ACTIVATIONS, PARAMETER_DTYPES
+
+SCHEMA = (
+    "Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor A_log, Tensor dt_bias, "
+    "Tensor norm_weight, int num_key_heads, Tensor? conv_bias=None, "
+    "Tensor? initial_conv_state=None, Tensor? initial_state=None, Tensor? cu_seqlens=None, "
+    "float? scale=None, float beta_scale=1.0, float norm_eps=1e-06, str gate_activation='silu', "
+    "bool output_final_state=False, str backend='auto', bool batch_invariant=False"
+)
+_REQUIRED = ("qkv", "z", "a", "b", "conv_weight", "A_log", "dt_bias", "norm_weight")
+_OPTIONAL = ("conv_bias", "initial_conv_state", "initial_state", "cu_seqlens")
+
+
+class Heads(NamedTuple):
+    H: int
+    HV: int
+    K: int
+    V: int
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views of q, k and v, each `[..., heads, dim]`."""
+        H, HV, K, V = self
+        # The backward of a split is one concatenation; each slice's would fill a whole tensor.
+        q, k, v = qkv.split([H * K, H * K, HV * V], -1)
+        return q.unflatten(-1, (H, K)), k.unflatten(-1, (H, K)), v.unflatten(-1, (HV, V))
+
+
+class Core(NamedTuple):
+    """As in SCHEMA. The dispatcher leaves out trailing arguments that have their default."""
+
+    qkv: Tensor
+    z: Tensor
+    a: Tensor
+    b: Tensor
+    conv_weight: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    num_key_heads: int
+    conv_bias: Tensor | None = None
+    initial_conv_state: Tensor | None = None
+    initial_state: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    scale: float | None = None
+    beta_scale: float = 1.0
+    norm_eps: float = 1e-6
+    gate_activation: str = "silu"
+    output_final_state: bool = False
+    backend: str = "auto"
+    batch_invariant: bool = False
+
+    def check_types(self) -> None:
+        check_tensors(**{name: getattr(self, name) for name in _REQUIRED})
+        check_optional_tensors(**{name: getattr(self, name) for name in _OPTIONAL})
+        for name, kind, expected in (
+            ("num_key_heads", int, "an int"),
+            ("scale", (Real, type(None)), "a number or None"),
+            ("beta_scale", Real, "a number"),
+            ("norm_eps", Real, "a number"),
+            ("gate_activation", str, "a string"),
+            ("output_final_state", bool, "a bool"),
+            ("backend", str, "a string"),
+            ("batch_invariant", bool, "a bool"),
+        ):
+            if not isinstance(value := getattr(self, name), kind):
+                raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+
+    def check(self) -> Heads:
+        heads = self._check_heads()
+        batch, tokens, channels = self.qkv.shape
+        check_shape("z", self.z, "B, T, HV * V", (batch, tokens, heads.HV * heads.V))
+        check_shape("a", self.a, "B, T, HV", (batch, tokens, heads.HV))
+        check_shape("b", self.b, "B, T, HV", (batch, tokens, heads.HV))
+        check_shape("dt_bias", self.dt_bias, "HV", (heads.HV,))
+        sequences = check_cu_seqlens(self.cu_seqlens, batch)
+        self._check_conv(sequences, channels)
+        if self.initial_state is not None:
+            state_shape = (sequences, heads.HV, heads.K, heads.V)
+            check_shape("initial_state", self.initial_state, "N, HV, K, V", state_shape)
+
+        tensors = {name: getattr(self, name) for name in _REQUIRED + _OPTIONAL}
+        for name, tensor in tensors.items():
+            if tensor is not None and name != "cu_seqlens":
+                takes_fp64 = name in ("norm_weight", "initial_state")
+                check_dtype(name, tensor, PARAMETER_DTYPES if takes_fp64 else FLOAT_DTYPES)
+        check_same_device("qkv", self.qkv, **tensors)
+        if self.scale is not None:
+            check_finite("scale", self.scale)
+        check_finite("beta_scale", self.beta_scale)
+        check_finite("norm_eps", self.norm_eps, at_least=0)
+        check_choice("gate_activation", self.gate_activation, ACTIVATIONS)
+        return heads
+
+    def _check_heads(self) -> Heads:
+        check_rank("qkv", self.qkv, "B, T, C")
+        check_rank("A_log", self.A_log, "HV")
+        check_rank("norm_weight", self.norm_weight, "V")
+        H, HV, V = self.num_key_heads, int(self.A_log.shape[0]), int(self.norm_weight.shape[0])
+        check_head_dim("norm_weight", V)
+        if HV == 0:
+            raise ValueError("A_log must have shape [HV] with at least one value head, got [0]")
+        if H < 1 or HV % H:
+            raise ValueError(
+                f"num_key_heads must be a positive divisor of the {HV} heads of A_log, got {H}"
+            )
+        K, rest = divmod(int(self.qkv.shape[2]) - HV * V, 2 * H)
+        if rest or K % 16 or not 16 <= K <= MAX_HEAD_DIM:
+            raise ValueError(
+                f"qkv must have shape [B, T, 2 * H * K + HV * V] with H = {H} (num_key_heads), "
+                f"HV = {HV} (A_log), V = {V} (norm_weight) and K a multiple of 16 from 16 to "
+                f"{MAX_HEAD_DIM}, got {show_shape(self.qkv.shape)}"
+            )
+        return Heads(H, HV, K, V)
+
+    def _check_conv(self, sequences: int, channels: int) -> None:
+        weight, state = self.conv_weight, self.initial_conv_state
+        if weight.dim() != 2 or weight.shape[0] != channels or int(weight.shape[1]) not in WIDTHS:
+            raise ValueError(
+                f"conv_weight must have shape [C, W] with the C = {int(channels)} of qkv and W "
+                f"from {WIDTHS[0]} to {WIDTHS[-1]}, got {show_shape(weight.shape)}"
+            )
+        if self.conv_bias is not None:
+            check_shape("conv_bias", self.conv_bias, "C", (channels,))
+        if state is not None:
+            width = int(weight.shape[1])
+            columns = width if state.dim() == 3 and int(state.shape[2]) == width else width - 1
+            shape = (sequences, channels, columns)
+            check_shape("initial_conv_state", state, "N, C, W - 1 or W", shape)
