@@ -70,6 +70,14 @@ def ours_compiled(x: Inputs) -> Callable[[], Any]:
     return _bind(torch.compile(gdn_ops.chunk_gated_delta_rule, fullgraph=True, dynamic=True), x)
 
 
+def hopper(x: Inputs) -> Callable[[], Any]:
+    return _bind(gdn_ops.chunk_gated_delta_rule, x, backend="cute")
+
+
+def hopper_invariant(x: Inputs) -> Callable[[], Any]:
+    return _bind(gdn_ops.chunk_gated_delta_rule, x, backend="cute", batch_invariant=True)
+
+
 def fla(x: Inputs) -> Callable[[], Any]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -105,11 +113,14 @@ def _recurrence_in_fp64(x: Inputs) -> Tensor:
 
 
 def _extras(name: str, forward: Forward, shape: Shape) -> dict[str, float]:
-    x, extras = draw_inputs(shape), {}
-    if name == OURS:
+    x = draw_inputs(shape)
+    extras: dict[str, float] = {}
+    if name.startswith(OURS):
         output_mib = x.v.nbytes / 2**20
-        scratch_mib = peak_mib(forward(x)) - output_mib - x.state.nbytes / 2**20
-        extras["scratch / output"] = scratch_mib / output_mib
+        call = forward(x)
+        call()  # so that no compiler's memory is counted
+        scratch_mib = peak_mib(call) - output_mib - x.state.nbytes / 2**20
+        extras |= {"scratch MiB": scratch_mib, "scratch / output": scratch_mib / output_mib}
     if shape.lengths == (2048,):
         want = _recurrence_in_fp64(x)
         extras["error"] = ((forward(x)()[0].view_as(want) - want).norm() / want.norm()).item()
@@ -123,6 +134,8 @@ def _call(forward: Forward, shape: Shape) -> Call:
 CONTENDERS: dict[str, Forward] = {
     OURS: ours,
     f"{OURS} compiled": ours_compiled,
+    f"{OURS} hopper": hopper,
+    f"{OURS} hopper invariant": hopper_invariant,
     "fla": fla,
     "FlashQLA": flashqla,
     "FlashInfer": flashinfer,
@@ -131,6 +144,7 @@ SHAPES = [
     *(Shape(16, 32, lengths) for lengths in [(2048,), (8192,), (32768,), (4096,) * 8, RAGGED]),
     Shape(16, 64, (8192,)),
     Shape(2, 8, (32768,)),
+    Shape(16, 32, (327680,)),
 ]
 
 
@@ -142,6 +156,7 @@ def _row(shape: Shape) -> Row:
         sum(lengths) * (H + HV) * D * 4 + 2 * len(lengths) * HV * D * D * 4,
         {name: functools.partial(_call, f, shape) for name, f in CONTENDERS.items()},
         {name: functools.partial(_extras, name, f, shape) for name, f in CONTENDERS.items()},
+        large=sum(lengths) > 2**16,
     )
 
 

@@ -18,3 +18,5 @@ class Row:
     contenders: dict[str, Callable[[], Call]]
     # Contender -> further figures by name, such as its error against fp64.
     extras: dict[str, Callable[[], dict[str, float]]] = dataclasses.field(default_factory=dict)
+    # Too large for several processes to hold at once, so it is not run while they compile.
+    large: bool = False

@@ -20,7 +20,7 @@ def work(job: Job, runner: Connection) -> None:
     sys.stdout = sys.stderr  # peers print, and the runner's stdout is the table
     rows = [all_rows()[job.suite, name] for name in job.rows]
     with compiling_only():
-        entries = [warm(row, job.contender) for row in rows]
+        entries = [{} if row.large else warm(row, job.contender) for row in rows]
     torch.cuda.empty_cache()
     runner.send("warm")
     runner.recv()
