@@ -10,7 +10,11 @@ from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.chunk.arguments import SCHEMA, DeltaRule
 from gdn_ops.chunk.autograd import register_delta_rule_autograd
-from gdn_ops.chunk.hopper.launch import hopper_obstacle, launch_hopper_forward
+from gdn_ops.chunk.hopper.launch import (
+    hopper_obstacle,
+    launch_hopper_forward,
+    repeat_hopper_forward,
+)
 from gdn_ops.chunk.passes import launch_forward
 from gdn_ops.chunk.reference import reference_forward
 
@@ -36,11 +40,16 @@ def chunk_gated_delta_rule_op(
 ) -> tuple[Tensor, Tensor]:
     inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
     call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
-    call.check()
     gpu = gpu_of(q.device)
+    if backend == "cute" and not is_traced(q):
+        if results := repeat_hopper_forward(call, batch_invariant, gpu):
+            return results
+    call.check()
     chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu))
     if chosen == "cute":
-        return (_hopper_op if is_traced(q) else _run_hopper)(*call, batch_invariant)
+        if is_traced(q):
+            return _hopper_op(*call, batch_invariant)
+        return launch_hopper_forward(call, batch_invariant, gpu)
     # The other backends never let a sequence's batch change its bits.
     if chosen == "reference":
         return _reference_op(*call)
@@ -48,19 +57,18 @@ def chunk_gated_delta_rule_op(
         return launch_forward(call, gpu)
 
 
-def _run_hopper(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = DeltaRule(*arguments[:-1])
-    with on_device_of(call.q):
-        return launch_hopper_forward(call, arguments[-1], gpu_of(call.q.device))
-
-
 # Opaque, because no tracer can look into a CuTe DSL launch.
-_hopper_op = custom_op(
+@custom_op(
     "gdn::_chunk_gated_delta_rule_hopper",
-    _run_hopper,
     mutates_args=(),
     schema=f"({SCHEMA}, bool batch_invariant) -> (Tensor, Tensor)",
 )
+def _hopper_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = DeltaRule(*arguments[:-1])
+    launch = (call, arguments[-1], gpu_of(call.q.device))
+    return repeat_hopper_forward(*launch) or launch_hopper_forward(*launch)
+
+
 _hopper_op.register_fake(lambda *arguments: DeltaRule(*arguments[:-1]).new_outputs())
 
 

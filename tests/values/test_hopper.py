@@ -114,6 +114,23 @@ def test_wrong_edges_stay_inside_the_tensors(target):
 
 
 @on(EMULATED, CUTE)
+def test_a_repeated_launch_reads_its_own_tensors(target):
+    """The first call is remembered and the second repeats it. The others must not."""
+
+    def shifted(x):
+        return torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x)
+
+    for changed, change in [("q", torch.clone)] * 2 + [
+        ("k", shifted),
+        ("initial_state", torch.Tensor.double),
+    ] * 2:
+        arguments = make_chunk(target.device, (1, 3), (0, 3), ONE_HEAD)
+        checked(target, arguments | {changed: change(arguments[changed])}, 1)
+    with card_of(1), pytest.raises(ValueError, match="cu_seqlens"):
+        run(target, arguments | {"cu_seqlens": arguments["cu_seqlens"][None]})
+
+
+@on(SLOWLY_EMULATED, CUTE)
 def test_fp16_with_everything_in_the_kernel(target):
     arguments = make_chunk(target.device, (2, 130), None, (1, 2), dtype=torch.half, fused=True)
     arguments["v"] *= 300

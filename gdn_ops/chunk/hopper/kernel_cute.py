@@ -72,8 +72,17 @@ def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
 
 
 @cute.jit
-def _launch(variant: Constexpr, call: Call, stream: Any) -> None:
-    sizes, maps = call.sizes, _tensor_maps(variant, call)
+def _launch(
+    variant: Constexpr,
+    at: Addresses,
+    sizes: Sizes,
+    strides: Strides,
+    scale: Float32,
+    beta_scale: Float32,
+    stream: Any,
+) -> None:
+    call = Call(at, sizes, strides, scale, beta_scale)
+    maps = _tensor_maps(variant, call)
     planners = select(call.at.cu_seqlens != 0, sizes.blocks, 1)
     plan_kernel(call).launch(grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream)
     # A loop, because a second mention of the kernel would compile it twice.
@@ -95,7 +104,7 @@ def _launch(variant: Constexpr, call: Call, stream: Any) -> None:
 
 
 def compile_forward(variant: Variant, options: str) -> Any:
-    """Return a function of `(Call, stream)`, all as plain numbers."""
+    """Return a function of the fields of `Call` and a stream, all as plain numbers."""
     wide = Int64(0)
     call = Call(
         Addresses(*[wide] * len(Addresses._fields)),
@@ -104,4 +113,4 @@ def compile_forward(variant: Variant, options: str) -> Any:
         Float32(0.0),
         Float32(0.0),
     )
-    return cute.compile(_launch, variant, call, make_fake_stream(), options=options)
+    return cute.compile(_launch, variant, *call, make_fake_stream(), options=options)

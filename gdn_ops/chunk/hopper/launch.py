@@ -1,10 +1,17 @@
-"""Decides whether the Hopper kernels can take a call, and launches them."""
+"""Decides whether the Hopper kernels can take a call, and launches them.
+
+Checking a call and working out its launch take the host longer than a short prompt takes the GPU.
+Both depend on metadata alone, so a model's later layers repeat the launch of its first.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gdn_ops._runtime.cute_cache import Kernel, cached_kernel
 from gdn_ops._runtime.device import Gpu
+from gdn_ops._runtime.launch import on_device_of
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.hopper.variant import (
     CHUNK,
@@ -13,13 +20,40 @@ from gdn_ops.chunk.hopper.variant import (
     RECORD_BYTES,
     SHORTEST_SEGMENT,
     STATE_BYTES,
-    Addresses,
-    Call,
     Sizes,
     Strides,
     Variant,
 )
 from gdn_ops.chunk.layout import kernel_layout
+
+MOST_REMEMBERED = 256
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    numbers: tuple[Any, ...]  # the kernel's arguments between the addresses and the stream
+    output_shape: tuple[int, ...]
+    state_shape: tuple[int, ...]
+    table_offsets: tuple[int, ...]  # in the scratch, of the last four `Addresses`
+    scratch_bytes: int
+
+    def run(self, v: Tensor, inputs: list[int]) -> tuple[Tensor, Tensor]:
+        output = v.new_empty(self.output_shape)
+        final_state = v.new_empty(self.state_shape, dtype=torch.float32)
+        scratch = v.new_empty(self.scratch_bytes, dtype=torch.uint8)
+        tables = [scratch.data_ptr() + offset for offset in self.table_offsets]
+        addresses = [*inputs, output.data_ptr(), final_state.data_ptr(), *tables]
+        device = v.get_device()
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        if device == torch._C._cuda_getDevice():
+            self.kernel(addresses, *self.numbers, stream)
+        else:
+            with on_device_of(v):
+                self.kernel(addresses, *self.numbers, stream)
+        return output, final_state
+
+
+_launches: dict[tuple[object, ...], Launch] = {}
 
 
 def hopper_obstacle(call: DeltaRule, gpu: Gpu) -> str | None:
@@ -32,53 +66,44 @@ def hopper_obstacle(call: DeltaRule, gpu: Gpu) -> str | None:
     return None
 
 
-def variant_of(call: DeltaRule) -> Variant:
-    tensors = (call.q, call.g, call.beta)
-    A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
-    q, g, beta = (x.dtype for x in tensors)
-    return Variant(q, g, beta, A_log, dt_bias, call.l2norm_qk, call.sigmoid_beta)
+def _addresses(call: DeltaRule) -> list[int]:
+    """The first of `Addresses`."""
+    tensors = (*call[:5], call.A_log, call.dt_bias, call.cu_seqlens, call.initial_state)
+    return [0 if x is None else x.data_ptr() for x in tensors]
 
 
-def load_kernel(variant: Variant) -> Kernel:
-    from gdn_ops.chunk.hopper.kernel_cute import compile_forward
-
-    return cached_kernel(compile_forward, variant, 90)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _metadata(call: DeltaRule, batch_invariant: bool, gpu: Gpu) -> tuple[object, ...]:
+    facts = [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in call]
+    misalignment = (call.q.data_ptr() | call.k.data_ptr() | call.v.data_ptr()) % 16
+    return *facts, misalignment, batch_invariant, gpu
 
 
-def _with_distinct_heads(x: Tensor) -> Tensor:
-    """TMA takes no zero stride."""
-    return x if x.stride(1) else x.new_empty(x.shape).copy_(x)
+def _readable(call: DeltaRule) -> DeltaRule:
+    """TMA takes no zero stride, and a gate's stride in bytes is a 32-bit number."""
 
-
-def _with_near_rows(gate: Tensor) -> Tensor:
-    """The kernel takes a gate's stride in bytes as a 32-bit number."""
-    return gate if gate.stride(0) < 2**29 else gate.new_empty(gate.shape).copy_(gate)
-
-
-def _current_stream(tensor: Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
-
-
-def launch_hopper_forward(
-    call: DeltaRule, batch_invariant: bool, gpu: Gpu
-) -> tuple[Tensor, Tensor]:
-    output, final_state = call.new_outputs()
-    (sequences, heads, _, _), length = call.state_shape, call.v.shape[1]
-    if sequences == 0 or output.numel() == 0:  # TMA takes no empty tensor
-        if call.output_final_state and call.initial_state is not None:
-            return output.zero_(), final_state.copy_(call.initial_state)
-        return output.zero_(), final_state.zero_()
+    def dense(x: Tensor) -> Tensor:
+        return x.new_empty(x.shape).copy_(x)
 
     call = kernel_layout(call)
-    q, k, v = (_with_distinct_heads(x) for x in call[:3])
-    g, beta = _with_near_rows(call.g), _with_near_rows(call.beta)
+    q, k, v = (x if x.stride(1) else dense(x) for x in call[:3])
+    g, beta = (x if x.stride(0) < 2**29 else dense(x) for x in call[3:5])
     state = None if call.initial_state is None else call.initial_state.float()
     edges = None if call.cu_seqlens is None else call.cu_seqlens.contiguous()
+    return call._replace(q=q, k=k, v=v, g=g, beta=beta, initial_state=state, cu_seqlens=edges)
 
+
+def _load_kernel(call: DeltaRule) -> Kernel:
+    from gdn_ops.chunk.hopper.kernel_cute import compile_forward
+
+    A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
+    dtypes = (call.q.dtype, call.g.dtype, call.beta.dtype, A_log, dt_bias)
+    return cached_kernel(compile_forward, Variant(*dtypes, call.l2norm_qk, call.sigmoid_beta), 90)
+
+
+def _plan_launch(call: DeltaRule, readable: DeltaRule, batch_invariant: bool, gpu: Gpu) -> Launch:
+    import tvm_ffi
+
+    (sequences, heads, _, _), length = call.state_shape, call.v.shape[1]
     blocks_per_head = gpu.sm_count // heads
     may_segment = (
         not batch_invariant
@@ -86,28 +111,49 @@ def launch_hopper_forward(
         and length > (FEWEST_SEGMENTS * SHORTEST_SEGMENT - 1) * CHUNK
     )
     segments = blocks_per_head if may_segment else 0
-    maps_bytes = 2 * segments * heads * STATE_BYTES
-    tasks_bytes = (sequences + blocks_per_head + 1) * RECORD_BYTES
-    table_bytes = (2 * segments + 1) * RECORD_BYTES  # for the map tasks, and for the chains
-    scratch = v.new_empty(maps_bytes + tasks_bytes + 2 * table_bytes, dtype=torch.uint8)
-    maps = scratch.data_ptr()
-    tasks = maps + maps_bytes
-    map_tasks = tasks + tasks_bytes
+    tasks = 2 * segments * heads * STATE_BYTES  # after the maps
+    map_tasks = tasks + (sequences + blocks_per_head + 1) * RECORD_BYTES
+    chains = map_tasks + (2 * segments + 1) * RECORD_BYTES
 
-    inputs = (q, k, v, g, beta, call.A_log, call.dt_bias, edges, state)
-    outputs = (output, final_state if call.output_final_state else None)
-    tables = (tasks, map_tasks, map_tasks + table_bytes, maps)
-    at = Addresses._make((*map(_address, inputs + outputs), *tables))
+    q, k, v, g, beta, _, state, edges = readable[:8]
     edge_bytes = 0 if edges is None else edges.element_size()
     sizes = Sizes(sequences, length, len(v), k.shape[1], heads, edge_bytes, gpu.sm_count, segments)
+    state_strides = (0, 0, 0, 0) if state is None else state.stride()
     strides = Strides(
-        q.stride()[:2],
-        k.stride()[:2],
-        v.stride()[:2],
-        g.stride(0),
-        beta.stride(0),
-        (0, 0, 0, 0) if state is None else state.stride(),
+        q.stride()[:2], k.stride()[:2], v.stride()[:2], g.stride(0), beta.stride(0), state_strides
     )
-    arguments = Call(at, sizes, strides, float(call.query_scale), float(call.beta_scale))
-    load_kernel(variant_of(call))(arguments, _current_stream(v))
-    return output, final_state
+    scales = (float(call.query_scale), float(call.beta_scale))
+    return Launch(
+        kernel=_load_kernel(call),
+        numbers=(tvm_ffi.convert(sizes), tvm_ffi.convert(strides), *scales),
+        output_shape=tuple(call.v.shape),
+        state_shape=call.state_shape if call.output_final_state else (0,),
+        table_offsets=(tasks, map_tasks, chains, 0),
+        scratch_bytes=chains + (segments + 1) * RECORD_BYTES,
+    )
+
+
+def repeat_hopper_forward(
+    call: DeltaRule, batch_invariant: bool, gpu: Gpu
+) -> tuple[Tensor, Tensor] | None:
+    """Run a call that may be unchecked, if one with the same metadata has run before."""
+    launch = _launches.get(_metadata(call, batch_invariant, gpu))
+    return None if launch is None else launch.run(call.v, _addresses(call))
+
+
+def launch_hopper_forward(
+    call: DeltaRule, batch_invariant: bool, gpu: Gpu
+) -> tuple[Tensor, Tensor]:
+    if call.state_shape[0] == 0 or call.v.numel() == 0:  # TMA takes no empty tensor
+        output, final_state = call.new_outputs()
+        if call.output_final_state and call.initial_state is not None:
+            return output.zero_(), final_state.copy_(call.initial_state)
+        return output.zero_(), final_state.zero_()
+
+    readable = _readable(call)
+    launch, addresses = _plan_launch(call, readable, batch_invariant, gpu), _addresses(readable)
+    if addresses == _addresses(call):  # nothing was copied
+        if len(_launches) >= MOST_REMEMBERED:
+            _launches.clear()
+        _launches[_metadata(call, batch_invariant, gpu)] = launch
+    return launch.run(call.v, addresses)

@@ -59,7 +59,6 @@ class Step:
         self._start(corrections, self._operands(residual, 1), inverse, add=False)
         self._weigh_reading(output)
         warpgroup.wait_group(0)
-        self.request_values()
 
         if self.reads_out:
             scores = shared.scores(self.seat, self.turn)
@@ -76,7 +75,6 @@ class Step:
         recalled, output = self._read_and_decay(state, parts=2)
         corrections = self._split_corrections(recalled)
         self._weigh_reading(output)
-        self.request_values()
         for block in range(4):
             if self.reads_out:
                 written = self._operands(elements(corrections, 8 * block, 8), 2)
@@ -90,8 +88,9 @@ class Step:
         """k S, and q S if it is wanted."""
         seat, turn, recalled, output = self.seat, self.turn, new_product(), new_product()
         readings = [(recalled, shared.keys(seat, turn)), (output, shared.queries(seat, turn))]
-        self.await_values()
         self._read_state(state, readings if self.reads_out else readings[:1], parts)
+        self.request_values()
+        self.await_values()
         gain = load_shared(shared.vectors(seat, turn) + shared.STATE_GAIN, Float32)[0]
         assign(state, [multiply_here(x, gain) for x in elements(state)])
         warpgroup.wait_group(0)

@@ -29,7 +29,7 @@ class Variant:
 
 
 class Addresses(NamedTuple):
-    """In bytes, and 0 for a tensor that is absent."""
+    """In bytes, and 0 for a tensor that is absent or empty."""
 
     q: Any
     k: Any
