@@ -14,6 +14,7 @@ import gdn_ops
 from gdn_ops._runtime.device import KNOWN_GPUS, simulate
 from tests.support.chunk import in_fp64, make_chunk, make_probe, run
 from tests.support.compare import assert_same_bits, assert_within
+from tests.support.memory import needs_gpu_memory
 from tests.support.targets import CUTE, EMULATED, SLOWLY_EMULATED, on
 
 ONE_HEAD = (1, 1)
@@ -140,6 +141,7 @@ def test_fp16_with_everything_in_the_kernel(target):
     checked(target, arguments, 4, 2e-3)
 
 
+@needs_gpu_memory(30)
 @pytest.mark.parametrize("lengths", [(327680,), (4096,) * 8, (9000, *range(1, 400, 7))], ids=len)
 @pytest.mark.parametrize("heads", [(2, 8), (16, 32)], ids=str)
 @on(CUTE)
