@@ -2,11 +2,21 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import pytest
 
+from gdn_ops._runtime.device import KNOWN_GPUS, simulate
 from tests.emulator import emulate
 from tests.support.interpreter import interpreted
+
+
+@contextlib.contextmanager
+def card_of(sm_count):
+    """A few SMs bring out, on small input, the schedules of a large one."""
+    card = KNOWN_GPUS[90]._replace(sm_count=sm_count)
+    with mock.patch.dict(KNOWN_GPUS, {90: card}), simulate(90):
+        yield
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Target:
                 stack.enter_context(interpreted())
             if self.name == "emulator":
                 stack.enter_context(emulate())
+                stack.enter_context(card_of(8))  # even an idle block takes time
             yield
 
 

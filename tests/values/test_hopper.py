@@ -3,32 +3,19 @@
 The portable path's tests run against it too, on a GPU and with --slow.
 """
 
-import contextlib
 import itertools
-from unittest import mock
 
 import pytest
 import torch
 
 import gdn_ops
-from gdn_ops._runtime.device import KNOWN_GPUS, simulate
 from tests.support.chunk import in_fp64, make_chunk, make_probe, run
 from tests.support.compare import assert_same_bits, assert_within
 from tests.support.memory import needs_gpu_memory
-from tests.support.targets import CUTE, EMULATED, SLOWLY_EMULATED, on
+from tests.support.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
 
 ONE_HEAD = (1, 1)
 LONG = 64 * 64 + 10  # the shortest that is cut into segments has 64 chunks
-
-
-@contextlib.contextmanager
-def card_of(sm_count):
-    """A few SMs bring out, on small input, the schedules of a large one."""
-    with (
-        mock.patch.dict(KNOWN_GPUS, {90: KNOWN_GPUS[90]._replace(sm_count=sm_count)}),
-        simulate(90),
-    ):
-        yield
 
 
 def checked(target, arguments, sm_count, limit=4.5e-3, **options):
