@@ -131,6 +131,8 @@ def _verify_kernel(
     # Up to the wait, this overlaps the conv. Its loads bypass L1, which only the wait renews.
     slot = tl.load(indices + sequence, cache_modifier=".cg").to(tl.int64)
     if (slot < 0) | (slot >= slots):
+        if EARLY:
+            gdc_wait()  # or a batch of padding could end, and free the conv's inputs, before it
         return
     far_head, far_draft = head.to(tl.int64), draft.to(tl.int64)
     pool += (slot * state_by_slot + far_head * state_by_head + state_offset) * STATE_UNIT
@@ -169,7 +171,8 @@ def _verify_kernel(
     b += sequence * b_by_sequence + far_head * b_by_head + far_draft * b_by_token
     raw_decay = tl.load(a, is_draft, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
     raw_beta, log_rate = tl.load(b, is_draft, 0.0).to(tl.float32), tl.load(A_log + head)
-    overlaps = split_product(vectors, vectors.T, None, tl.bfloat16)
+    # An overlap's error recurs with every draft of a repeated key. Unit vectors fit fp16's range.
+    overlaps = split_product(vectors, vectors.T, None, tl.float16)
     new_gates = tl.where(is_key, -tl.exp(log_rate.to(tl.float32)) * log1p_exp(raw_decay), 0.0)
     betas = tl.cast(beta_scale, tl.float32) * logistic(raw_beta)
     results = _recur(recalled, overlaps, values, new_gates, betas, tokens)

@@ -1,25 +1,17 @@
 """What the step kernels compile to, without a GPU."""
 
-import contextlib
 import re
-from unittest import mock
 
 import pytest
 
-from gdn_ops.step import advance_triton, finish_triton, mix_triton, verify_triton
 from tests.support.offline import compile_only, disassemble, instructions, resources
-from tests.support.step import make_round, run_round
+from tests.support.step import launching_early, make_round, run_round
 
 MODEL = {"heads": (16, 32), "dims": (128, 128), "batch": 1, "slots": 1}
 
 
 def compile_round(**options):
-    """As on a Hopper card, where eager launches start early."""
-    with contextlib.ExitStack() as stack:
-        for module in (advance_triton, finish_triton, mix_triton, verify_triton):
-            early = {"EARLY": True, "launch_pdl": True}
-            stack.enter_context(mock.patch.object(module, "early_launch", return_value=early))
-        kernels = stack.enter_context(compile_only(90))
+    with launching_early(), compile_only(90) as kernels:
         run_round(**make_round("cpu", **options))
     return kernels
 
@@ -52,7 +44,7 @@ def test_before_its_wait_a_kernel_reads_past_l1_and_writes_nothing():
     early = [kernel for kernel in compile_round(layout="K", **MODEL) if kernel.metadata.launch_pdl]
     assert len(early) == 7
     for kernel in early:
-        before, _ = kernel.asm["ptx"].split("griddepcontrol.wait")
+        before, _ = kernel.asm["ptx"].rsplit("griddepcontrol.wait", 1)  # padding has its own
         assert not re.search(r"st\.global|ld\.global(?!\.cg)", before), kernel.name
 
 

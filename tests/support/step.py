@@ -1,9 +1,13 @@
 """Inputs for the step ops, and an fp64 model of what their pools stand for."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
 import gdn_ops
+from gdn_ops.step import advance_triton, finish_triton, mix_triton, verify_triton
 from gdn_ops.step.layout import Sizes
 from tests.support import conv_oracle, oracle
 from tests.support.compare import assert_same_bits, assert_within
@@ -11,6 +15,16 @@ from tests.support.decode import ROUNDING, make_pool
 
 # Verify splits fp32 operands into two bf16 parts, each pair within 2 ** -17 of its value.
 SPLIT_ERROR = 4e-5
+
+
+@contextlib.contextmanager
+def launching_early():
+    """CPU tensors get the launches of a Hopper card, which overlap the one before them."""
+    early = {"EARLY": True, "launch_pdl": True}
+    with contextlib.ExitStack() as stack:
+        for module in (advance_triton, finish_triton, mix_triton, verify_triton):
+            stack.enter_context(mock.patch.object(module, "early_launch", return_value=early))
+        yield
 
 
 def make_conv_pool(shape, layout, dtype, device):

@@ -135,7 +135,7 @@ def test_a_huge_gate_does_not_swamp_later_ones(target, huge):
 def test_one_repeated_key_with_beta_2(target):
     """Each draft reflects the state, so no error fades."""
     engine = Engine(target, ring_size=8, options={"beta_scale": 2.0}, **SMALL)
-    engine.state_error = 16 * 2 * 2**-17  # drafts times beta times one split
+    engine.state_error = 2 * SPLIT_ERROR  # beta doubles it, but it must not grow with every draft
     engine.weights["A_log"].fill_(-7.0)
     engine.pools["conv_pool"][0, :32] = 1.0
     engine.reload()
@@ -143,7 +143,7 @@ def test_one_repeated_key_with_beta_2(target):
     def repeat(qkv, b, **_):
         qkv[..., :32], b[...] = 1.0, 30.0
 
-    for _ in range(2):
+    for _ in range(3):
         engine.verify([0], 8, edit=repeat)
         engine.accept([0], [8])
     engine.flush()
