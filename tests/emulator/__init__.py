@@ -25,9 +25,9 @@ def emulate(seed=0, triton=False):
     """
     launches = []
 
-    def submit(batch):
+    def submit(batch, history=None):
         launches.extend(batch)
-        run_launches(batch, live_storages(), seed)
+        run_launches(batch, live_storages(), seed, history)
 
     with (
         simulate(90),

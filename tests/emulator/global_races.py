@@ -17,14 +17,19 @@ class History:
     """The accesses of all blocks that may run at one time: a grid's, and its dependents'."""
 
     def __init__(self):
+        self.clear()
+
+    def clear(self):
         self.blocks = [None]  # (name, its actors' names, its instructions), by number
         self.accesses = {}  # by region and kind: who, and when, for each byte
         self.flags = {}  # by address: the clock released there for each block
+        self.ended = 0  # blocks below this number end before the next grid can start
 
     def of(self, region, kind):
-        if (region.start, kind) not in self.accesses:
-            self.accesses[region.start, kind] = np.zeros((2, len(region.data)), np.int64)
-        return self.accesses[region.start, kind]
+        key = region.start, region.end, kind
+        if key not in self.accesses:
+            self.accesses[key] = np.zeros((2, len(region.data)), np.int64)
+        return self.accesses[key]
 
 
 def _merge(clocks, others):
@@ -32,13 +37,19 @@ def _merge(clocks, others):
 
 
 class GlobalRaceDetector:
-    def __init__(self, history, first_of_grid, name, races):
+    def __init__(self, history, ended, first_of_grid, name, races):
         self.history, self.first_of_grid, self.number = history, first_of_grid, len(history.blocks)
         history.blocks.append((name, races.names, races.instructions))
         self.learnt = []  # (actor, stamp, clocks by block or None for all earlier grids)
+        self.ended, self.lets_dependents_start = ended, False
 
     def await_earlier_grids(self, warp):
         self.learnt.append((warp.actor, warp.stamp(), None))
+        if not self.lets_dependents_start:
+            self.history.ended = self.first_of_grid
+
+    def launch_dependents(self):
+        self.lets_dependents_start = True
 
     def acquire(self, warp, address):
         if clocks := self.history.flags.get(address):
@@ -62,7 +73,7 @@ class GlobalRaceDetector:
                 continue
             row = GLOBAL_PROXY if async_proxy and earlier == "write" else 0
             blocks, actors, stamps = who // ACTORS, who % ACTORS, accesses[1, places]
-            for block in set(np.unique(blocks).tolist()) - {_NOBODY}:
+            for block in set(np.unique(blocks[blocks >= self.ended]).tolist()) - {_NOBODY}:
                 unordered = (blocks == block) & (stamps > self._known(clock, block, row)[actors])
                 if unordered.any():
                     i = unordered.argmax()

@@ -71,7 +71,9 @@ class Block:
         self.shared = Region.uninitialised("shared memory", SHARED_START, end)
         self.races = RaceDetector(end, count, self.program)
         name = f"block {index} of {self.program.kernel.name[:40]}"
-        self.global_races = GlobalRaceDetector(grid.history, grid.first_block, name, self.races)
+        self.global_races = GlobalRaceDetector(
+            grid.history, grid.ended, grid.first_block, name, self.races
+        )
         self.barriers, self.mbarriers, self.flag_clocks = {}, {}, {}
         self.loads_in_flight = []  # functions that complete them
         self.stores_in_flight = []  # (actor, number, function that writes global memory)
@@ -158,7 +160,7 @@ class Grid:
     def __init__(self, launch, storages, history, seed):
         _check_shape(launch)
         self.launch, self.schedule, program = launch, Schedule(seed), launch.program
-        self.history, self.first_block = history, len(history.blocks)
+        self.history, self.ended, self.first_block = history, history.ended, len(history.blocks)
         self.parameters = Region.uninitialised("the parameters", 0, program.sizes["param"])
         for variable, value in zip(program.kernel.parameters, launch.parameters, strict=True):
             span = self.parameters.span(program.addresses[variable.name], variable.size, 1)
@@ -178,10 +180,14 @@ class Grid:
                 raise
 
 
-def run_launches(launches, storages, seed):
-    """`storages` gives the size of each live allocation, by address."""
-    history = History()
+def run_launches(launches, storages, seed, history=None):
+    """`storages` gives the size of each live allocation, by address.
+
+    `history` is that of earlier calls, whose launches these may overlap.
+    """
+    history = history or History()
     with np.errstate(all="ignore"):
         for launch in launches:
-            history = history if launch.overlaps else History()
+            if not launch.overlaps:
+                history.clear()
             Grid(launch, storages, history, seed).run()

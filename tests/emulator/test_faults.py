@@ -127,8 +127,18 @@ griddepcontrol.wait;
 ld.global.u32 r0, [global];
 """
 
+TWO_BACK = f"""
+st.global.u32 [global], 1;
+{NEXT_KERNEL}
+griddepcontrol.wait;
+griddepcontrol.launch_dependents;
+{NEXT_KERNEL}
+ld.global.u32 r0, [global];
+"""
+WAIT = "griddepcontrol.wait;"
+
 WARPS = {EXCHANGE: 2, PIPELINE: 2, STORE: 1, PRODUCT: 4, LANE_COPY: 2, FLAG: 2, REGISTERS: 12}
-WARPS |= {HAND_OVER: 2, DEPENDENT: 1, COUNTER: 2}
+WARPS |= {HAND_OVER: 2, DEPENDENT: 1, TWO_BACK: 1, COUNTER: 2}
 FAULTS = {
     "read too soon": (EXCHANGE, "bar.sync 1, 64;", "", Race, "races with"),
     "write too soon": (EXCHANGE, "bar.sync 2, 64;", "", Race, "races with"),
@@ -171,7 +181,8 @@ FAULTS = {
     "flag without release": (HAND_OVER, "st.release", "st.relaxed", Race, "races with"),
     "load before the flag": (HAND_OVER, "bar.sync 2;", "", Race, "races with"),
     "fence of the wrong space": (HAND_OVER, "async.global", "async.shared::cta", Race, "no fence"),
-    "earlier grid not awaited": (DEPENDENT, "griddepcontrol.wait;", "", Race, "races with"),
+    "earlier grid not awaited": (DEPENDENT, WAIT, "", Race, "races with"),
+    "started too soon": (TWO_BACK, WAIT, "griddepcontrol.launch_dependents;" + WAIT, Race, "races"),
 }
 
 

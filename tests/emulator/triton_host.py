@@ -10,6 +10,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.emulator.cute_host import ptx_directory
 from tests.emulator.formats import LANES
+from tests.emulator.global_races import History
 from tests.emulator.launch import Launch
 from tests.emulator.program import Program
 from tests.emulator.ptx import parse
@@ -42,7 +43,7 @@ def _flatten(kinds, values):
 @contextlib.contextmanager
 def divert_triton(submit):
     with compile_only(90):
-        compile_kernel = JITFunction.run
+        compile_kernel, history = JITFunction.run, History()
 
         def run(self, *args, grid, warmup, **kwargs):
             compiled = compile_kernel(self, *args, grid=grid, warmup=warmup, **kwargs)
@@ -59,7 +60,10 @@ def divert_triton(submit):
             parameters = zip(values, program.kernel.parameters, strict=True)
             values = [value[: parameter.size] for value, parameter in parameters]
             block = (metadata.num_warps * LANES, 1, 1)
-            submit([Launch(program, grid, block, metadata.shared, values)])
+            submit(
+                [Launch(program, grid, block, metadata.shared, values, metadata.launch_pdl)],
+                history,
+            )
             return compiled
 
         with mock.patch.object(JITFunction, "run", run):

@@ -6,6 +6,7 @@ import torch
 import gdn_ops
 from tests.support.compare import assert_same_bits, assert_within
 from tests.support.cuda import capture, no_host_sync, no_new_kernels
+from tests.support.memory import needs_gpu_memory
 from tests.support.step import Engine, make_decaying_step, make_round, run_round
 from tests.support.targets import TRITON, on
 
@@ -75,6 +76,7 @@ def test_inductor_equals_eager(batch, drafts):
     assert_same_bits(got["conv_pool"], want["conv_pool"])
 
 
+@needs_gpu_memory(16)
 def test_a_slot_past_32_bit_offsets():
     small = make_round("cuda", 1, 1, **MODEL)
     large = small | {"indices": small["indices"] + 4096}

@@ -28,11 +28,9 @@ def fence(op):
 
 @translates("griddepcontrol")
 def grid_dependency(op):
-    return (
-        (lambda warp, r: warp.block.global_races.await_earlier_grids(warp))
-        if "wait" in op
-        else nothing
-    )
+    if "wait" in op:
+        return lambda warp, r: warp.block.global_races.await_earlier_grids(warp)
+    return lambda warp, r: warp.block.global_races.launch_dependents()
 
 
 def _arrive(warp, name, threads):
