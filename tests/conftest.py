@@ -24,6 +24,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--leave-out",
+        default="",
+        help="skip these targets and architectures, as in interpreter,sm_80",
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -40,6 +45,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("slow") and not item.config.getoption("slow"):
         pytest.skip("needs --slow")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    names = {getattr(parameters.get("target"), "name", None), f"sm_{parameters.get('arch')}"}
+    if names & set(item.config.getoption("leave_out").split(",")):
+        pytest.skip("named by --leave-out")
 
 
 @pytest.fixture

@@ -77,9 +77,9 @@ def pack_triangle(matrix: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -
 
 
 @triton.jit
-def in_two_rows(flags: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+def in_two_rows(vector: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     """Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100."""
-    return tl.reshape(flags.to(tl.int32), (2, CHUNK // 2), can_reorder=True)
+    return tl.reshape(vector, (2, CHUNK // 2), can_reorder=True)
 
 
 @triton.jit
@@ -186,12 +186,14 @@ def prepare_kernel(
     gram = product(keys, tl.trans(keys), None, DTYPE)
     lower = gram * writes * decay * key_factor[:, None]
     similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
-    split = 0 if DTYPE == tl.float32 else tl.max(in_two_rows(delicate | similar, CHUNK))
+    flags = in_two_rows((delicate | similar).to(tl.int32), CHUNK)
+    split = 0 if DTYPE == tl.float32 else tl.max(flags)
     if factors is not None and DTYPE != tl.float32:
         inverse_length = key_factor if L2NORM else row_factors(keys, True)
         recent = (token[:, None] > token[None, :]) & (decay > 1 / 4)
         nearness = tl.where(recent, tl.abs(gram) * once(inverse_length, to_end)[None, :], 0.0)
-        echoes = tl.sum(in_two_rows(tl.max(nearness, 1) * inverse_length > ECHO_COSINE, CHUNK))
+        is_echo = tl.max(nearness, 1) * inverse_length > ECHO_COSINE
+        echoes = tl.sum(in_two_rows(is_echo.to(tl.int32), CHUNK))
         split = tl.where(2 * echoes >= tl.minimum(size - position, CHUNK), REPEATING, split)
     tl.store(is_split + chunk, split)
 

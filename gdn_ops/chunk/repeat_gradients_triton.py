@@ -23,7 +23,7 @@ from gdn_ops._runtime.sequences import Sequences, first_chunk_slot, sequence_spa
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.layout import head_strides, state_layout
 from gdn_ops.chunk.plan import Plan
-from gdn_ops.chunk.prepare_triton import GAINS, REPEATING, Prepared
+from gdn_ops.chunk.prepare_triton import GAINS, REPEATING, Prepared, in_two_rows
 from gdn_ops.chunk.scan_triton import Scanned
 from gdn_ops.chunk.steps_triton import backward_step, forward_step
 from gdn_ops.chunk.stream_triton import open_head
@@ -139,7 +139,7 @@ def repeat_gradients_kernel(
 
         snapshot = d_states + (first_chunk + end - 1) * SNAPSHOT
         d_state = tl.load(snapshot + (column * K + channel), channel < K, 0.0).to(tl.float32)
-        later = tl.sum(tl.sum(state * d_state, 1), 0)
+        later = tl.sum(state * d_state)
         for step in tl.range(end - first, disable_licm=True):
             chunk = end - 1 - step
             share = shares + chunk * (BLOCKS * CHUNK)
@@ -151,7 +151,7 @@ def repeat_gradients_kernel(
             terms -= token_dots(values, chunk * CHUNK, d_value)
             tl.debug_barrier()  # several warps have loaded what one overwrites
             tl.store(share, later + tl.cumsum(terms, 0, reverse=True))
-            later += tl.sum(terms, 0)
+            later += tl.sum(in_two_rows(terms, CHUNK))
         first = next_chunk(is_split + first_chunk, end, chunks, True)
 
 

@@ -95,8 +95,9 @@ def recurrent_gated_delta_rule(
         S = S + outer(k, beta * (v - k @ S))
         o = scale * q @ S
 
-    The arguments are those of `chunk_gated_delta_rule`, and so is the backward pass: q and k are
-    `[B, T, H, K]`, v is `[B, T, HV, V]`, g and beta are `[B, T, HV]`.
+    The arguments and the backward pass are those of `chunk_gated_delta_rule`, but for its
+    `batch_invariant`, which always holds here. q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`,
+    g and beta are `[B, T, HV]`.
 
     Returns:
         The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.

@@ -99,9 +99,9 @@ def test_the_recurrent_op_has_the_schema_and_checks_of_the_chunked_one():
         torch.ops.gdn.recurrent_gated_delta_rule,
         torch.ops.gdn.chunk_gated_delta_rule,
     )
-    assert str(recurrent.default._schema).replace("recurrent", "chunk") == str(
-        chunk.default._schema
-    )
+    # Going token by token, it has no use for the flag.
+    chunk_schema = str(chunk.default._schema).replace(", bool batch_invariant=False", "")
+    assert str(recurrent.default._schema).replace("recurrent", "chunk") == chunk_schema
     arguments = make_recurrent("cpu")
     with pytest.raises(ValueError, match="initial_state must have shape"):
         gdn_ops.recurrent_gated_delta_rule(**arguments | {"initial_state": torch.zeros(1)})
