@@ -154,11 +154,6 @@ def _expected(
     return y, last[:, -window.shape[1] :], state, torch.stack(typical) / o.norm(dim=-1)
 
 
-def expected_step(*arguments, **options):
-    """One sequence's outputs, and its window and state after them."""
-    return _expected(*arguments, **options)[:3]
-
-
 class Engine:
     """Calls the step functions and judges each result against states that it keeps in fp64."""
 
