@@ -80,8 +80,7 @@ def fla() -> Call:
 CONTENDERS: dict[str, Callable[[], Call]] = {
     OURS: ours,
     f"{OURS} compiled": ours_compiled,
-    f"{OURS} hopper": functools.partial(ours, backend="cute"),
-    f"{OURS} hopper invariant": functools.partial(ours, backend="cute", batch_invariant=True),
+    f"{OURS} Triton": functools.partial(ours, backend="triton"),
     "fla": fla,
 }
 ROWS = [Row("core", f"{H}/{HV} 1x{TOKENS}", TOKENS * (2 * H + 3 * HV) * D * 2, CONTENDERS)]

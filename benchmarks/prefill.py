@@ -70,12 +70,12 @@ def ours_compiled(x: Inputs) -> Callable[[], Any]:
     return _bind(torch.compile(gdn_ops.chunk_gated_delta_rule, fullgraph=True, dynamic=True), x)
 
 
-def hopper(x: Inputs) -> Callable[[], Any]:
-    return _bind(gdn_ops.chunk_gated_delta_rule, x, backend="cute")
+def portable(x: Inputs) -> Callable[[], Any]:
+    return _bind(gdn_ops.chunk_gated_delta_rule, x, backend="triton")
 
 
-def hopper_invariant(x: Inputs) -> Callable[[], Any]:
-    return _bind(gdn_ops.chunk_gated_delta_rule, x, backend="cute", batch_invariant=True)
+def invariant(x: Inputs) -> Callable[[], Any]:
+    return _bind(gdn_ops.chunk_gated_delta_rule, x, batch_invariant=True)
 
 
 def fla(x: Inputs) -> Callable[[], Any]:
@@ -134,8 +134,8 @@ def _call(forward: Forward, shape: Shape) -> Call:
 CONTENDERS: dict[str, Forward] = {
     OURS: ours,
     f"{OURS} compiled": ours_compiled,
-    f"{OURS} hopper": hopper,
-    f"{OURS} hopper invariant": hopper_invariant,
+    f"{OURS} Triton": portable,
+    f"{OURS} invariant": invariant,
     "fla": fla,
     "FlashQLA": flashqla,
     "FlashInfer": flashinfer,

@@ -44,5 +44,7 @@ def choose_backend(
     if backend == "cute" and cute_obstacle is not None:
         raise ValueError(f"backend 'cute' cannot run: {cute_obstacle}")
     if backend == "auto":
+        # AOTInductor builds Triton kernels into a package, but would call Python for CuTe DSL.
+        prefer_cute = prefer_cute and not torch.compiler.is_exporting()
         return "cute" if prefer_cute and cute_obstacle is None else "triton"
     return backend

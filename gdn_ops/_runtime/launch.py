@@ -2,11 +2,14 @@
 
 import contextlib
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from gdn_ops._runtime.device import gpu_of
 
 # Strides reach kernels in units of this many elements and are multiplied back there. Inductor
 # drops the divisibility hint of a symbolic stride, and 16-byte accesses would go with it.
@@ -23,6 +26,13 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
     if tensor.is_cuda and not is_traced(tensor):
         return torch.cuda.device(tensor.get_device())
     return contextlib.nullcontext()
+
+
+def early_launch(tensor: Tensor) -> dict[str, Any]:
+    """Lets a kernel start while the one before it finishes. Inductor has no such launch."""
+    if tensor.is_cuda and not is_traced(tensor) and gpu_of(tensor.device).arch >= 90:
+        return {"EARLY": True, "launch_pdl": True}
+    return {"EARLY": False}
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:

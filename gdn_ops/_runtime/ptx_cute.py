@@ -125,6 +125,25 @@ def store_global(address: Int64, values: Sequence[Any], only_if: Boolean | None 
     _store("global", Int64(address), values, only_if)
 
 
+def load_bits(address: Int64, dtype: torch.dtype) -> Int32:
+    """One element, for `widen`. Widening it here would make the thread wait for it."""
+    return asm(f"ld.global.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]
+
+
+def widen(bits: Int32, dtype: torch.dtype) -> Float32:
+    if dtype.itemsize == 4:
+        return asm("mov.b32 $0, $1;", [Float32], bits, pure=True)[0]
+    return unpack([bits], ELEMENT_TYPES[dtype])[0]
+
+
+def store_rounded(address: Int64, value: Float32, dtype: torch.dtype) -> None:
+    if dtype.itemsize == 4:
+        store_global(address, [value])
+    else:
+        convert = f"cvt.rn.{_NAMES[ELEMENT_TYPES[dtype]]}.f32 x, $1;"
+        asm(f"{{.reg .b16 x; {convert} st.global.b16 [$0], x;}}", [], address, value)
+
+
 def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
     """Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l // 8."""
     shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
@@ -150,6 +169,12 @@ def warp_product(
     operands = ", ".join(_vector(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
     return asm(text, [Float32] * 4, *a, *b, *total)
+
+
+def follow_last_kernel() -> None:
+    """Before a kernel that was launched early touches global memory. The next may then launch."""
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
 
 
 def sync_threads(barrier: Int32, threads: int) -> None:

@@ -1,1 +1,3 @@
-"""Copies states out of and into the slots of a pool, for the layer's prefill. Private."""
+"""Copies states out of and into a pool's slots. Stored programs of the layer's prefill call it."""
+
+from gdn_ops._slots import ops  # noqa: F401

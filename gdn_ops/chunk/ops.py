@@ -41,11 +41,11 @@ def chunk_gated_delta_rule_op(
     inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
     call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
     gpu = gpu_of(q.device)
-    if backend == "cute" and not is_traced(q):
+    if (backend == "cute" or (backend == "auto" and q.is_cuda)) and not is_traced(q):
         if results := repeat_hopper_forward(call, batch_invariant, gpu):
             return results
     call.check()
-    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu))
+    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu), prefer_cute=True)
     if chosen == "cute":
         if is_traced(q):
             return _hopper_op(*call, batch_invariant)

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.launch import cdiv, early_launch
 from gdn_ops._runtime.pool import PoolView
 from gdn_ops.conv.window_triton import (
     activate,
@@ -114,6 +115,7 @@ def conv_dense_step_kernel(
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One token for each of ROWS sequences, whose states are dense.
 
@@ -123,6 +125,9 @@ def conv_dense_step_kernel(
     group, channels, exists = channel_block(CHANNELS, BLOCK)
     lanes = tl.arange(0, BLOCK)
     elements = (channels - lanes) * COLUMNS + lanes
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
     taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
 
     loaded: tl.tuple = ()
@@ -190,6 +195,7 @@ def launch_conv_update(
             *addressing,
             pool.strides[0],
             ROWS=STEP_ROWS,
+            **early_launch(x),
             **constants,
         )
     else:

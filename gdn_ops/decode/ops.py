@@ -39,9 +39,7 @@ def choose_update_backend(backend: str, pool: Tensor) -> str:
     obstacle = cute_obstacle(pool)
     if obstacle is None and not is_traced(pool) and pool.data_ptr() % VECTOR_BYTES:
         obstacle = f"it needs a pool that starts on a {VECTOR_BYTES}-byte boundary"
-    # AOTInductor builds Triton kernels into a package, but would have to call Python for CuTe DSL.
-    prefer_cute = not torch.compiler.is_exporting()
-    return choose_backend(backend, pool.device, obstacle, prefer_cute)
+    return choose_backend(backend, pool.device, obstacle, prefer_cute=True)
 
 
 def _run_update(update: Update, settings: Settings, backend: str) -> Tensor:

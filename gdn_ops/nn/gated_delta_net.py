@@ -34,7 +34,7 @@ class GatedDeltaNet(nn.Module):
         conv_width: W, from 2 to 4.
         norm_eps, gate_activation: of the gated norm; "silu" or "sigmoid".
         beta_scale: the bound of beta, at most 2. OLMo uses 2, for negative eigenvalues.
-        backend: handed to every op, except that "cute" means Triton for all but decode.
+        backend: handed to every op, except that "cute" binds only `decode` on a `StatePool`.
         batch_invariant: give a sequence the same bits alone and in any batch, from the input
             projections' outputs to the input of `out_proj`. See `gdn_ops.gated_delta_core`.
     """
@@ -162,7 +162,21 @@ class GatedDeltaNet(nn.Module):
         With `cu_seqlens` (`[N + 1]`), B is 1 and holds N packed sequences.
         """
         check_sequences(self, x, cu_seqlens)
-        return self._mix(x, cu_seqlens, None, None)[0]
+        y, _, _ = gated_delta_core(
+            *self._project(x),
+            self.conv1d.weight.squeeze(1),
+            self.A_log,
+            self.dt_bias,
+            self.norm.weight,
+            self.num_key_heads,
+            cu_seqlens=cu_seqlens,
+            beta_scale=self.beta_scale,
+            norm_eps=self.norm.variance_epsilon,
+            gate_activation=self.norm.activation,
+            backend=self._rule_backend(x),
+            batch_invariant=self.batch_invariant,
+        )
+        return self.out_proj(y)
 
     prefill = serving.prefill
     decode = serving.decode
@@ -170,28 +184,9 @@ class GatedDeltaNet(nn.Module):
     accept = serving.accept
     flush = serving.flush
 
-    def _mix(
-        self, x: Tensor, cu_seqlens: Tensor | None, window: Tensor | None, state: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The output and, if initial ones are given, the final conv and recurrent states."""
-        y, window, state = gated_delta_core(
-            *self._project(x),
-            self.conv1d.weight.squeeze(1),
-            self.A_log,
-            self.dt_bias,
-            self.norm.weight,
-            self.num_key_heads,
-            initial_conv_state=window,
-            initial_state=state,
-            cu_seqlens=cu_seqlens,
-            beta_scale=self.beta_scale,
-            norm_eps=self.norm.variance_epsilon,
-            gate_activation=self.norm.activation,
-            output_final_state=state is not None,
-            backend=self._portable_backend,
-            batch_invariant=self.batch_invariant,
-        )
-        return self.out_proj(y), window, state
+    def _rule_backend(self, x: Tensor) -> Backend:
+        """A "cute" layer may have sizes that the Hopper forward does not take."""
+        return "auto" if self.backend == "cute" and x.is_cuda else self._portable_backend
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x)

@@ -16,7 +16,7 @@ from gdn_ops.nn.arguments import (
     check_tokens,
     is_debugging,
 )
-from gdn_ops.nn.staged import decode_in_stages, prefill_in_stages
+from gdn_ops.nn.staged import decode_in_stages
 from gdn_ops.nn.state_pool import RingPool, StatePool
 from gdn_ops.prefill import causal_conv1d_prefill, gated_delta_rule_prefill
 from gdn_ops.prefill.routing import Routing
@@ -56,9 +56,6 @@ def prefill(
     routing = Routing(slots, cu_seqlens, sources, fresh, start_positions, checkpoints)
     routing.check_types()
     routing.check("x", x)
-    if sources is None and checkpoints is None and not isinstance(pool, RingPool):
-        return prefill_in_stages(self, x, pool, slots, cu_seqlens, fresh)
-
     if is_debugging(slots):
         routing.check_values(x, pool.recurrent.shape[0], name="slots")
     routes: dict[str, Any] = routing.named()
@@ -70,7 +67,9 @@ def prefill(
         weight = self.conv1d.weight.squeeze(1)
         qkv = causal_conv1d_prefill(qkv, pool.conv, weight=weight, backend=backend, **routes)
         inputs = (*self._split_heads(qkv), a, b, self.A_log, self.dt_bias, pool.recurrent)
-        o = gated_delta_rule_prefill(*inputs, beta_scale=self.beta_scale, backend=backend, **routes)
+        o = gated_delta_rule_prefill(
+            *inputs, beta_scale=self.beta_scale, backend=self._rule_backend(x), **routes
+        )
         return self._gate_and_project(o, z)
 
 

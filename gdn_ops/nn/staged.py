@@ -8,37 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gdn_ops._runtime import debug
-from gdn_ops._slots.ops import gather_slots, scatter_slots
 from gdn_ops.conv import causal_conv1d_update
 from gdn_ops.decode import gated_delta_rule_update
 from gdn_ops.decode.ops import choose_update_backend
-from gdn_ops.nn.arguments import check_slot_values, is_debugging
 from gdn_ops.nn.state_pool import StatePool
 
 if TYPE_CHECKING:
     from gdn_ops.nn.gated_delta_net import GatedDeltaNet
-
-
-def prefill_in_stages(
-    layer: "GatedDeltaNet",
-    x: Tensor,
-    pool: StatePool,
-    slots: Tensor,
-    cu_seqlens: Tensor | None,
-    fresh: Tensor | None,
-) -> Tensor:
-    check_slot_values(pool, slots)  # even an empty sequence's state is copied back
-    if cu_seqlens is not None and is_debugging(slots):
-        debug.check_edges(cu_seqlens, x.shape[1])
-    backend = layer._portable_backend
-    with torch.no_grad():
-        window = gather_slots(pool.conv, slots, fresh, backend)
-        state = gather_slots(pool.recurrent, slots, fresh, backend)
-        y, final_window, final_state = layer._mix(x, cu_seqlens, window, state)
-        scatter_slots(final_window, pool.conv, slots, backend)
-        scatter_slots(final_state, pool.recurrent, slots, backend)
-    return y
 
 
 def decode_in_stages(layer: "GatedDeltaNet", x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:

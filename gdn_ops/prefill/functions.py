@@ -60,7 +60,7 @@ def gated_delta_rule_prefill(
         scale: `K ** -0.5` by default.
         l2norm_qk: first divide q and k by `sqrt(sum(x^2) + 1e-6)`.
         beta_scale: multiplies `sigmoid(b)`.
-        backend: "auto", "triton" or "reference".
+        backend: "auto", "triton", "cute" or "reference", as for `chunk_gated_delta_rule`.
 
     Returns:
         o, with the shape and dtype of v.

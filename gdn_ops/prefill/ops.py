@@ -3,30 +3,31 @@
 from typing import Any
 
 from torch import Tensor
+from torch._library.triton import set_wrap_triton_enabled
 from torch.library import custom_op, triton_op
 
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.checks import check_finite, check_rank
-from gdn_ops._runtime.device import Gpu, gpu_of
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.device import gpu_of
+from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops._runtime.pool import PoolView
-from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.layout import kernel_layout
-from gdn_ops.chunk.plan import make_plan
-from gdn_ops.chunk.prepare_triton import launch_prepare
+from gdn_ops.chunk.hopper.launch import hopper_obstacle
 from gdn_ops.conv.arguments import check_pool_and_filter
 from gdn_ops.decode.arguments import Update, check_update
 from gdn_ops.prefill.conv_triton import launch_pooled_conv
+from gdn_ops.prefill.passes import launch_hopper, launch_triton
 from gdn_ops.prefill.reference import conv_prefill_reference, delta_rule_prefill_reference
 from gdn_ops.prefill.routing import SCHEMA as ROUTING_SCHEMA
 from gdn_ops.prefill.routing import Routing
-from gdn_ops.prefill.scan_triton import launch_pooled_scan
-from gdn_ops.prefill.steps_triton import launch_pooled_steps
 from gdn_ops.prefill.table_triton import launch_table
 
 _POOL_SCHEMA = "Tensor(a!) base, SymInt offset, SymInt[] shape, SymInt[] strides"
+_RULE_SCHEMA = (
+    f"({_POOL_SCHEMA}, {ROUTING_SCHEMA}, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, "
+    "Tensor A_log, Tensor dt_bias, float? scale, bool l2norm_qk, float beta_scale) -> Tensor"
+)
 
 
 @triton_op("gdn::gated_delta_rule_prefill", mutates_args=("pool",))
@@ -61,12 +62,13 @@ def delta_rule_prefill_op(
     if debug.is_checking(indices):
         routing.check_values(q, pool.shape[0])
     rule = (*update.steps()[:7], scale, l2norm_qk, beta_scale)
-    if choose_backend(backend, q.device) == "reference":
-        return _delta_rule_reference(*PoolView.of(pool), *routing, *rule)
-    if indices.shape[0] == 0:
-        return v.new_zeros(v.shape)
-    with on_device_of(q):
-        return _launch_delta_rule(_as_call(*rule), PoolView.of(pool), routing, gpu_of(q.device))
+    call, view, gpu = _as_call(*rule), PoolView.of(pool), gpu_of(q.device)
+    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu), prefer_cute=True)
+    if chosen == "reference":
+        return _delta_rule_reference(*view, *routing, *rule)
+    if chosen == "cute" and is_traced(q):
+        return _delta_rule_hopper(*view, *routing, *rule)
+    return (launch_hopper if chosen == "cute" else launch_triton)(call, view, routing, gpu)
 
 
 def _as_call(*rule: Any) -> DeltaRule:
@@ -74,17 +76,6 @@ def _as_call(*rule: Any) -> DeltaRule:
     *tokens, A_log, dt_bias, scale, l2norm_qk, beta_scale = rule
     inputs = (*tokens, scale, None, None, A_log, dt_bias)
     return DeltaRule._make((*inputs, True, l2norm_qk, True, beta_scale))
-
-
-def _launch_delta_rule(call: DeltaRule, pool: PoolView, routing: Routing, gpu: Gpu) -> Tensor:
-    output, plan = call.v.new_empty(call.v.shape), make_plan(call, gpu)
-    table = launch_table(routing, call.v, pool.shape[0])
-    call = kernel_layout(call)
-    segments = Sequences(table.edges, table.targets.shape[0], call.v.shape[0])
-    prepared = launch_prepare(call, segments, plan, output, skipped=table.stepped)
-    launch_pooled_scan(call, table, plan, prepared, pool, output, gpu)
-    launch_pooled_steps(call, table, plan, pool, output)
-    return output
 
 
 @triton_op("gdn::causal_conv1d_prefill", mutates_args=("pool",))
@@ -118,18 +109,23 @@ def conv_prefill_op(
         return launch_pooled_conv(x, view, table, weight, bias, silu)
 
 
-# The references read the routing, so they are traced as opaque ops.
-@custom_op(
-    "gdn::_gated_delta_rule_prefill_reference",
-    mutates_args=("base",),
-    schema=f"({_POOL_SCHEMA}, {ROUTING_SCHEMA}, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, "
-    "Tensor A_log, Tensor dt_bias, float? scale, bool l2norm_qk, float beta_scale) -> Tensor",
-)
+# The references read the routing, and no tracer can look into CuTe DSL, so these ops are opaque.
+@custom_op("gdn::_gated_delta_rule_prefill_reference", mutates_args=("base",), schema=_RULE_SCHEMA)
 def _delta_rule_reference(*arguments: Any) -> Tensor:
     pool, routing, rule = _unpack(arguments)
     return delta_rule_prefill_reference(_as_call(*rule), pool.tensor(), routing)
 
 
+@custom_op("gdn::_gated_delta_rule_prefill_hopper", mutates_args=("base",), schema=_RULE_SCHEMA)
+def _delta_rule_hopper(*arguments: Any) -> Tensor:
+    pool, routing, rule = _unpack(arguments)
+    with set_wrap_triton_enabled(False):
+        return launch_hopper(
+            _as_call(*rule), PoolView.of(pool.tensor()), routing, gpu_of(pool.base.device)
+        )
+
+
+@_delta_rule_hopper.register_fake
 @_delta_rule_reference.register_fake
 def _delta_rule_fake(*arguments: Any) -> Tensor:
     v = _as_call(*_unpack(arguments)[2]).v

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
+from triton.language.extra.cuda import gdc_wait
 
-from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
+from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, early_launch, next_power_of_2
 from gdn_ops._runtime.pool import PoolView
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.layout import head_strides
@@ -59,10 +60,13 @@ def pooled_steps_kernel(
     L2NORM: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
     UNIT: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
     sequence, head = program // (HV * BLOCKS), (program // BLOCKS % HV).to(tl.int64)
+    if EARLY and program == tl.num_programs(0) - 1:
+        gdc_wait()  # this kernel needs nothing of the scan, but must not end before it
     # All before the branch, so that they travel together.
     record = records + sequence * FIELDS
     slot, segment = tl.load(record + SOURCE), tl.load(record + LAST_SEGMENT)
@@ -106,8 +110,9 @@ def pooled_steps_kernel(
 
 
 def launch_pooled_steps(
-    call: DeltaRule, table: Table, plan: Plan, pool: PoolView, output: Tensor
+    call: DeltaRule, table: Table, plan: Plan, pool: PoolView, output: Tensor, beside_scan: bool
 ) -> None:
+    """`beside_scan` starts it on the SMs left idle by the Hopper scan, launched just before."""
     tiling = choose_tiling(state_layout(pool), pool.base.element_size(), plan.key_block, True)
     columns = min(tiling.columns, next_power_of_2(plan.value_dim))
     geometry, layout = pool_arguments(pool)
@@ -137,5 +142,6 @@ def launch_pooled_steps(
         BV=columns,
         L2NORM=call.l2norm_qk,
         **layout,
+        **(early_launch(output) if beside_scan else {}),
         num_warps=tiling.warps,
     )

@@ -22,7 +22,7 @@ from gdn_ops.prefill.routing import Routing
 MOST_STEPPED_TOKENS = 8
 NO_SLOT = tl.constexpr(-1)
 
-# The columns of `Table.records`: a sequence's ...
+# The columns of `Table.records`, which the Hopper forward reads as its `Routes`: a sequence's ...
 SOURCE = tl.constexpr(0)
 FIRST_SEGMENT = tl.constexpr(1)
 LAST_SEGMENT = tl.constexpr(2)

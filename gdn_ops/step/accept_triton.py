@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops._runtime.launch import STRIDE_UNIT, early_launch
 from gdn_ops.step.layout import Sizes
 from gdn_ops.step.tiles_triton import RING_GEOMETRY, clamp_cursor, ring_arguments
 from gdn_ops.step.windows_triton import (
@@ -47,9 +48,13 @@ def _accept_kernel(
     RING_SIZE: tl.constexpr,
     ENTRY: tl.constexpr,
     INPUTS_AT: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     C: tl.constexpr = 2 * H * K + HV * V
     sequence, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
     slot, wanted = tl.load(indices + sequence).to(tl.int64), tl.load(accepted + sequence)
     live = (slot >= 0) & (slot < slots)
     ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT
@@ -98,5 +103,6 @@ def launch_accept(
         **window_arguments(conv_pool),
         **share_arguments(sizes),
         **ring_arguments(ring, sizes),
+        **early_launch(ring),
     )
     return taken

@@ -13,7 +13,7 @@ from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.gates import log1p_exp
-from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
+from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, early_launch, next_power_of_2
 from gdn_ops.conv.window_triton import activate, apply_filter, load_filter, logistic
 from gdn_ops.step.arguments import Step
 from gdn_ops.step.layout import Sizes
@@ -23,7 +23,6 @@ from gdn_ops.step.tiles_triton import (
     along_keys,
     below,
     clamp_cursor,
-    early_launch,
     handed_out,
     load_pending,
     replay,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2
+from gdn_ops._runtime.launch import STRIDE_UNIT, early_launch, next_power_of_2
 from gdn_ops.conv.window_triton import logistic
 from gdn_ops.step.arguments import Step
 from gdn_ops.step.layout import MAX_DRAFTS, Sizes
@@ -18,7 +18,6 @@ from gdn_ops.step.tiles_triton import (
     RING_GEOMETRY,
     below,
     clamp_cursor,
-    early_launch,
     ring_arguments,
 )
 from gdn_ops.step.windows_triton import (

@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.launch import cdiv, early_launch
 from gdn_ops.conv.window_triton import activate, apply_filter, channel_block, load_filter
 from gdn_ops.step.arguments import Step
 from gdn_ops.step.layout import MAX_DRAFTS, Sizes
-from gdn_ops.step.tiles_triton import early_launch
 from gdn_ops.step.windows_triton import WINDOW_GEOMETRY, load_window, window_arguments
 
 BLOCK_CHANNELS, WARPS = 256, 4

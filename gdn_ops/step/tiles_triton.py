@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import STRIDE_UNIT, is_traced, next_power_of_2
 from gdn_ops._runtime.pool import PoolView
 from gdn_ops.decode.steps import VECTOR_BYTES, state_layout
@@ -75,13 +74,6 @@ def ring_arguments(ring: Tensor | None, sizes: Sizes) -> dict[str, Any]:
         "K": sizes.K,
         "V": sizes.V,
     }
-
-
-def early_launch(pool: Tensor) -> dict[str, Any]:
-    """Lets a kernel start while the one before it finishes. Inductor has no such launch."""
-    if pool.is_cuda and not is_traced(pool) and gpu_of(pool.device).arch >= 90:
-        return {"EARLY": True, "launch_pdl": True}
-    return {"EARLY": False}
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.gates import log1p_exp
-from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv
+from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, early_launch
 from gdn_ops._runtime.products import split_product
 from gdn_ops.conv.window_triton import logistic
 from gdn_ops.step.arguments import Step
@@ -24,7 +24,6 @@ from gdn_ops.step.tiles_triton import (
     STATE_GEOMETRY,
     below,
     clamp_cursor,
-    early_launch,
     faded,
     handed_out,
     load_pending,

@@ -21,8 +21,14 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         Variant(BF16, BF16, BF16, FP32, FP32, True, True),
         pytest.param(Variant(BF16, FP32, FP32, None, None, False, False), marks=pytest.mark.slow),
         pytest.param(Variant(FP16, FP16, FP16, FP16, FP16, True, True), marks=pytest.mark.slow),
+        pytest.param(
+            Variant(BF16, BF16, BF16, FP32, FP32, True, True, FP32), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            Variant(FP16, FP16, FP16, FP16, FP16, True, True, FP16), marks=pytest.mark.slow
+        ),
     ],
-    ids=["layer", "plain", "fp16"],
+    ids=["layer", "plain", "fp16", "pooled", "pooled fp16"],
 )
 def test_nothing_spills_and_products_overlap(variant, tmp_path):
     compile_forward(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")

@@ -42,7 +42,7 @@ def test_tiles_move_in_whole_vectors_and_several_fit_on_an_sm(layout):
 
 def test_before_its_wait_a_kernel_reads_past_l1_and_writes_nothing():
     early = [kernel for kernel in compile_round(layout="K", **MODEL) if kernel.metadata.launch_pdl]
-    assert len(early) == 7
+    assert len(early) == 8
     for kernel in early:
         before, _ = kernel.asm["ptx"].rsplit("griddepcontrol.wait", 1)  # padding has its own
         assert not re.search(r"st\.global|ld\.global(?!\.cg)", before), kernel.name

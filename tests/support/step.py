@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import gdn_ops
-from gdn_ops.step import advance_triton, finish_triton, mix_triton, verify_triton
+from gdn_ops.step import accept_triton, advance_triton, finish_triton, mix_triton, verify_triton
 from gdn_ops.step.layout import Sizes
 from tests.support import conv_oracle, oracle
 from tests.support.compare import assert_same_bits, assert_within
@@ -22,7 +22,7 @@ def launching_early():
     """CPU tensors get the launches of a Hopper card, which overlap the one before them."""
     early = {"EARLY": True, "launch_pdl": True}
     with contextlib.ExitStack() as stack:
-        for module in (advance_triton, finish_triton, mix_triton, verify_triton):
+        for module in (accept_triton, advance_triton, finish_triton, mix_triton, verify_triton):
             stack.enter_context(mock.patch.object(module, "early_launch", return_value=early))
         yield
 

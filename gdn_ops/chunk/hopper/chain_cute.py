@@ -8,7 +8,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from gdn_ops._runtime.ptx_cute import load_global, load_shared, select, store_global, store_shared
+from gdn_ops._runtime.ptx_cute import (
+    follow_last_kernel,
+    load_global,
+    load_shared,
+    select,
+    store_global,
+    store_shared,
+)
 from gdn_ops._runtime.tiles_cute import assign, elements
 from gdn_ops.chunk.hopper.tasks_cute import record_address, scratch_address
 from gdn_ops.chunk.hopper.variant import DIM, Call
@@ -47,6 +54,7 @@ def chain_kernel(call: Call) -> None:
     thread, (block, head, chain) = Int32(cute.arch.thread_idx()[0]), cute.arch.block_idx()
     row, quarter = thread >> 2, thread & 3
     buffers = Int32(cute.arch.alloc_smem(Int32, 2 * COLUMNS * _PITCH // 4, 16).toint())
+    follow_last_kernel()
     if chain < load_global(call.at.chains, Int32)[0]:
         first, count = load_global(record_address(call.at.chains, chain), Int32, 2)
         own = Int64(4 * (row * DIM + block * COLUMNS + 2 * quarter))

@@ -17,14 +17,15 @@ from gdn_ops._runtime.ptx_cute import (
     WARP,
     asm,
     exp2,
+    load_bits,
     load_matrices,
     pack,
     publish_to_async_proxy,
     select,
     store_matrices,
     store_shared,
-    unpack,
     warp_product,
+    widen,
 )
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, piece_offset
 from gdn_ops.chunk.hopper import shared_cute as shared
@@ -44,23 +45,12 @@ class Gates(NamedTuple):
     across: Float32
 
 
-def _fetch(address: Int64, dtype: Any) -> Int32:
-    """An element's bits. Widening it here would make the thread wait for it."""
-    return asm(f"ld.global.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]
-
-
-def _widen(bits: Int32, dtype: Any) -> Float32:
-    if dtype.itemsize == 4:
-        return asm("mov.b32 $0, $1;", [Float32], bits, pure=True)[0]
-    return unpack([bits], ELEMENT_TYPES[dtype])[0]
-
-
 def head_parameters(variant: Variant, call: Call, head: Int32) -> tuple[Float32, ...]:
     """exp(A_log) and dt_bias."""
     A_log, dt_bias = (
         Float32(0.0)
         if dtype is None
-        else _widen(_fetch(first + dtype.itemsize * head, dtype), dtype)
+        else widen(load_bits(first + dtype.itemsize * head, dtype), dtype)
         for first, dtype in ((call.at.A_log, variant.A_log), (call.at.dt_bias, variant.dt_bias))
     )
     return exp(A_log), dt_bias
@@ -72,7 +62,7 @@ def fetch_gates(
     """The bits of g and of beta. Tokens from `end` on repeat the one before it."""
     rows = [Uint32(cutlass.min(top + 2 * lane + i, end - 1)) for i in range(2)]
     return [
-        _fetch(
+        load_bits(
             first + dtype.itemsize * head + Int64(row) * Int64(Uint32(stride * dtype.itemsize)),
             dtype,
         )
@@ -103,7 +93,7 @@ def chunk_gates(
     """As `gdn_ops.chunk.gates_triton`, with its coarse and fine sums."""
     coarse, fine, strength = [], [], []
     for i in range(2):
-        g, beta = _widen(fetched[i], variant.g), _widen(fetched[2 + i], variant.beta)
+        g, beta = widen(fetched[i], variant.g), widen(fetched[2 + i], variant.beta)
         if variant.A_log is not None:
             g = -parameters[0] * log1p_exp(g + parameters[1])
         valid = 2 * lane + i < tokens

@@ -8,7 +8,7 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, WARP, select
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, WARP, follow_last_kernel, select
 from gdn_ops._runtime.tiles_cute import tensor_map
 from gdn_ops.chunk.hopper.chain_cute import CHAIN_BLOCKS, CHAIN_THREADS, chain_kernel
 from gdn_ops.chunk.hopper.plan_cute import PLAN_THREADS, plan_kernel
@@ -49,6 +49,7 @@ def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64)
         for i in cutlass.range_constexpr(len(maps)):
             cpasync.prefetch_descriptor(maps[i].atom)
     cute.arch.sync_threads()
+    follow_last_kernel()
     if seat.group < SCANNERS:
         cute.arch.setmaxregister_increase(SCANNER_REGISTERS)
         run_scanner(variant, call, maps, table, seat)
@@ -84,7 +85,9 @@ def _launch(
     call = Call(at, sizes, strides, scale, beta_scale)
     maps = _tensor_maps(variant, call)
     planners = select(call.at.cu_seqlens != 0, sizes.blocks, 1)
-    plan_kernel(call).launch(grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream)
+    plan_kernel(variant, call).launch(
+        grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
+    )
     # A loop, because a second mention of the kernel would compile it twice.
     for is_last in cutlass.range(select(sizes.segments > 0, Int32(0), 1), 2, unroll=1):
         table = select(is_last == 1, call.at.tasks, call.at.map_tasks)
@@ -94,12 +97,14 @@ def _launch(
             smem=SHARED_BYTES,
             stream=stream,
             min_blocks_per_mp=1,
+            use_pdl=True,
         )
         if is_last == 0:
             chain_kernel(call).launch(
                 grid=(CHAIN_BLOCKS, sizes.value_heads, sizes.segments // FEWEST_SEGMENTS),
                 block=(CHAIN_THREADS, 1, 1),
                 stream=stream,
+                use_pdl=True,
             )
 
 

@@ -20,6 +20,7 @@ from gdn_ops.chunk.hopper.variant import (
     RECORD_BYTES,
     SHORTEST_SEGMENT,
     STATE_BYTES,
+    Routes,
     Sizes,
     Strides,
     Variant,
@@ -27,6 +28,7 @@ from gdn_ops.chunk.hopper.variant import (
 from gdn_ops.chunk.layout import kernel_layout
 
 MOST_REMEMBERED = 256
+NO_ROUTES = Routes(None, None, None)
 
 
 class Launch(NamedTuple):
@@ -66,9 +68,9 @@ def hopper_obstacle(call: DeltaRule, gpu: Gpu) -> str | None:
     return None
 
 
-def _addresses(call: DeltaRule) -> list[int]:
+def _addresses(call: DeltaRule, routes: Routes = NO_ROUTES) -> list[int]:
     """The first of `Addresses`."""
-    tensors = (*call[:5], call.A_log, call.dt_bias, call.cu_seqlens, call.initial_state)
+    tensors = (*call[:5], call.A_log, call.dt_bias, call.cu_seqlens, call.initial_state, *routes)
     return [0 if x is None else x.data_ptr() for x in tensors]
 
 
@@ -92,15 +94,22 @@ def _readable(call: DeltaRule) -> DeltaRule:
     return call._replace(q=q, k=k, v=v, g=g, beta=beta, initial_state=state, cu_seqlens=edges)
 
 
-def _load_kernel(call: DeltaRule) -> Kernel:
+def _load_kernel(call: DeltaRule, pool: Tensor | None) -> Kernel:
     from gdn_ops.chunk.hopper.kernel_cute import compile_forward
 
     A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
     dtypes = (call.q.dtype, call.g.dtype, call.beta.dtype, A_log, dt_bias)
-    return cached_kernel(compile_forward, Variant(*dtypes, call.l2norm_qk, call.sigmoid_beta), 90)
+    options = (call.l2norm_qk, call.sigmoid_beta, None if pool is None else pool.dtype)
+    return cached_kernel(compile_forward, Variant(*dtypes, *options), 90)
 
 
-def _plan_launch(call: DeltaRule, readable: DeltaRule, batch_invariant: bool, gpu: Gpu) -> Launch:
+def _plan_launch(
+    call: DeltaRule,
+    readable: DeltaRule,
+    batch_invariant: bool,
+    gpu: Gpu,
+    pool: Tensor | None = None,
+) -> Launch:
     import tvm_ffi
 
     (sequences, heads, _, _), length = call.state_shape, call.v.shape[1]
@@ -118,13 +127,14 @@ def _plan_launch(call: DeltaRule, readable: DeltaRule, batch_invariant: bool, gp
     q, k, v, g, beta, _, state, edges = readable[:8]
     edge_bytes = 0 if edges is None else edges.element_size()
     sizes = Sizes(sequences, length, len(v), k.shape[1], heads, edge_bytes, gpu.sm_count, segments)
+    state = state if pool is None else pool
     state_strides = (0, 0, 0, 0) if state is None else state.stride()
     strides = Strides(
         q.stride()[:2], k.stride()[:2], v.stride()[:2], g.stride(0), beta.stride(0), state_strides
     )
     scales = (float(call.query_scale), float(call.beta_scale))
     return Launch(
-        kernel=_load_kernel(call),
+        kernel=_load_kernel(call, pool),
         numbers=(tvm_ffi.convert(sizes), tvm_ffi.convert(strides), *scales),
         output_shape=tuple(call.v.shape),
         state_shape=call.state_shape if call.output_final_state else (0,),
@@ -157,3 +167,10 @@ def launch_hopper_forward(
             _launches.clear()
         _launches[_metadata(call, batch_invariant, gpu)] = launch
     return launch.run(call.v, addresses)
+
+
+def launch_hopper_routes(call: DeltaRule, pool: Tensor, routes: Routes, gpu: Gpu) -> Tensor:
+    """Return the output, without the rows of skipped sequences. `call` is packed and stateless."""
+    readable = _readable(call)
+    addresses = _addresses(readable._replace(initial_state=pool), routes)
+    return _plan_launch(call, readable, True, gpu, pool).run(call.v, addresses)[0]

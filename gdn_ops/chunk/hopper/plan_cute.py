@@ -10,16 +10,20 @@ A sequence's share of the tokens earns each of its heads a share of the SMs, whi
 Only segments change the result's bits. Segment s maps its entering state S to `M S + B`. The map
 tasks compute M and B, a chain turns each B into the state that leaves the segment, and the tasks
 proper start from those.
+
+A pooled call goes no further than halves: a later part could overwrite a slot that the earlier has
+yet to read, and without segments a request's bits never depend on its batch.
 """
 
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Constexpr, Int32, Int64
 
 from gdn_ops._runtime.ptx_cute import (
     asm,
+    follow_last_kernel,
     load_global,
     load_shared,
     select,
@@ -36,7 +40,14 @@ from gdn_ops.chunk.hopper.tasks_cute import (
     scratch_state,
     write_task,
 )
-from gdn_ops.chunk.hopper.variant import CHUNK, DIM, FEWEST_SEGMENTS, SHORTEST_SEGMENT, Call
+from gdn_ops.chunk.hopper.variant import (
+    CHUNK,
+    DIM,
+    FEWEST_SEGMENTS,
+    SHORTEST_SEGMENT,
+    Call,
+    Variant,
+)
 
 PLAN_THREADS = 256
 RANKS = 64  # of cost; tasks of one rank are in no particular order
@@ -76,13 +87,30 @@ def _span(call: Call, sequence: Int32) -> tuple[Int32, Int32]:
     return start, tokens
 
 
+def _route(call: Call, sequence: Int32) -> list[Int32]:
+    """Its row of `Routes.records`."""
+    return load_global(call.at.records + 16 * Int64(sequence), Int32, 4)
+
+
+def _whole(variant: Variant, call: Call, sequence: Int32) -> Task:
+    """The sequence as one task, which has no legs if it is to be skipped."""
+    start, tokens = _span(call, sequence)
+    is_short = select(tokens < CHUNK, Int32(1), 0)
+    source = select(call.at.initial_state != 0, sequence, NO_STATE)
+    target, legs = select(call.at.final_state != 0, sequence, NO_STATE), Int32(1)
+    if variant.pool is not None:
+        source, target, last, is_skipped = _route(call, sequence)
+        tokens, legs = (select(is_skipped == 0, x, 0) for x in (tokens, last + 1 - target))
+    return Task(start, tokens, Int32(0), is_short, Int32(BOTH_HALVES), source, target, legs)
+
+
 def _claim(counter: Int32, count: Int32) -> Int32:
     return asm("atom.shared.add.s32 $0, [$1], $2;", [Int32], Int32(counter), Int32(count))[0]
 
 
-def _divide(call: Call, counters: Int32, tokens: Int32) -> Division:
+def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Division:
     """A sequence's tasks beyond the first never outnumber its SMs, which bounds the tables."""
-    sizes, chunks = call.sizes, chunks_of(tokens)
+    sizes, chunks = call.sizes, chunks_of(whole.tokens)
     total = cutlass.max(
         asm("ld.shared.b64 $0, [$1];", [Int64], counters + _TOTAL_CHUNKS)[0], Int64(1)
     )
@@ -92,7 +120,9 @@ def _divide(call: Call, counters: Int32, tokens: Int32) -> Division:
     # An outlier would finish last, and the short tasks can fill any gap that its halves leave.
     is_outlier = (quarters >= 5) & (Int64(chunks) * sizes.sequences >= 2 * total)
     tasks = select((quarters >= 8) | is_outlier, Int32(2), 1)
-    tasks = select((quarters >= 16) & (chunks >= SHORTEST_IN_PARTS), Int32(4), tasks)
+    if variant.pool is None:
+        tasks = select((quarters >= 16) & (chunks >= SHORTEST_IN_PARTS), Int32(4), tasks)
+    tasks = select(whole.legs > 0, tasks, 0)
     cost = cutlass.Float32(chunks) * select(tasks > 1, cutlass.Float32(COST_OF_A_HALF), 1.0)
     cost = select(segments > 0, cutlass.Float32(chunks) / cutlass.Float32(segments), cost)
     longest = cutlass.Float32(load_shared(counters + _LONGEST, Int32)[0] + 1)
@@ -113,6 +143,7 @@ def _write_halves(call: Call, first: Int32, tasks: Int32, whole: Task) -> None:
             select(tasks > 1, (index & 1) + 1, BOTH_HALVES),
             whole.source,
             select(is_earlier, Int32(NO_STATE), whole.target),
+            whole.legs,
         )
         write_task(call.at.tasks, first + index, task)
 
@@ -145,18 +176,18 @@ def _write_segments(call: Call, counters: Int32, first: Int32, count: Int32, who
 
 
 @cute.jit
-def _plan(call: Call, thread: Int32, counters: Int32) -> None:
+def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
     sequences = call.sizes.sequences
     if thread < _COUNTER_BYTES // 4:
         store_shared(counters + 4 * thread, [Int32(0)])
     cute.arch.sync_threads()
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
-        chunks = chunks_of(_span(call, sequence)[1])
+        chunks = chunks_of(_whole(variant, call, sequence).tokens)
         asm("red.shared.add.u64 [$0], $1;", [], counters + _TOTAL_CHUNKS, Int64(chunks))
         asm("red.shared.max.s32 [$0], $1;", [], counters + _LONGEST, chunks)
     cute.arch.sync_threads()
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
-        division = _divide(call, counters, _span(call, sequence)[1])
+        division = _divide(variant, call, counters, _whole(variant, call, sequence))
         _claim(counters + _RANK_SIZES + 4 * division.rank, division.tasks)
     cute.arch.sync_threads()
 
@@ -173,13 +204,9 @@ def _plan(call: Call, thread: Int32, counters: Int32) -> None:
     cute.arch.sync_threads()
 
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
-        start, tokens = _span(call, sequence)
-        division = _divide(call, counters, tokens)
+        whole = _whole(variant, call, sequence)
+        division = _divide(variant, call, counters, whole)
         first = _claim(counters + _RANK_CURSORS + 4 * division.rank, division.tasks)
-        source = select(call.at.initial_state != 0, sequence, NO_STATE)
-        target = select(call.at.final_state != 0, sequence, NO_STATE)
-        is_short = select(tokens < CHUNK, Int32(1), 0)
-        whole = Task(start, tokens, Int32(0), is_short, Int32(BOTH_HALVES), source, target)
         if division.segments > 0:
             _write_segments(call, counters, first, division.segments, whole)
         else:
@@ -204,10 +231,11 @@ def _zero_unowned_rows(call: Call, thread: Int32, block: Int32) -> None:
 
 
 @cute.kernel
-def plan_kernel(call: Call) -> None:
+def plan_kernel(variant: Constexpr, call: Call) -> None:
     thread, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
     counters = Int32(cute.arch.alloc_smem(Int32, _COUNTER_BYTES // 4, 16).toint())
+    follow_last_kernel()
     if block == 0:
-        _plan(call, thread, counters)
+        _plan(variant, call, thread, counters)
     if call.at.cu_seqlens != 0:
         _zero_unowned_rows(call, thread, block)

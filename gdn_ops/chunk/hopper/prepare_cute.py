@@ -42,6 +42,8 @@ from gdn_ops.chunk.hopper.tasks_cute import (
     IDENTITY,
     Task,
     chunks_of,
+    leg_of,
+    legs_of,
     rounds_of_block,
     task_of_round,
 )
@@ -230,6 +232,8 @@ def run_preparer(
     first_turn = Int32(0)
     for round in cutlass.range(rounds_of_block(call, table), unroll=1):
         task, head = task_of_round(call, table, round)
-        if task.tokens > 0:
-            _prepare_task(variant, call, maps, shared.afresh(seat), task, head, first_turn)
-        first_turn += chunks_of(task.tokens)
+        for index in cutlass.range(legs_of(variant, task), unroll=1):
+            leg = leg_of(variant, call, task, index)
+            if leg.tokens > 0:
+                _prepare_task(variant, call, maps, shared.afresh(seat), leg, head, first_turn)
+            first_turn += chunks_of(leg.tokens)

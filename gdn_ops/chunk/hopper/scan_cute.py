@@ -37,6 +37,8 @@ from gdn_ops.chunk.hopper.tasks_cute import (
     IDENTITY,
     Task,
     chunks_of,
+    leg_of,
+    legs_of,
     rounds_of_block,
     task_of_round,
 )
@@ -143,7 +145,7 @@ def _scan_chunks(
 
 @cute.jit
 def _scan_task(
-    dtype: Constexpr,
+    variant: Constexpr,
     call: Call,
     maps: TensorMaps,
     seat: Seat,
@@ -151,35 +153,47 @@ def _scan_task(
     head: Int32,
     first_turn: Int32,
     first_step: Int32,
-) -> None:
+) -> Int32:
+    """Return how many chunks it took."""
+    dtype, state, done = ELEMENT_TYPES[variant.dtype], new_product(DIM), Int32(0)
     value_head = select(task.source == IDENTITY, call.sizes.value_heads, head)
-    first, chunks = (
-        Position(task.start, task.tokens, value_head, first_step),
-        chunks_of(task.tokens),
-    )
-    _request_values(maps, seat, first)
-    state = new_product(DIM)
-    load_state(call, shared.afresh(seat), task.source, head, state)
-    _scan_chunks(dtype, maps, seat, first_turn, first, (Int32(0), task.silent), state, False)
-    _scan_chunks(dtype, maps, seat, first_turn, first, (task.silent, chunks), state, True)
-    store_state(call, shared.afresh(seat), task.target, head, state)
-    if task.tokens & (CHUNK - 1) != 0:  # such a chunk ends a sequence, and is never silent
-        _send_partial_output(call, shared.afresh(seat), _later(first, chunks - 1))
+    load_state(variant, call, shared.afresh(seat), task.source, head, state)
+    for index in cutlass.range(legs_of(variant, task), unroll=1):
+        leg = leg_of(variant, call, task, index)
+        turn, chunks = first_turn + done, chunks_of(leg.tokens)
+        first = Position(leg.start, leg.tokens, value_head, first_step + done)
+        _request_values(maps, seat, first)
+        if cutlass.const_expr(variant.pool is None):
+            _scan_chunks(dtype, maps, seat, turn, first, (Int32(0), leg.silent), state, False)
+        _scan_chunks(dtype, maps, seat, turn, first, (leg.silent, chunks), state, True)
+        store_state(variant, call, shared.afresh(seat), leg.target, head, state)
+        if leg.tokens & (CHUNK - 1) != 0:  # such a chunk ends a leg, and is never silent
+            _send_partial_output(call, shared.afresh(seat), _later(first, chunks - 1))
+        done += chunks
+    return done
+
+
+@cute.jit
+def _sit_out(variant: Constexpr, call: Call, seat: Seat, task: Task, first_turn: Int32) -> Int32:
+    """Another block has this group's half of V. Return how many chunks went by."""
+    done = Int32(0)
+    for index in cutlass.range(legs_of(variant, task), unroll=1):
+        done += chunks_of(leg_of(variant, call, task, index).tokens)
+    for turn in cutlass.range(first_turn, first_turn + done, unroll=1):
+        shared.wait_until_prepared(seat, turn)
+        arrive_as_warp(shared.scanned(seat, turn))
+    return done
 
 
 @cute.jit
 def run_scanner(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64, seat: Seat) -> None:
-    dtype = ELEMENT_TYPES[variant.dtype]
     first_turn, first_step = Int32(0), Int32(0)
     for round in cutlass.range(rounds_of_block(call, table), unroll=1):
         task, head = task_of_round(call, table, round)
-        chunks = chunks_of(task.tokens)
         if (task.halves >> seat.group) & 1 != 0:
-            _scan_task(dtype, call, maps, seat, task, head, first_turn, first_step)
+            chunks = _scan_task(variant, call, maps, seat, task, head, first_turn, first_step)
+            first_turn += chunks
             first_step += chunks
         else:
-            for turn in cutlass.range(first_turn, first_turn + chunks, unroll=1):
-                shared.wait_until_prepared(seat, turn)
-                arrive_as_warp(shared.scanned(seat, turn))
-        first_turn += chunks
+            first_turn += _sit_out(variant, call, seat, task, first_turn)
     cute.arch.cp_async_bulk_wait_group(0, read=True)

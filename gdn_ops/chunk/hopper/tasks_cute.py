@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
 from gdn_ops._runtime.ptx_cute import load_global, select, store_global
-from gdn_ops.chunk.hopper.variant import CHUNK, RECORD_BYTES, STATE_BYTES, Call
+from gdn_ops.chunk.hopper.variant import CHUNK, RECORD_BYTES, STATE_BYTES, Call, Variant
 
 # A state is named by its sequence's number, by one of these, or by `scratch_state`.
 NO_STATE = -1  # zero as a source
@@ -21,7 +22,8 @@ class Task(NamedTuple):
     is_short: Int32  # whether the whole sequence is shorter than a chunk
     halves: Int32  # of V, as bits
     source: Int32
-    target: Int32
+    target: Int32  # in a pooled call, the task's first leg
+    legs: Int32 | int = 1
 
 
 def scratch_state(index: Int32) -> Int32:
@@ -42,7 +44,7 @@ def record_address(table: Int64, index: Int32) -> Int64:
 
 
 def write_task(table: Int64, index: Int32, task: Task) -> None:
-    fields = [Int32(field) for field in (*task, 0)]
+    fields = [Int32(field) for field in task]
     store_global(record_address(table, index), fields[:4])
     store_global(record_address(table, index) + 16, fields[4:])
 
@@ -50,6 +52,26 @@ def write_task(table: Int64, index: Int32, task: Task) -> None:
 def _uniform(address: Int64, count: int) -> list[Int32]:
     """Marked as the same in all lanes, so that they can stay out of the vector registers."""
     return [Int32(cute.arch.make_warp_uniform(x)) for x in load_global(address, Int32, count)]
+
+
+def legs_of(variant: Variant, task: Task) -> Int32 | int:
+    return 1 if variant.pool is None else task.legs
+
+
+def leg_of(variant: Variant, call: Call, task: Task, index: Int32) -> Task:
+    """The state stays in the scanners' registers from one leg to the next."""
+    if variant.pool is None:
+        return task
+    offset = 4 * Int64(task.target + index)
+    start, end = (_uniform(call.at.edges + offset + more, 1)[0] for more in (0, 4))
+    tokens = cutlass.max(end - start, Int32(0))
+    return task._replace(
+        start=start,
+        tokens=tokens,
+        silent=Int32(0),
+        is_short=select(tokens < CHUNK, Int32(1), 0),
+        target=_uniform(call.at.targets + offset, 1)[0],
+    )
 
 
 def rounds_of_block(call: Call, table: Int64) -> Int32:
@@ -68,5 +90,5 @@ def task_of_round(call: Call, table: Int64, round: Int32) -> tuple[Task, Int32]:
     """The block's task and value head."""
     item, heads = Uint32(_item(call, round)), Uint32(call.sizes.value_heads)
     record = record_address(table, Int32(item // heads))
-    task = Task(*_uniform(record, 4), *_uniform(record + 16, 4)[:3])
+    task = Task(*_uniform(record, 4), *_uniform(record + 16, 4))
     return task, Int32(cute.arch.make_warp_uniform(Int32(item % heads)))

@@ -26,6 +26,18 @@ class Variant:
     dt_bias: torch.dtype | None
     l2norm_qk: bool
     sigmoid_beta: bool
+    pool: torch.dtype | None = None  # with one, states come from and go to its slots, by `Routes`
+
+
+class Routes(NamedTuple):
+    """A pooled call's sequences, cut into *legs*, after each of which the state may be stored.
+
+    All are int32. A slot lies in the pool or is -1, and an edge lies among the tokens.
+    """
+
+    records: Any  # [N, 4]: a sequence's source slot, its first and last leg, and whether to skip it
+    edges: Any  # [legs + 1]
+    targets: Any  # [legs]: slots
 
 
 class Addresses(NamedTuple):
@@ -39,7 +51,10 @@ class Addresses(NamedTuple):
     A_log: Any
     dt_bias: Any
     cu_seqlens: Any
-    initial_state: Any
+    initial_state: Any  # or the pool
+    records: Any  # as in `Routes`
+    edges: Any
+    targets: Any
     output: Any
     final_state: Any
     tasks: Any  # the tables that the planning kernel fills

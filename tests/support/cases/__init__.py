@@ -25,6 +25,11 @@ class Case:
         return f"{self.op}-{self.label}"
 
 
+def portable(device):
+    """Keeps a case on the Triton kernels where "auto" would choose CuTe DSL."""
+    return {"backend": "auto" if device == "cpu" else "triton"}
+
+
 def all_cases():
     names = [module.name for module in pkgutil.iter_modules(__path__)]
     return [case for name in names for case in importlib.import_module(f"{__name__}.{name}").CASES]

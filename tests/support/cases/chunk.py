@@ -3,7 +3,7 @@ import functools
 import torch
 
 from gdn_ops.chunk.arguments import DIFFERENTIABLE
-from tests.support.cases import Case
+from tests.support.cases import Case, portable
 from tests.support.chunk import draw_cotangents, make_chunk
 
 _packed = functools.partial(make_chunk, rows=(1, 70), edges=(0, 3, 3, 68), fused=True)
@@ -27,7 +27,13 @@ def _backward(device):
 
 
 CASES = [
-    Case("chunk_gated_delta_rule", "packed", _packed, differentiable=DIFFERENTIABLE, launches=2),
+    Case(
+        "chunk_gated_delta_rule",
+        "packed",
+        lambda device: _packed(device) | portable(device),
+        differentiable=DIFFERENTIABLE,
+        launches=2,
+    ),
     Case(
         "chunk_gated_delta_rule",
         "dense-stateless",

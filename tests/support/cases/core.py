@@ -1,12 +1,13 @@
 import torch
 
-from tests.support.cases import Case
+from tests.support.cases import Case, portable
 from tests.support.core import floats_of, make_core
 
 
 def _packed(device):
     """With the head sizes of the delta rule's own case, whose compiled kernels it shares."""
-    return make_core(device, (1, 9), (0, 3, 3, 8), (2, 4), (128, 128), torch.bfloat16)
+    sizes = ((1, 9), (0, 3, 3, 8), (2, 4), (128, 128))
+    return make_core(device, *sizes, torch.bfloat16) | portable(device)
 
 
 _FLOATS = tuple(floats_of(make_core("meta")))

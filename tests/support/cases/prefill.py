@@ -1,5 +1,9 @@
-from tests.support.cases import Case
+import functools
+
+from tests.support.cases import Case, portable
 from tests.support.prefill import make_conv, make_delta_rule
+
+_HOPPER = {"heads": (2, 4), "dims": (128, 128)}
 
 
 def _on_a_view(arguments):
@@ -9,12 +13,12 @@ def _on_a_view(arguments):
 
 
 def _delta_rule(device):
-    return make_delta_rule(device, heads=(2, 4), dims=(128, 128))
+    return make_delta_rule(device, **_HOPPER) | portable(device)
 
 
-def _delta_rule_reference(device):
+def _delta_rule_on_a_view(device, **how):
     settings = {"scale": None, "l2norm_qk": True, "beta_scale": 1.0}
-    return _on_a_view(make_delta_rule(device)) | settings
+    return _on_a_view(make_delta_rule(device, **how)) | settings
 
 
 def _conv_reference(device):
@@ -25,7 +29,14 @@ CASES = [
     Case("gated_delta_rule_prefill", "mixed", _delta_rule, launches=4),
     Case("causal_conv1d_prefill", "mixed", make_conv, launches=2),
     Case(
-        "_gated_delta_rule_prefill_reference", "view", _delta_rule_reference, ("cpu",), launches=0
+        "_gated_delta_rule_prefill_hopper",
+        "view",
+        functools.partial(_delta_rule_on_a_view, **_HOPPER),
+        ("cuda",),
+        launches=0,
+    ),
+    Case(
+        "_gated_delta_rule_prefill_reference", "view", _delta_rule_on_a_view, ("cpu",), launches=0
     ),
     Case("_causal_conv1d_prefill_reference", "view", _conv_reference, ("cpu",), launches=0),
 ]
