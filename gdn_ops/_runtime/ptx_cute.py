@@ -65,6 +65,12 @@ def exp2(x: Float32) -> Float32:
     return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], x, pure=True)[0]
 
 
+def log2(x: Float32) -> Float32:
+    """Of the magnitude."""
+    text = "{.reg .f32 x; abs.f32 x, $1; lg2.approx.ftz.f32 $0, x;}"
+    return asm(text, [Float32], x, pure=True)[0]
+
+
 def multiply_here(x: Float32, y: Float32) -> Float32:
     """A plain product would sink to its first use, out of the wait that was meant to hide it."""
     return asm("mul.f32 $0, $1, $2;", [Float32], x, y)[0]

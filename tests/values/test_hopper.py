@@ -60,11 +60,19 @@ def test_split_chunks_among_plain_ones(target):
 
 
 @on(EMULATED, CUTE)
+def test_negative_and_zero_factors_keep_their_sign(target):
+    arguments = make_chunk(target.device, (1, 128), (0, 128), ONE_HEAD) | {"scale": -0.3}
+    arguments["beta"][:, 5:9] = 0
+    arguments["beta"][:, 70:100] *= -0.5
+    checked(target, arguments, 1)
+
+
+@on(EMULATED, CUTE)
 def test_segments_carry_all_of_the_history(target):
     """Weak writes and no decay: every segment's M and B reach the final state."""
     arguments = make_chunk(target.device, (1, LONG), (0, LONG), ONE_HEAD, rates=(1e-5,))
     arguments["beta"] /= 16
-    checked(target, arguments, 8)
+    checked(target, arguments, 4)
 
 
 @on(SLOWLY_EMULATED, CUTE)

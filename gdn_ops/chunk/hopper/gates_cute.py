@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gdn_ops._runtime import gates
@@ -19,6 +20,7 @@ from gdn_ops._runtime.ptx_cute import (
     exp2,
     load_bits,
     load_matrices,
+    log2,
     pack,
     publish_to_async_proxy,
     select,
@@ -147,6 +149,10 @@ def _scale_rows(seat: Seat, matrix: Int32, powers: list[Float32]) -> None:
     publish_to_async_proxy()
 
 
+def rescales_rows(variant: Variant) -> bool:
+    return variant.l2norm_qk and variant.dtype == torch.float16
+
+
 @cute.jit
 def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32, Float32]:
     """What the l2norm multiplies the thread's two rows of a product by.
@@ -157,7 +163,7 @@ def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32,
     if cutlass.const_expr(variant.l2norm_qk):
         dtype = ELEMENT_TYPES[variant.dtype]
         first, second = _inverse_lengths(seat, matrix, dtype)
-        if cutlass.const_expr(dtype is cutlass.Float16):
+        if cutlass.const_expr(rescales_rows(variant)):
             powers = [_power_of_two(first), _power_of_two(second)]
             if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):
                 _scale_rows(seat, matrix, powers)
@@ -187,19 +193,27 @@ def publish_vectors(
     gates: Gates,
     key_factors: tuple[Float32, Float32],
     query_factors: tuple[Float32, Float32],
+    scale: Float32,
 ) -> None:
-    """A gain is stored so that 16 bytes hold a scanning thread's four tokens out of 16."""
+    """The exponents hold magnitudes. The triangles restore the signs of beta and the scale."""
     lane = seat.lane
     keys, queries = _by_token(variant, key_factors, lane), _by_token(variant, query_factors, lane)
-    writes = _times(keys, gates.strength)
-    gains = vectors + 64 * seat.warp + 16 * (lane & 3) + 2 * (lane & 4)
-    for address, values in (
-        (gains + shared.KEY_GAIN, _times(keys, gates.from_start)),
-        (gains + shared.QUERY_GAIN, _times(queries, gates.from_start)),
-        (gains + shared.CARRY_GAIN, _times(writes, gates.to_end)),
-        (vectors + shared.COLUMN_TERMS + 16 * lane, gates.running + writes),
-        (vectors + shared.MINUS_KEY_FACTOR + 8 * lane, [-x for x in keys]),
-        (vectors + shared.QUERY_FACTOR + 8 * lane, queries),
-    ):
-        store_shared(address, values, only_if=lane >> 3 == seat.warp)
+    writes, queries = _times(keys, gates.strength), _times(queries, [scale] * 2)
+
+    def exponents(factors: list[Float32], sign: float) -> list[Float32]:
+        return [x + sign * log2(factor) for x, factor in zip(gates.running, factors, strict=True)]
+
+    pairs = {
+        shared.KEY_GAIN: _times(keys, gates.from_start),
+        shared.QUERY_GAIN: _times(queries, gates.from_start),
+        shared.CARRY_GAIN: _times(writes, gates.to_end),
+        shared.COLUMN_EXPONENT: exponents(writes, -1.0),
+        shared.KEY_EXPONENT: exponents(keys, 1.0) if variant.l2norm_qk else gates.running,
+        shared.QUERY_EXPONENT: exponents(queries, 1.0),
+    }
+    # Predicated stores would get a branch each, so the lanes of other warps' tokens store aside.
+    aside = shared.SPARE_WORDS + 8 * seat.warp
+    own = vectors + select(lane >> 3 == seat.warp, shared.token_offset(2 * lane), aside)
+    for vector, pair in pairs.items():
+        store_shared(own + vector, pair)
     store_shared(vectors + shared.STATE_GAIN, [gates.across], only_if=shared.leads(seat))

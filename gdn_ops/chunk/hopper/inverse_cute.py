@@ -8,6 +8,7 @@ Operands are fp16, as lists of one part or two. In shared memory a block is its 
 in the order of a left operand: top left, bottom left, top right, bottom right.
 """
 
+import functools
 from collections.abc import Iterator
 
 import cutlass.cute as cute
@@ -85,13 +86,21 @@ def substitute(seat: Seat, triangles: list[Int32]) -> Iterator[tuple[int, list[F
     With D the inverted diagonal blocks, `X[w, j] = (I[w, j] + sum of X[w, m] N[m, j]) D[j]`.
     """
 
+    @functools.cache
+    def load(row: int, column: int) -> Parts:
+        return [load_matrices(block_address(seat, x, row, column), True) for x in triangles]
+
     def times_block(a: Parts, row: int, column: int, total: list[Float32]) -> list[Float32]:
-        b = [load_matrices(block_address(seat, x, row, column), transposed=True) for x in triangles]
+        b = load(row, column)
         left = _multiply(a, [part[:2] for part in b], total[:4])
         return left + _multiply(a, [part[2:] for part in b], total[4:])
 
     zero, found = Float32(0.0), dict[int, Parts]()
     for column in reversed(range(4)):
+        if len(triangles) == 1:  # there are registers to load a column of blocks ahead
+            for ahead in (column, max(column - 1, 0)):
+                for row in reversed(range(ahead, 4)):
+                    load(row, ahead)
         one = [select(seat.warp == column, x, 0.0) for x in _identity(seat.lane)]
         total = [*one, zero, zero, zero, zero, *one]
         for middle, block in found.items():

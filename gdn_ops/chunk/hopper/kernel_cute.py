@@ -33,7 +33,7 @@ from gdn_ops.chunk.hopper.variant import (
 )
 
 # The block starts with 128 a thread. Both kinds of group use all they get.
-SCANNER_REGISTERS = 176
+SCANNER_REGISTERS = 184
 PREPARER_REGISTERS = 256 - SCANNER_REGISTERS
 
 
@@ -89,8 +89,17 @@ def _launch(
         grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
     )
     # A loop, because a second mention of the kernel would compile it twice.
-    for is_last in cutlass.range(select(sizes.segments > 0, Int32(0), 1), 2, unroll=1):
-        table = select(is_last == 1, call.at.tasks, call.at.map_tasks)
+    for is_second in cutlass.range(select(sizes.segments > 0, Int32(2), 1), unroll=1):
+        if is_second == 1:
+            chain_kernel(call).launch(
+                grid=(CHAIN_BLOCKS, sizes.value_heads, sizes.segments // FEWEST_SEGMENTS),
+                block=(CHAIN_THREADS, 1, 1),
+                stream=stream,
+                min_blocks_per_mp=2,
+                preferred_smem_carveout=25,  # left out, the DSL would ask a GPU at compile time
+                use_pdl=True,
+            )
+        table = select(is_second == 1, call.at.segment_tasks, call.at.tasks)
         _scan_kernel(variant, call, maps, table).launch(
             grid=(sizes.blocks, 1, 1),
             block=(THREADS, 1, 1),
@@ -99,13 +108,6 @@ def _launch(
             min_blocks_per_mp=1,
             use_pdl=True,
         )
-        if is_last == 0:
-            chain_kernel(call).launch(
-                grid=(CHAIN_BLOCKS, sizes.value_heads, sizes.segments // FEWEST_SEGMENTS),
-                block=(CHAIN_THREADS, 1, 1),
-                stream=stream,
-                use_pdl=True,
-            )
 
 
 def compile_forward(variant: Variant, options: str) -> Any:

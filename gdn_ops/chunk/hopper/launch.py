@@ -18,7 +18,7 @@ from gdn_ops.chunk.hopper.variant import (
     DIM,
     FEWEST_SEGMENTS,
     RECORD_BYTES,
-    SHORTEST_SEGMENT,
+    SHORTEST_IN_SEGMENTS,
     STATE_BYTES,
     Routes,
     Sizes,
@@ -117,12 +117,12 @@ def _plan_launch(
     may_segment = (
         not batch_invariant
         and blocks_per_head >= FEWEST_SEGMENTS
-        and length > (FEWEST_SEGMENTS * SHORTEST_SEGMENT - 1) * CHUNK
+        and length > (SHORTEST_IN_SEGMENTS - 1) * CHUNK
     )
     segments = blocks_per_head if may_segment else 0
     tasks = 2 * segments * heads * STATE_BYTES  # after the maps
-    map_tasks = tasks + (sequences + blocks_per_head + 1) * RECORD_BYTES
-    chains = map_tasks + (2 * segments + 1) * RECORD_BYTES
+    segment_tasks = tasks + (sequences + 2 * blocks_per_head + 1) * RECORD_BYTES
+    chains = segment_tasks + (segments + 1) * RECORD_BYTES
 
     q, k, v, g, beta, _, state, edges = readable[:8]
     edge_bytes = 0 if edges is None else edges.element_size()
@@ -138,7 +138,7 @@ def _plan_launch(
         numbers=(tvm_ffi.convert(sizes), tvm_ffi.convert(strides), *scales),
         output_shape=tuple(call.v.shape),
         state_shape=call.state_shape if call.output_final_state else (0,),
-        table_offsets=(tasks, map_tasks, chains, 0),
+        table_offsets=(tasks, segment_tasks, chains, 0),
         scratch_bytes=chains + (segments + 1) * RECORD_BYTES,
     )
 

@@ -4,12 +4,13 @@ A sequence's share of the tokens earns each of its heads a share of the SMs, whi
 
     under 2 SMs   one task
     from 2        a task for each half of V
-    from 4        also two parts, of which the later first runs silently through the earlier
-    from 8        segments, if they are allowed
+    from 3        segments, if they are allowed and the sequence is long
+    from 4        else the halves in two parts, the later of which runs silently through the earlier
 
-Only segments change the result's bits. Segment s maps its entering state S to `M S + B`. The map
-tasks compute M and B, a chain turns each B into the state that leaves the segment, and the tasks
-proper start from those.
+Only segments change the result's bits. With p SMs, a sequence is a *lead* and then p segments. A
+segment maps its entering state S to `M S + B`. While one SM runs the lead, each of the others finds
+the M and B of one segment, for all but the last. A chain turns each B into the state that leaves
+its segment, and a second pass runs the segments side by side.
 
 A pooled call goes no further than halves: a later part could overwrite a slot that the earlier has
 yet to read, and without segments a request's bits never depend on its batch.
@@ -19,7 +20,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64
 
 from gdn_ops._runtime.ptx_cute import (
     asm,
@@ -44,6 +45,7 @@ from gdn_ops.chunk.hopper.variant import (
     CHUNK,
     DIM,
     FEWEST_SEGMENTS,
+    SHORTEST_IN_SEGMENTS,
     SHORTEST_SEGMENT,
     Call,
     Variant,
@@ -51,12 +53,14 @@ from gdn_ops.chunk.hopper.variant import (
 
 PLAN_THREADS = 256
 RANKS = 64  # of cost; tasks of one rank are in no particular order
-EARLIER_PART = 0.78  # of the chunks: both parts end together if a silent chunk costs 0.72
+COST_OF_SILENCE = 0.72  # a chunk without output, against one with
+EARLIER_PART = 1 / (2 - COST_OF_SILENCE)  # of the chunks, so that both parts end together
+LEAD = 2 * COST_OF_SILENCE  # in segments, so that it ends with the maps
 SHORTEST_IN_PARTS = 8  # chunks
-COST_OF_A_HALF = 0.6
+COST_OF_A_HALF = 0.7
 
 # Counters in shared memory, in bytes.
-_TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _MAP_TASKS, _CHAINS = 0, 8, 12, 16, 20
+_TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS = 0, 8, 12, 16
 _RANK_SIZES = 32
 _RANK_CURSORS = _RANK_SIZES + 4 * RANKS
 _COUNTER_BYTES = _RANK_CURSORS + 4 * RANKS
@@ -64,8 +68,10 @@ _COUNTER_BYTES = _RANK_CURSORS + 4 * RANKS
 
 class Division(NamedTuple):
     segments: Int32  # 0 if there are none
-    tasks: Int32
+    tasks: Int32  # the lead, if there are segments
     rank: Int32
+    maps: Int32  # tasks that find an M or a B
+    map_rank: Int32
 
 
 @cute.jit
@@ -109,30 +115,38 @@ def _claim(counter: Int32, count: Int32) -> Int32:
 
 
 def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Division:
-    """A sequence's tasks beyond the first never outnumber its SMs, which bounds the tables."""
+    """A sequence's tasks beyond the first are at most twice its SMs, which bounds the tables."""
     sizes, chunks = call.sizes, chunks_of(whole.tokens)
     total = cutlass.max(
         asm("ld.shared.b64 $0, [$1];", [Int64], counters + _TOTAL_CHUNKS)[0], Int64(1)
     )
     quarters = Int32(Int64(chunks) * (4 * sizes.blocks) // (total * sizes.value_heads))
     segments = cutlass.min(quarters >> 2, chunks // SHORTEST_SEGMENT)
-    segments = select((segments >= FEWEST_SEGMENTS) & (sizes.segments > 0), Int32(segments), 0)
+    is_long = (segments >= FEWEST_SEGMENTS) & (chunks >= SHORTEST_IN_SEGMENTS)
+    segments = select(is_long & (sizes.segments > 0), Int32(segments), 0)
     # An outlier would finish last, and the short tasks can fill any gap that its halves leave.
     is_outlier = (quarters >= 5) & (Int64(chunks) * sizes.sequences >= 2 * total)
     tasks = select((quarters >= 8) | is_outlier, Int32(2), 1)
     if variant.pool is None:
         tasks = select((quarters >= 16) & (chunks >= SHORTEST_IN_PARTS), Int32(4), tasks)
     tasks = select(whole.legs > 0, tasks, 0)
-    cost = cutlass.Float32(chunks) * select(tasks > 1, cutlass.Float32(COST_OF_A_HALF), 1.0)
-    cost = select(segments > 0, cutlass.Float32(chunks) / cutlass.Float32(segments), cost)
-    longest = cutlass.Float32(load_shared(counters + _LONGEST, Int32)[0] + 1)
-    rank = cutlass.max(RANKS - 1 - Int32(cost * RANKS / longest), Int32(0))
-    return Division(segments, select(segments > 0, segments, tasks), rank)
+    cost = Float32(chunks) * select(tasks > 1, Float32(COST_OF_A_HALF), 1.0)
+    cost = select(segments > 0, _lead_chunks(chunks, segments), cost)
+    longest = Float32(load_shared(counters + _LONGEST, Int32)[0] + 1)
+    rank, map_rank = (
+        cutlass.max(RANKS - 1 - Int32(x * RANKS / longest), Int32(0)) for x in (cost, cost / 2)
+    )
+    maps = cutlass.max(2 * segments - 2, Int32(0))
+    return Division(segments, select(segments > 0, Int32(1), tasks), rank, maps, map_rank)
+
+
+def _lead_chunks(chunks: Int32, segments: Int32) -> Float32:
+    return Float32(chunks) * LEAD / (Float32(segments) + LEAD)
 
 
 @cute.jit
 def _write_halves(call: Call, first: Int32, tasks: Int32, whole: Task) -> None:
-    earlier = Int32(cutlass.Float32(chunks_of(whole.tokens)) * EARLIER_PART)
+    earlier = Int32(Float32(chunks_of(whole.tokens)) * EARLIER_PART)
     for index in cutlass.range(tasks, unroll=1):
         is_earlier = index >= 2
         task = Task(
@@ -149,30 +163,32 @@ def _write_halves(call: Call, first: Int32, tasks: Int32, whole: Task) -> None:
 
 
 @cute.jit
-def _write_segments(call: Call, counters: Int32, first: Int32, count: Int32, whole: Task) -> None:
-    """The first segment needs no M, since its entering state is known. The last needs no map."""
-    at, chunks = call.at, Int64(chunks_of(whole.tokens))
+def _write_segments(
+    call: Call, counters: Int32, first: Int32, division: Division, whole: Task
+) -> None:
+    at, count, chunks = call.at, division.segments, chunks_of(whole.tokens)
     first_segment = _claim(counters + _SEGMENTS, count)
-    first_map = _claim(counters + _MAP_TASKS, 2 * count - 3)
+    first_map = _claim(counters + _RANK_CURSORS + 4 * division.map_rank, division.maps)
     chain = record_address(at.chains, _claim(counters + _CHAINS, Int32(1)))
     store_global(chain, [first_segment, count])
+
+    leading = Int32(_lead_chunks(chunks, count))
+    top = leading * CHUNK
+    lead = Task(whole.start, top, 0, 0, BOTH_HALVES, whole.source, scratch_state(2 * first_segment))
+    write_task(at.tasks, first, lead)
     for index in cutlass.range(count, unroll=1):
-        top = Int32(chunks * index // count) * CHUNK
-        end = Int32(cutlass.min(chunks * (index + 1) // count * CHUNK, Int64(whole.tokens)))
-        b, is_last = 2 * (first_segment + index), index == count - 1
-        source = select(index == 0, whole.source, scratch_state(b - 2))
+        entering, is_last = 2 * (first_segment + index), index == count - 1
+        end = (leading + Int64(chunks - leading) * (index + 1) // count) * CHUNK
+        start, tokens = whole.start + top, Int32(cutlass.min(end, Int64(whole.tokens))) - top
         target = select(is_last, whole.target, NO_STATE)
-        start, tokens = whole.start + top, end - top
-        write_task(at.tasks, first + index, Task(start, tokens, 0, 0, BOTH_HALVES, source, target))
-        stretch = (start, tokens, chunks_of(tokens), 0, BOTH_HALVES)
+        task = Task(start, tokens, 0, 0, BOTH_HALVES, scratch_state(entering), target)
+        write_task(at.segment_tasks, first_segment + index, task)
         if index < count - 1:
-            source = select(index == 0, whole.source, NO_STATE)
-            write_task(
-                at.map_tasks, first_map + 2 * index, Task(*stretch, source, scratch_state(b))
-            )
-            if index > 0:
-                task = Task(*stretch, IDENTITY, scratch_state(b + 1))
-                write_task(at.map_tasks, first_map + 2 * index - 1, task)
+            for is_m in cutlass.range_constexpr(2):
+                ends = (IDENTITY if is_m else NO_STATE, scratch_state(entering + 2 + is_m))
+                task = Task(start, tokens, chunks_of(tokens), 0, BOTH_HALVES, *ends)
+                write_task(at.tasks, first_map + 2 * index + is_m, task)
+        top += tokens
 
 
 @cute.jit
@@ -189,6 +205,7 @@ def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> Non
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
         division = _divide(variant, call, counters, _whole(variant, call, sequence))
         _claim(counters + _RANK_SIZES + 4 * division.rank, division.tasks)
+        _claim(counters + _RANK_SIZES + 4 * division.map_rank, division.maps)
     cute.arch.sync_threads()
 
     if thread <= RANKS:
@@ -208,12 +225,12 @@ def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> Non
         division = _divide(variant, call, counters, whole)
         first = _claim(counters + _RANK_CURSORS + 4 * division.rank, division.tasks)
         if division.segments > 0:
-            _write_segments(call, counters, first, division.segments, whole)
+            _write_segments(call, counters, first, division, whole)
         else:
             _write_halves(call, first, division.tasks, whole)
     cute.arch.sync_threads()
     if thread == 0:
-        store_global(call.at.map_tasks, load_shared(counters + _MAP_TASKS, Int32))
+        store_global(call.at.segment_tasks, load_shared(counters + _SEGMENTS, Int32))
         store_global(call.at.chains, load_shared(counters + _CHAINS, Int32))
 
 

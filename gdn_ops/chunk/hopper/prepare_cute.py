@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
-from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._runtime.ptx_cute import (
     ELEMENT_TYPES,
@@ -29,11 +28,11 @@ from gdn_ops._runtime.tiles_cute import (
 )
 from gdn_ops.chunk.hopper import shared_cute as shared
 from gdn_ops.chunk.hopper.gates_cute import (
-    Gates,
     chunk_gates,
     fetch_gates,
     head_parameters,
     publish_vectors,
+    rescales_rows,
     row_factors,
 )
 from gdn_ops.chunk.hopper.inverse_cute import invert_diagonal_block
@@ -114,19 +113,14 @@ def _zero_keys_past(seat: Seat, turn: Int32, tokens: Int32) -> None:
         for half in range(2):
             store_shared(address + half * TILE_BYTES, [Int32(0)] * 4, only_if=row >= tokens)
     publish_to_async_proxy()
-    cute.arch.sync_warp()
+    _sync_group(seat)
 
 
 @cute.jit
-def _prepare_vectors(
-    variant: Constexpr,
-    call: Call,
-    seat: Seat,
-    turn: Int32,
-    gates: Gates,
-    tokens: Int32,
-    reads_out: cutlass.Boolean,
-) -> None:
+def _await_rows(
+    variant: Constexpr, seat: Seat, turn: Int32, tokens: Int32, reads_out: cutlass.Boolean
+) -> tuple[tuple[Float32, Float32], tuple[Float32, Float32]]:
+    """Make k and q ready to multiply, and return their row factors."""
     shared.wait_for_keys(seat, turn)
     if tokens < CHUNK:
         _zero_keys_past(seat, turn, tokens)
@@ -134,57 +128,58 @@ def _prepare_vectors(
     first, second = Float32(1.0), Float32(1.0)
     if reads_out:
         first, second = row_factors(variant, seat, shared.queries(seat, turn))
-    query_factors = (first * call.scale, second * call.scale)
-    publish_vectors(variant, seat, shared.vectors(seat, turn), gates, key_factors, query_factors)
+    if cutlass.const_expr(rescales_rows(variant)):
+        _sync_group(seat)
+    return key_factors, (first, second)
+
+
+def _sync_group(seat: Seat) -> None:
     sync_threads(shared.group_barrier(seat), WARP_GROUP)
-
-
-def _start_triangles(dtype: Any, seat: Seat, turn: Int32, reads_out: bool) -> cutlass.Boolean:
-    """All but the inverse's last step. Return whether the thread has seen similar keys."""
-    is_similar = store_lower(seat, turn, dtype, 1)
-    if reads_out:
-        product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
-    invert_diagonal_block(seat, shared.lower(seat, turn)[:1])
-    if reads_out:
-        warpgroup.wait_group(0)
-    shared.wait_until_scanned(seat, turn - PREPARERS)  # frees the triangles and the other stage
-    if reads_out:
-        store_scores(seat, turn, product, dtype, 1)
-    return is_similar
 
 
 @cute.jit
-def _split_triangles(dtype: Constexpr, seat: Seat, turn: Int32, reads_out: cutlass.Boolean) -> None:
+def _split_triangles(
+    dtype: Constexpr, seat: Seat, turn: Int32, scale: Float32, reads_out: cutlass.Boolean
+) -> None:
     """Start afresh, and keep two parts of everything."""
-    store_lower(seat, turn, dtype, 2)
+    _sync_group(seat)  # the low part goes where the scores were being stored
+    store_lower(seat, turn, start_key_product(seat, turn, shared.keys(seat, turn), dtype), 2)
     invert_diagonal_block(seat, shared.lower(seat, turn))
-    sync_threads(shared.group_barrier(seat), WARP_GROUP)
+    _sync_group(seat)
     shared.wait_until_scanned(seat, turn - 1)  # which may still read the low parts
     store_inverse(seat, turn, dtype, 2)
     if reads_out:
-        sync_threads(shared.group_barrier(seat), WARP_GROUP)  # the inverse borrowed their room
+        _sync_group(seat)  # the inverse borrowed their room
         product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
-        warpgroup.wait_group(0)
-        store_scores(seat, turn, product, dtype, 2)
+        store_scores(seat, turn, product, scale, dtype, 2)
 
 
-@cute.jit
-def _finish_triangles(
-    dtype: Constexpr,
+def _look_ahead(
+    variant: Variant,
+    call: Call,
+    maps: TensorMaps,
     seat: Seat,
+    held: Int32,
+    fetched: cute.Tensor,
+    chunk: Int32,
     turn: Int32,
     is_delicate: cutlass.Boolean,
-    reads_out: cutlass.Boolean,
-) -> None:
+    reads_out: bool,
+) -> cutlass.Boolean:
+    """Store the scores, and request the group's next chunk while their product runs.
+
+    Return whether any thread finds this chunk delicate.
+    """
+    dtype, later = ELEMENT_TYPES[variant.dtype], chunk + PREPARERS
+    if reads_out:
+        product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
+    assign(fetched, _request_gates(variant, call, seat.lane, held, later))
     is_split = any_thread(shared.group_barrier(seat), WARP_GROUP, is_delicate)
-    flag = [select(is_split, Int32(1), 0)]
-    store_shared(shared.vectors(seat, turn) + shared.IS_SPLIT, flag, only_if=shared.leads(seat))
-    if is_split:
-        _split_triangles(dtype, seat, turn, reads_out)
-    else:
-        store_inverse(seat, turn, dtype, 1)
-    publish_to_async_proxy()
-    arrive_as_warp(shared.prepared(seat, turn))
+    shared.wait_until_scanned(seat, turn - PREPARERS)  # frees the triangles and the other stage
+    _request_tiles(maps, seat, held, later, turn + PREPARERS)
+    if reads_out:
+        store_scores(seat, turn, product, call.scale, dtype, 1)
+    return is_split
 
 
 @cute.jit
@@ -210,19 +205,32 @@ def _prepare_task(
 
     for chunk in cutlass.range(first, chunks_of(task.tokens), PREPARERS, unroll=1):
         turn, tokens = first_turn + chunk, task.tokens - chunk * CHUNK
-        here, later = shared.afresh(seat), chunk + PREPARERS
-        reads_out = chunk >= _recall(held, "silent")[0]
+        here, (silent, is_short) = shared.afresh(seat), _recall(held, "silent", "is_short")
+        reads_out = chunk >= silent
+        factors = _await_rows(variant, here, turn, tokens, reads_out)
+        product = start_key_product(here, turn, shared.keys(here, turn), dtype)
         gates = chunk_gates(variant, call, here.lane, elements(fetched), parameters, tokens)
-        _prepare_vectors(variant, call, here, turn, gates, tokens, reads_out)
-        assign(fetched, _request_gates(variant, call, here.lane, held, later))
-        is_similar = cutlass.Boolean(False)
+        publish_vectors(variant, here, shared.vectors(here, turn), gates, *factors, call.scale)
+        is_delicate = (is_short != 0) | (cute.arch.fmin(*gates.strength) < 0.0)
+        _sync_group(here)
+        is_delicate = is_delicate | store_lower(shared.afresh(seat), turn, product, 1)
+        invert_diagonal_block(shared.afresh(seat), shared.lower(seat, turn)[:1])
+        ahead = (variant, call, maps, shared.afresh(seat), held, fetched, chunk, turn, is_delicate)
+        is_split = cutlass.Boolean(False)
         if reads_out:
-            is_similar = _start_triangles(dtype, shared.afresh(seat), turn, True)
+            is_split = _look_ahead(*ahead, True)
         else:
-            is_similar = _start_triangles(dtype, shared.afresh(seat), turn, False)
-        _request_tiles(maps, shared.afresh(seat), held, later, first_turn + later)
-        is_delicate = is_similar | (_recall(held, "is_short")[0] != 0)
-        _finish_triangles(dtype, shared.afresh(seat), turn, is_delicate, reads_out)
+            is_split = _look_ahead(*ahead, False)
+        here, flag = shared.afresh(seat), [select(is_split, Int32(1), 0)]
+        store_shared(shared.vectors(here, turn) + shared.IS_SPLIT, flag, only_if=shared.leads(here))
+        if is_split:
+            _split_triangles(dtype, here, turn, call.scale, reads_out)
+            # Again, so that they need no registers meanwhile.
+            assign(fetched, _request_gates(variant, call, here.lane, held, chunk + PREPARERS))
+        else:
+            store_inverse(here, turn, dtype, 1)
+        publish_to_async_proxy()
+        arrive_as_warp(shared.prepared(here, turn))
 
 
 @cute.jit

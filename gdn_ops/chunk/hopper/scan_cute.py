@@ -134,7 +134,6 @@ def _scan_chunks(
 ) -> None:
     for chunk in cutlass.range(chunks[0], chunks[1], unroll=1):
         turn, position = first_turn + chunk, _later(first, chunk)
-        shared.wait_for_keys(seat, turn)
         shared.wait_until_prepared(seat, turn)
         if is_set(load_shared(shared.vectors(seat, turn) + shared.IS_SPLIT, Int32)[0]):
             _step(dtype, maps, seat, turn, position, reads_out).advance_split(state)

@@ -7,9 +7,9 @@ alternate turns, and the two scanning groups each take half of V in every turn.
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Float32, Int32
 
-from gdn_ops._runtime.ptx_cute import WARP, asm, mbarrier, opaque
+from gdn_ops._runtime.ptx_cute import WARP, asm, load_shared, mbarrier, opaque
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, WARP_GROUP, TensorMap
 from gdn_ops.chunk.hopper.variant import CHUNK
 
@@ -20,11 +20,12 @@ STAGES = 4  # of q, k and the vectors: one being scanned, two being prepared and
 BLOCK_BYTES = 16 * 16 * 2
 LOWER_BYTES = 10 * BLOCK_BYTES  # the blocks of a chunk's triangle
 
-# The vectors of a stage, in fp32. The gains are those of `gdn_ops.chunk.prepare_triton`.
-KEY_GAIN, QUERY_GAIN, CARRY_GAIN = (4 * CHUNK * i for i in range(3))
-COLUMN_TERMS = 12 * CHUNK  # for each pair of tokens, their running gates and their write factors
-MINUS_KEY_FACTOR, QUERY_FACTOR = 20 * CHUNK, 24 * CHUNK
-STATE_GAIN = 28 * CHUNK
+SPARE_WORDS = 4 * CHUNK  # after each vector, two for each warp
+# The vectors of a stage, in fp32. The gains are those of `gdn_ops.chunk.prepare_triton`. An entry
+# of a triangle is a product of rows times exp2(its row's exponent - its column's).
+KEY_GAIN, QUERY_GAIN, CARRY_GAIN, COLUMN_EXPONENT, KEY_EXPONENT, QUERY_EXPONENT, STATE_GAIN = (
+    (SPARE_WORDS + 8 * WARPS) * i for i in range(7)
+)
 IS_SPLIT = STATE_GAIN + 4  # 0 or 1
 _VECTOR_BYTES = STATE_GAIN + 16
 
@@ -83,6 +84,16 @@ def queries(seat: Seat, turn: Int32) -> Int32:
 
 def vectors(seat: Seat, turn: Int32) -> Int32:
     return seat.shared + _VECTORS + (turn & 3) * _VECTOR_BYTES
+
+
+def token_offset(token: Int32) -> Int32:
+    """In a vector, 16 bytes hold the four of 16 tokens that are one thread's columns."""
+    return 4 * (token & 0x31) + 8 * (token & 6) + (token & 8)
+
+
+def own_columns(seat: Seat, turn: Int32, vector: int, block: int) -> list[Float32]:
+    """A vector at the thread's four columns in a block of 16 of a product."""
+    return load_shared(vectors(seat, turn) + vector + 16 * (seat.lane & 3) + 64 * block, Float32, 4)
 
 
 def inverse(seat: Seat, turn: Int32) -> list[Int32]:

@@ -175,8 +175,7 @@ class Step:
         self.release_values()
 
     def _scaled(self, product: cute.Tensor, gain: int, block: int) -> list[Float32]:
-        address = shared.vectors(self.seat, self.turn) + gain + 16 * (self.seat.lane & 3)
-        gains = load_shared(address + 64 * block, Float32, 4)
+        gains = shared.own_columns(self.seat, self.turn, gain, block)
         return [
             x * gains[i // 4 * 2 + i % 2] for i, x in enumerate(elements(product, 8 * block, 8))
         ]

@@ -27,7 +27,7 @@ class Task(NamedTuple):
 
 
 def scratch_state(index: Int32) -> Int32:
-    """Segment s has its B at index 2 s and its M at 2 s + 1. This is its own inverse."""
+    """Index 2 s enters segment s; its B and M are at 2 s + 2 and 3. This is its own inverse."""
     return IDENTITY - 1 - index
 
 

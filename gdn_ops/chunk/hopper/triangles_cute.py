@@ -1,6 +1,6 @@
 """A chunk's `inverse` and `scores`, as `gdn_ops.chunk.prepare_triton` defines them."""
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import cutlass
@@ -9,11 +9,15 @@ from cutlass import Boolean, Float16, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._runtime.ptx_cute import (
+    asm,
     exp2,
     load_shared,
     opaque,
+    pack,
+    select,
     split,
     store_matrices,
+    unpack,
 )
 from gdn_ops._runtime.tiles_cute import (
     elements,
@@ -28,7 +32,7 @@ from gdn_ops.chunk.hopper.shared_cute import Seat
 from gdn_ops.chunk.hopper.variant import DIM
 
 SIMILARITY_LIMIT = prepare_triton.SIMILARITY_LIMIT.value
-_MASK_STEP = 1024.0  # exp2 takes minus half of it to 0
+_BOTH_SIGNS = -0x7FFF8000  # of a word
 
 
 def start_key_product(seat: Seat, turn: Int32, left: Int32, dtype: Any) -> cute.Tensor:
@@ -40,63 +44,92 @@ def start_key_product(seat: Seat, turn: Int32, left: Int32, dtype: Any) -> cute.
     return product
 
 
-def _weighted_blocks(
-    seat: Seat, turn: Int32, product: cute.Tensor, factors: int
-) -> Iterator[tuple[int, list[Float32]]]:
-    """The product times decays, write factors and row factors, in blocks from right to left."""
-    terms = shared.vectors(seat, turn) + shared.COLUMN_TERMS
-    row, pair = 16 * seat.warp + (seat.lane >> 2), seat.lane & 3
-    own_terms = terms + 16 * (row >> 1) + 4 * (row & 1)
-    running = [load_shared(own_terms + 64 * half, Float32)[0] for half in range(2)]
-    own_factors = shared.vectors(seat, turn) + factors + 4 * row
-    row_factors = [load_shared(own_factors + 32 * half, Float32)[0] for half in range(2)]
-    # The causal mask is a ceiling on the exponent: comparisons would need 18 predicates. Tying it
-    # to a load keeps the ceilings of one product from being held for the next.
-    reach = (Float32(row - 2 * pair) + 0.5) * _MASK_STEP + 0.0 * running[0]
-    for block in reversed(range(4)):
-        entries = []
-        for eight in (2 * block, 2 * block + 1):
-            columns = load_shared(terms + 16 * pair + 64 * eight, Float32, 4)
-            for index, entry in enumerate(elements(product, 4 * eight, 4)):
-                half, i = divmod(index, 2)
-                ceiling = reach - (8 * (eight - half) + i) * _MASK_STEP
-                decay = exp2(cute.arch.fmin(running[half] - columns[i], ceiling))
-                entries.append(entry * (decay * columns[2 + i]) * row_factors[half])
-        yield block, entries
+class Triangle:
+    """Awaits a product, and weighs it. One part serves only where no beta is negative."""
+
+    def __init__(
+        self, seat: Seat, turn: Int32, product: cute.Tensor, rows: int, parts: int
+    ) -> None:
+        self.seat, self.product, self.parts = seat, product, parts
+        self.vector = functools.cache(functools.partial(shared.own_columns, seat, turn))
+        own = shared.token_offset(16 * seat.warp + (seat.lane >> 2)) + shared.vectors(seat, turn)
+        self.rows = [load_shared(own + rows + 8 * half, Float32)[0] for half in range(2)]
+        # With tensor cores at work a load takes 100 cycles. Two parts have no room to load ahead.
+        for block in range(4 if parts == 1 else 0):
+            self.vector(shared.COLUMN_EXPONENT, block)
+        warpgroup.wait_group(0)
+
+    def words(self, block: int, dtype: Any, signs: Int32) -> list[list[Int32]]:
+        """`signs` has the bits to flip in each word."""
+        columns = self.vector(shared.COLUMN_EXPONENT, block)
+        weights = [exp2(self.rows[i // 2 % 2] - columns[i // 4 * 2 + i % 2]) for i in range(8)]
+        if self.parts > 1:
+            gains = self.vector(shared.CARRY_GAIN, block)
+            weights = [_with_sign(x, gains[i // 4 * 2 + i % 2]) for i, x in enumerate(weights)]
+        products = elements(self.product, 8 * block, 8)
+        entries = [x * weight for x, weight in zip(products, weights, strict=True)]
+        masks = [_causal_mask(self.seat, 2 * block + i // 2 - i % 2) for i in range(4)]
+        return [
+            [(word ^ signs) & mask for word, mask in zip(part, masks, strict=True)]
+            for part in split(entries, dtype, self.parts)
+        ]
 
 
-def _store_block(
-    seat: Seat, tiles: list[Int32], block: int, entries: list[Float32], dtype: Any
-) -> None:
+def _with_sign(x: Float32, sign: Float32) -> Float32:
+    return asm("copysign.f32 $0, $1, $2;", [Float32], sign, x, pure=True)[0]
+
+
+def _causal_mask(seat: Seat, eights: int) -> Int32:
+    """For the word that lies this many 8 columns right of the thread's first, in its first row."""
+    beyond = 16 * (2 * (seat.lane & 3) + 1 - 16 * seat.warp - (seat.lane >> 2))
+    shift = cutlass.max(beyond + 16 * 8 * eights, Int32(0))
+    return asm("shr.u32 $0, $1, $2;", [Int32], Int32(-1), Int32(shift), pure=True)[0]
+
+
+def _store_block(seat: Seat, tiles: list[Int32], block: int, parts: list[list[Int32]]) -> None:
     offset = piece_offset(16 * seat.warp + (seat.lane & 15), 2 * block + (seat.lane >> 4))
-    for tile, words in zip(tiles, split(entries, dtype, len(tiles)), strict=True):
+    for tile, words in zip(tiles, parts, strict=False):
         store_matrices(tile + offset, words)
 
 
-def store_lower(seat: Seat, turn: Int32, dtype: Any, parts: int) -> Boolean:
-    """Store the matrix to invert, and return whether the thread's rows have similar keys."""
-    product = start_key_product(seat, turn, shared.keys(seat, turn), dtype)
-    warpgroup.wait_group(0)
-    squares = [Float32(0.0)] * 2
-    for block, entries in _weighted_blocks(seat, turn, product, shared.MINUS_KEY_FACTOR):
-        for i, entry in enumerate(entries):
-            squares[i // 2 % 2] += entry * entry
-        column = cutlass.min(seat.warp, block)  # the diagonal block overwrites those to its right
-        for triangle, words in zip(
-            shared.lower(seat, turn), split(entries, Float16, parts), strict=False
-        ):
-            store_matrices(block_address(seat, triangle, seat.warp, column), words)
+def _has_similar_keys(words: list[Int32]) -> Boolean:
+    """From a thread's words of the matrix to invert, which alternate between its two rows."""
+    squares = [Int32(0)] * 2
+    for i, word in enumerate(words):
+        text = "fma.rn.f16x2 $0, $1, $1, $2;"
+        squares[i % 2] = asm(text, [Int32], word, squares[i % 2], pure=True)[0]
+    a, b, c, d = unpack(squares, Float16)
+    (both,) = pack([a + b, c + d], Float16)
     for distance in (1, 2):
-        squares = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in squares]
-    return (squares[0] > SIMILARITY_LIMIT) | (squares[1] > SIMILARITY_LIMIT)
+        other = Int32(cute.arch.shuffle_sync_bfly(both, distance))
+        both = asm("add.f16x2 $0, $1, $2;", [Int32], both, other, pure=True)[0]
+    first, second = unpack([both], Float16)
+    return (first > SIMILARITY_LIMIT) | (second > SIMILARITY_LIMIT)
 
 
-def store_scores(seat: Seat, turn: Int32, product: cute.Tensor, dtype: Any, parts: int) -> None:
-    for block, entries in _weighted_blocks(seat, turn, product, shared.QUERY_FACTOR):
-        _store_block(seat, shared.scores(seat, turn)[:parts], block, entries, dtype)
+def store_lower(seat: Seat, turn: Int32, product: cute.Tensor, parts: int) -> Boolean:
+    """Await `k k.T` and store the matrix to invert. Return whether its rows have similar keys."""
+    lower, high = Triangle(seat, turn, product, shared.KEY_EXPONENT, parts), []
+    for block in reversed(range(4)):
+        column = cutlass.min(seat.warp, block)  # the diagonal block overwrites those to its right
+        words = lower.words(block, Float16, Int32(_BOTH_SIGNS))
+        for triangle, part in zip(shared.lower(seat, turn), words, strict=False):
+            store_matrices(block_address(seat, triangle, seat.warp, column), part)
+        high += words[0]
+    return _has_similar_keys(high)
+
+
+def store_scores(
+    seat: Seat, turn: Int32, product: cute.Tensor, scale: Float32, dtype: Any, parts: int
+) -> None:
+    """Await `q k.T`, and store it weighted."""
+    scores = Triangle(seat, turn, product, shared.QUERY_EXPONENT, parts)
+    signs = select(scale < 0.0, Int32(_BOTH_SIGNS), 0)
+    for block in range(4):
+        _store_block(seat, shared.scores(seat, turn), block, scores.words(block, dtype, signs))
 
 
 def store_inverse(seat: Seat, turn: Int32, dtype: Any, parts: int) -> None:
     """Every warp must have inverted its diagonal block."""
     for block, entries in substitute(seat, shared.lower(seat, turn)[:parts]):
-        _store_block(seat, shared.inverse(seat, turn)[:parts], block, entries, dtype)
+        _store_block(seat, shared.inverse(seat, turn), block, split(entries, dtype, parts))

@@ -13,8 +13,9 @@ STATE_BYTES = DIM * DIM * 4
 RECORD_BYTES = 32
 
 # Fewer or shorter segments than these cost more than they save.
-FEWEST_SEGMENTS = 8
+FEWEST_SEGMENTS = 3
 SHORTEST_SEGMENT = 8  # chunks
+SHORTEST_IN_SEGMENTS = 64  # chunks of a sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +59,9 @@ class Addresses(NamedTuple):
     output: Any
     final_state: Any
     tasks: Any  # the tables that the planning kernel fills
-    map_tasks: Any
+    segment_tasks: Any
     chains: Any
-    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's B and M
+    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's entering state, and an M
 
 
 class Sizes(NamedTuple):
