@@ -15,6 +15,7 @@ from benchmarks.conv import CHANNELS, WIDTH, random
 from benchmarks.decode import BATCHES, HV, D, H
 from benchmarks.row import OURS, Row
 from benchmarks.timer import Call
+from gdn_ops._runtime.backend import Backend
 
 RING_SIZE, DRAFTS = 8, 4
 
@@ -33,8 +34,9 @@ def draw_arguments(contiguous: str, batch: int, *drafts: int) -> dict[str, Any]:
     }
 
 
-def fused(batch: int, contiguous: str) -> Call:
-    return functools.partial(gdn_ops.decode_step, **draw_arguments(contiguous, batch))
+def fused(batch: int, contiguous: str, backend: Backend = "auto") -> Call:
+    arguments = draw_arguments(contiguous, batch)
+    return functools.partial(gdn_ops.decode_step, **arguments, backend=backend)
 
 
 def unfused(batch: int, contiguous: str) -> Call:
@@ -127,8 +129,14 @@ _RECURRENCES: dict[str, Callable[..., Call]] = {
     "fla": functools.partial(decode.fla, pool_dtype=torch.float32),
     "FlashInfer": functools.partial(decode.flashinfer, pool_dtype=torch.float32),
 }
+_STEPS: dict[str, Callable[..., Call]] = {
+    OURS: fused,
+    f"{OURS} Triton": functools.partial(fused, backend="triton"),
+    f"{OURS} unfused": unfused,
+    "fla": fla_step,
+}
 ROWS = [
-    *_rows("step", BATCHES, 1, {OURS: fused, f"{OURS} unfused": unfused, "fla": fla_step}),
+    *_rows("step", BATCHES, 1, _STEPS),
     *_rows("deferred", BATCHES[1:], 1 / RING_SIZE, {OURS: deferred, **_RECURRENCES}),
     *_rows(
         "verify",

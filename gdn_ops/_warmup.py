@@ -15,6 +15,7 @@ from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
 from gdn_ops._runtime.debug import PADDING
 from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
 from gdn_ops.nn.arguments import check_state
+from gdn_ops.step.layout import MAX_DRAFTS
 
 Call = Callable[[], object]
 # Calls that share a slow kernel. The first runs before the others, so that it is compiled once.
@@ -147,16 +148,16 @@ def _serving_calls(
         checkpoints = {"start_positions": edges[:1], "checkpoints": slots.repeat(1, 3)}
         for cu_seqlens in (None, edges):
             calls = [partial(prefill, slots, cu_seqlens, flags) for flags in (None, fresh)]
-            routed += [partial(call, sources=slots) for call in calls]
+            routed += calls
             routed += [partial(call, **checkpoints) for call in calls]
-            if not isinstance(pool, RingPool):  # these go stage by stage, by other kernels
-                yield list(calls)
     yield routed
 
     for slots, rounding in itertools.product(nowhere.values(), roundings):
         yield [partial(layer.decode, x[:, 0], pool, slots, stochastic_rounding=rounding)]
         if isinstance(pool, RingPool):
-            yield [partial(layer.verify, x[:, :1], pool, slots, stochastic_rounding=rounding)]
+            verify = partial(layer.verify, pool=pool, slots=slots, stochastic_rounding=rounding)
+            counts = (1, min(pool.ring.shape[1], MAX_DRAFTS))  # few and many have a kernel each
+            yield [partial(verify, _zero_tokens(layer, 1, count)) for count in counts]
     if isinstance(pool, RingPool):
         for slots, accepted in itertools.product(nowhere.values(), repeat=2):
             yield [partial(layer.accept, pool, slots, accepted)]

@@ -108,8 +108,10 @@ def load_shared(address: Int32, kind: Any, count: int = 1) -> list[Any]:
     return asm(text, [kind] * count, Int32(address))
 
 
-def _store(space: str, address: Any, values: Sequence[Any], only_if: Boolean | None) -> None:
-    text = f"st.{space}{_width(len(values))}.b32 [$0], {_vector(1, len(values))};"
+def _store(
+    space: str, address: Any, values: Sequence[Any], only_if: Boolean | None, bits: int = 32
+) -> None:
+    text = f"st.{space}{_width(len(values))}.b{bits} [$0], {_vector(1, len(values))};"
     if only_if is None:
         asm(text, [], address, *values)
     else:
@@ -142,12 +144,14 @@ def widen(bits: Int32, dtype: torch.dtype) -> Float32:
     return unpack([bits], ELEMENT_TYPES[dtype])[0]
 
 
-def store_rounded(address: Int64, value: Float32, dtype: torch.dtype) -> None:
+def store_rounded(
+    address: Int64, value: Float32, dtype: torch.dtype, only_if: Boolean | None = None
+) -> None:
     if dtype.itemsize == 4:
-        store_global(address, [value])
+        store_global(address, [value], only_if)
     else:
-        convert = f"cvt.rn.{_NAMES[ELEMENT_TYPES[dtype]]}.f32 x, $1;"
-        asm(f"{{.reg .b16 x; {convert} st.global.b16 [$0], x;}}", [], address, value)
+        (word,) = pack([value, Float32(0.0)], ELEMENT_TYPES[dtype])
+        _store("global", Int64(address), [word], only_if, bits=16)
 
 
 def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:

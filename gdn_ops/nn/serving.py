@@ -179,6 +179,6 @@ def _run_step(
             norm_eps=layer.norm.variance_epsilon,
             gate_activation=layer.norm.activation,
             stochastic_rounding=stochastic_rounding,
-            backend=layer._portable_backend,
+            backend=layer._rule_backend(x),
         )
         return layer.out_proj(y)

@@ -6,7 +6,8 @@ from torch.library import triton_op
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.checks import check_shape
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.device import gpu_of
+from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.step.accept_triton import launch_accept
 from gdn_ops.step.advance_triton import launch_advance
 from gdn_ops.step.arguments import (
@@ -22,20 +23,23 @@ from gdn_ops.step.arguments import (
 )
 from gdn_ops.step.finish_triton import launch_finish
 from gdn_ops.step.flush_triton import launch_flush
+from gdn_ops.step.hopper.launch import hopper_obstacle, launch_hopper_step
 from gdn_ops.step.layout import MAX_DRAFTS
 from gdn_ops.step.mix_triton import launch_mix
-from gdn_ops.step.reference_ops import (
+from gdn_ops.step.opaque_ops import (
     accept_reference_op,
     flush_reference_op,
     pack_views,
     run_step_reference,
+    trace_hopper_step,
 )
 from gdn_ops.step.verify_triton import launch_verify
 
 
 def _run_step(step: Step, backend: str) -> Tensor:
     sizes, shape, pool = check_step(step), step.tokens.z.shape, step.pools.pool
-    chosen = choose_backend(backend, pool.device)
+    obstacle = hopper_obstacle(step, sizes, gpu_of(pool.device))
+    chosen = choose_backend(backend, pool.device, obstacle, prefer_cute=True)
     if debug.is_checking(step.indices):
         debug.check_slots(step.indices, pool.shape[0])
     if not step.drafts:
@@ -44,7 +48,11 @@ def _run_step(step: Step, backend: str) -> Tensor:
         return run_step_reference(step).view(shape)
     if step.indices.shape[0] == 0:
         return step.tokens.qkv.new_empty(shape)
+    if chosen == "cute" and is_traced(pool):
+        return trace_hopper_step(step).view(shape)
     step = step.for_kernels()
+    if chosen == "cute":
+        return launch_hopper_step(step, sizes).view(shape)
     with on_device_of(pool):
         if step.drafts:
             staged = launch_verify(step, sizes, launch_mix(step, sizes))

@@ -159,7 +159,8 @@ class Engine:
 
     def __init__(self, target, ring_size=4, options=None, index_dtype=torch.int32, **sizes):
         self.weights, self.pools = make_layer_state(target.device, **sizes)
-        self.options, self.backend = options or {}, {"backend": target.backend}
+        self.options, self.step_backend = options or {}, {"backend": target.backend}
+        self.backend = {"backend": "triton" if target.backend == "cute" else target.backend}
         self.ring, self.index_dtype = gdn_ops.new_ring(**self.pools, size=ring_size), index_dtype
         self.dtype, self.drafts = self.weights["conv_weight"].dtype, {}
         self.state_error = ROUNDING[torch.float32]
@@ -189,7 +190,7 @@ class Engine:
             x[[row for row in range(len(slots)) if row not in live]] = torch.nan
         if edit:
             edit(**tokens)
-        arguments = tokens | self.weights | self.pools | self.options | self.backend | extra
+        arguments = tokens | self.weights | self.pools | self.options | self.step_backend | extra
         others = self.snapshot(set(range(len(self.ring))) - set(slots))
         y = function(**arguments, indices=self.integers(slots))
         assert_same_bits(self.snapshot(others), others)
@@ -220,7 +221,8 @@ class Engine:
         return self.run(gdn_ops.deferred_decode_step, slots, ring=self.ring, **options)
 
     def verify(self, slots, drafts, **options):
-        self.state_error = max(self.state_error, SPLIT_ERROR)
+        if self.step_backend["backend"] != "cute":
+            self.state_error = max(self.state_error, SPLIT_ERROR)
         return self.run(gdn_ops.verify_drafts, slots, drafts, ring=self.ring, **options)
 
     def accept(self, slots, counts):

@@ -3,11 +3,12 @@ import functools
 import torch
 
 from gdn_ops.step.layout import Sizes
-from gdn_ops.step.reference_ops import pack_views
+from gdn_ops.step.opaque_ops import pack_views
 from tests.support.cases import Case
 from tests.support.step import make_step
 
 POOLS = ("conv_pool", "pool", "ring", "indices")
+_OPTIONS = {"scale": None, "beta_scale": 1.0, "norm_eps": 1e-6, "gate_activation": "silu"}
 
 
 def _step(device, seeded=False, **options):
@@ -31,9 +32,14 @@ def _packed(arguments, *written):
 
 def _step_reference(device):
     arguments = make_step(device, rows=(3, 2), ring={})
-    options = {"scale": None, "beta_scale": 1.0, "norm_eps": 1e-6, "gate_activation": "silu"}
     buffers = _packed(arguments, "pool", "ring")
-    return arguments | buffers | options | {"conv_bias": None, "seed": None, "drafts": True}
+    return arguments | buffers | _OPTIONS | {"conv_bias": None, "seed": None, "drafts": True}
+
+
+def _step_hopper(device):
+    arguments = make_step(device, dims=(128, 128), ring={"pending": 4})
+    buffers = _packed(arguments, "conv_pool", "pool", "ring")
+    return arguments | buffers | _OPTIONS | {"conv_bias": None, "drafts_conv_pool": None}
 
 
 def _ring_reference(device, written):
@@ -64,6 +70,7 @@ CASES = [
     Case("verify_drafts", "two", functools.partial(_step, rows=(3, 2), ring={}), launches=3),
     Case("accept_drafts", "some", _accept),
     Case("flush_ring", "some", _flush),
+    Case("_decode_step_hopper", "full-ring", _step_hopper, ("cuda",), launches=0),
     _reference_case("_decode_step_reference", _step_reference),
     _reference_case(
         "_accept_drafts_reference", functools.partial(_ring_reference, written="conv_pool")

@@ -1,9 +1,10 @@
-"""The references as opaque ops, since they loop and read their indices.
+"""Ops that no tracer can look into: the references, which read their indices, and CuTe DSL.
 
 Each takes the pools that it writes as `buffers`, their bases, and rebuilds them from `geometry`.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.library import custom_op
 from gdn_ops._runtime.pool import PoolView
 from gdn_ops.conv.ops import causal_conv1d_update_op
 from gdn_ops.step.arguments import Options, Pools, Step, Tokens, Weights
+from gdn_ops.step.hopper.launch import launch_hopper_step
 from gdn_ops.step.layout import Sizes
 from gdn_ops.step.reference import accept_reference, flush_reference, step_reference
 
@@ -79,6 +81,32 @@ def _step_reference(
     return step_reference(step)
 
 
+def trace_hopper_step(step: Step) -> Tensor:
+    conv_pool, pool, ring = step.pools
+    read, written = (conv_pool, (pool, ring)) if step.drafts else (None, step.pools)
+    views = pack_views(*written)
+    return _step_hopper(*step.tokens, *step.weights, read, *views, step.indices, *step.options)
+
+
+@custom_op(
+    "gdn::_decode_step_hopper",
+    mutates_args=("buffers",),
+    schema="(Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor A_log, "
+    "Tensor dt_bias, Tensor norm_weight, Tensor? conv_bias, Tensor? drafts_conv_pool, "
+    "Tensor(a!)[] buffers, SymInt[] geometry, Tensor indices, float? scale, float beta_scale, "
+    "float norm_eps, str gate_activation) -> Tensor",
+)
+def _step_hopper(*arguments: Any) -> Tensor:
+    """Drafts only read the conv pool. A step writes it, and has it first among the buffers."""
+    read, buffers, geometry, indices = arguments[9:13]
+    drafts, written = read is not None, _unpack_views(buffers, geometry)
+    conv_pool, pool, *ring = [read, *written] if drafts else written
+    tokens, weights = Tokens(*arguments[:4]), Weights(*arguments[4:9])
+    pools = Pools(conv_pool, pool, ring[0] if ring else None)
+    step = Step(tokens, weights, pools, indices, None, Options(*arguments[13:]), drafts)
+    return launch_hopper_step(step.for_kernels(), Sizes.of(conv_pool, pool))
+
+
 @custom_op("gdn::_accept_drafts_reference", mutates_args=("buffers",))
 def accept_reference_op(
     buffers: Sequence[Tensor],
@@ -111,5 +139,6 @@ def _count_for_each_row(
 
 
 _step_reference.register_fake(lambda qkv, z, *rest: qkv.new_empty(z.shape))
+_step_hopper.register_fake(lambda qkv, z, *rest: qkv.new_empty(z.shape))
 accept_reference_op.register_fake(_count_for_each_row)
 flush_reference_op.register_fake(_count_for_each_row)
