@@ -78,11 +78,11 @@ class Variant:
 def choose_tiling(layout: str, element_size: int, K: int, V: int) -> Tiling:
     """A tiling that divides the head exactly, so the kernel needs no masks.
 
-    A thread holds at most 64 elements. A V-contiguous pool wants rows of 128 bytes or more from a
+    A thread holds at most 128 elements. A V-contiguous pool wants rows of 128 bytes or more from a
     block, and reaches the speed of a plain pass at 256.
     """
     if (layout, element_size, K, V) == ("V", 2, 128, 128):
-        return Tiling(8, 16, 4)  # half the registers, which outweighs its 8-byte accesses
+        return Tiling(4, 32, 4)  # whole rows, which outweighs its 8-byte accesses
     if layout == "K":
         key_threads = 16 if K > 128 and K % 32 == 0 else 8
         columns = 8 // element_size if K <= 16 * key_threads else 2

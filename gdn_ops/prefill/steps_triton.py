@@ -60,7 +60,7 @@ def pooled_steps_kernel(
     L2NORM: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
     UNIT: tl.constexpr,
-    EARLY: tl.constexpr = False,
+    EARLY: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
@@ -142,6 +142,6 @@ def launch_pooled_steps(
         BV=columns,
         L2NORM=call.l2norm_qk,
         **layout,
-        **(early_launch(output) if beside_scan else {}),
+        **(early_launch(output) if beside_scan else {"EARLY": False}),
         num_warps=tiling.warps,
     )

@@ -85,19 +85,20 @@ def test_training_compiles_nothing_after_warmup():
 def test_each_configuration_is_right_and_gives_the_same_bits_twice(how):
     first = make_delta_rule("cuda", **how)
     second = {name: x.clone() for name, x in first.items()}
-    assert_same_bits(assert_prefill_is_right(first, "triton"), prefill(second))
+    assert_same_bits(assert_prefill_is_right(first, "triton"), prefill(second, "triton"))
     assert_same_bits(first["pool"], second["pool"])
 
 
 @for_both_ops
-def test_a_prompt_with_a_checkpoint_every_chunk_among_single_tokens(make, how):
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+def test_a_prompt_with_a_checkpoint_every_chunk_among_single_tokens(make, how, backend):
     routing = {
         "cu_seqlens": [*range(65), *range(64 + 600, 129 + 600)],
         "indices": list(range(129)),
         "start_positions": [30] * 129,
         "checkpoints": [[64, 64 * m, 128 + m] for m in range(10, 0, -1)],
     }
-    assert_prefill_is_right(make("cuda", (1, 728), routing, 140, **how), "triton")
+    assert_prefill_is_right(make("cuda", (1, 728), routing, 140, **how), backend)
 
 
 @for_both_ops

@@ -10,6 +10,7 @@ import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._runtime import gates
 from gdn_ops._runtime.gates_cute import LOG2_E, exp, log1p_exp, sigmoid
@@ -29,7 +30,7 @@ from gdn_ops._runtime.ptx_cute import (
     warp_product,
     widen,
 )
-from gdn_ops._runtime.tiles_cute import TILE_BYTES, piece_offset
+from gdn_ops._runtime.tiles_cute import TILE_BYTES, elements, piece_offset
 from gdn_ops.chunk.hopper import shared_cute as shared
 from gdn_ops.chunk.hopper.shared_cute import Seat
 from gdn_ops.chunk.hopper.variant import DIM, Call, Variant
@@ -124,10 +125,25 @@ def _inverse_lengths(seat: Seat, matrix: Int32, dtype: Any) -> list[Float32]:
         rows = load_matrices(_own_rows(seat, matrix, step))
         upper = warp_product(rows, rows[0::2], upper, dtype)
         lower = warp_product(rows, rows[1::2], lower, dtype)
-    row = seat.lane >> 2
-    squares = (select((row & 1) == 0, *pair) for pair in (upper[:2], lower[2:]))
-    squares = (cute.arch.shuffle_sync(x, 4 * row + (row >> 1)) for x in squares)
-    return [cute.math.rsqrt(x + 1e-6, fastmath=True) for x in squares]
+    return _from_diagonal(seat, [upper[:2], lower[2:]])
+
+
+def _from_diagonal(seat: Seat, squares: list[list[Float32]]) -> list[Float32]:
+    """Given each row's pair of entries by the diagonal. Right only in the lane that has it."""
+    is_even = (seat.lane & 4) == 0
+    return [cute.math.rsqrt(select(is_even, *pair) + 1e-6, fastmath=True) for pair in squares]
+
+
+def key_factors_from(seat: Seat, product: cute.Tensor) -> tuple[Float32, Float32]:
+    """Await `k k.T`, whose diagonal spares `row_factors` its own products."""
+    warpgroup.wait_group(0)
+    squares = [elements(product, 6 * half, 2) for half in range(2)]
+    for warp in range(1, shared.WARPS):
+        for half, pair in enumerate(squares):
+            others = elements(product, 8 * warp + 6 * half, 2)
+            pair[:] = [select(seat.warp == warp, *both) for both in zip(others, pair, strict=True)]
+    first, second = _from_diagonal(seat, squares)
+    return first, second
 
 
 def _power_of_two(factor: Float32) -> Float32:
@@ -155,7 +171,7 @@ def rescales_rows(variant: Variant) -> bool:
 
 @cute.jit
 def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32, Float32]:
-    """What the l2norm multiplies the thread's two rows of a product by.
+    """What the l2norm multiplies two rows of a product by, in the lane that has their diagonal.
 
     An extreme factor would take operands out of fp16's range, so most of it goes into the rows.
     """
@@ -164,6 +180,9 @@ def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32,
         dtype = ELEMENT_TYPES[variant.dtype]
         first, second = _inverse_lengths(seat, matrix, dtype)
         if cutlass.const_expr(rescales_rows(variant)):
+            row = seat.lane >> 2
+            first = Float32(cute.arch.shuffle_sync(first, 4 * row + (row >> 1)))
+            second = Float32(cute.arch.shuffle_sync(second, 4 * row + (row >> 1)))
             powers = [_power_of_two(first), _power_of_two(second)]
             if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):
                 _scale_rows(seat, matrix, powers)
@@ -176,7 +195,7 @@ def _by_token(variant: Variant, factors: tuple[Float32, Float32], lane: Int32) -
     if not variant.l2norm_qk:
         return list(factors)
     pairs = [
-        [Float32(cute.arch.shuffle_sync(x, 8 * (lane & 3) + 4 * i)) for x in factors]
+        [Float32(cute.arch.shuffle_sync(x, 9 * (lane & 3) + 4 * i)) for x in factors]
         for i in range(2)
     ]
     return [select((lane & 4) == 0, *pair) for pair in pairs]

@@ -95,8 +95,7 @@ def _launch(
                 grid=(CHAIN_BLOCKS, sizes.value_heads, sizes.segments // FEWEST_SEGMENTS),
                 block=(CHAIN_THREADS, 1, 1),
                 stream=stream,
-                min_blocks_per_mp=2,
-                preferred_smem_carveout=25,  # left out, the DSL would ask a GPU at compile time
+                min_blocks_per_mp=1,
                 use_pdl=True,
             )
         table = select(is_second == 1, call.at.segment_tasks, call.at.tasks)

@@ -173,13 +173,13 @@ def _write_segments(
     store_global(chain, [first_segment, count])
 
     leading = Int32(_lead_chunks(chunks, count))
-    top = leading * CHUNK
+    top, each, left_over = leading * CHUNK, (chunks - leading) // count, (chunks - leading) % count
     lead = Task(whole.start, top, 0, 0, BOTH_HALVES, whole.source, scratch_state(2 * first_segment))
     write_task(at.tasks, first, lead)
     for index in cutlass.range(count, unroll=1):
         entering, is_last = 2 * (first_segment + index), index == count - 1
-        end = (leading + Int64(chunks - leading) * (index + 1) // count) * CHUNK
-        start, tokens = whole.start + top, Int32(cutlass.min(end, Int64(whole.tokens))) - top
+        size = (each + select(index >= count - left_over, Int32(1), 0)) * CHUNK
+        start, tokens = whole.start + top, cutlass.min(size, whole.tokens - top)
         target = select(is_last, whole.target, NO_STATE)
         task = Task(start, tokens, 0, 0, BOTH_HALVES, scratch_state(entering), target)
         write_task(at.segment_tasks, first_segment + index, task)

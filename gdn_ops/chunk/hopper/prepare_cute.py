@@ -31,6 +31,7 @@ from gdn_ops.chunk.hopper.gates_cute import (
     chunk_gates,
     fetch_gates,
     head_parameters,
+    key_factors_from,
     publish_vectors,
     rescales_rows,
     row_factors,
@@ -120,15 +121,16 @@ def _zero_keys_past(seat: Seat, turn: Int32, tokens: Int32) -> None:
 def _await_rows(
     variant: Constexpr, seat: Seat, turn: Int32, tokens: Int32, reads_out: cutlass.Boolean
 ) -> tuple[tuple[Float32, Float32], tuple[Float32, Float32]]:
-    """Make k and q ready to multiply, and return their row factors."""
+    """Make k and q ready to multiply, and return the row factors that are needed by then."""
     shared.wait_for_keys(seat, turn)
     if tokens < CHUNK:
         _zero_keys_past(seat, turn, tokens)
-    key_factors = row_factors(variant, seat, shared.keys(seat, turn))
     first, second = Float32(1.0), Float32(1.0)
+    key_factors = (first, second)
     if reads_out:
         first, second = row_factors(variant, seat, shared.queries(seat, turn))
     if cutlass.const_expr(rescales_rows(variant)):
+        key_factors = row_factors(variant, seat, shared.keys(seat, turn))
         _sync_group(seat)
     return key_factors, (first, second)
 
@@ -207,10 +209,13 @@ def _prepare_task(
         turn, tokens = first_turn + chunk, task.tokens - chunk * CHUNK
         here, (silent, is_short) = shared.afresh(seat), _recall(held, "silent", "is_short")
         reads_out = chunk >= silent
-        factors = _await_rows(variant, here, turn, tokens, reads_out)
+        key_factors, query_factors = _await_rows(variant, here, turn, tokens, reads_out)
         product = start_key_product(here, turn, shared.keys(here, turn), dtype)
         gates = chunk_gates(variant, call, here.lane, elements(fetched), parameters, tokens)
-        publish_vectors(variant, here, shared.vectors(here, turn), gates, *factors, call.scale)
+        if cutlass.const_expr(variant.l2norm_qk and not rescales_rows(variant)):
+            key_factors = key_factors_from(here, product)
+        factors = (key_factors, query_factors, call.scale)
+        publish_vectors(variant, here, shared.vectors(here, turn), gates, *factors)
         is_delicate = (is_short != 0) | (cute.arch.fmin(*gates.strength) < 0.0)
         _sync_group(here)
         is_delicate = is_delicate | store_lower(shared.afresh(seat), turn, product, 1)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from gdn_ops.step.layout import Sizes
 
 DIM = 128  # K and V
-WARPS = 8  # also the most value heads of a key head, and the most tokens
-THREADS = 32 * WARPS
+WARPS = 8  # of a crew; also the most value heads of a key head, and the most tokens
 
 
 class Addresses(NamedTuple):
@@ -65,6 +64,11 @@ class Variant:
     drafts: bool
     tokens: int  # the most of a sequence
     gate_activation: str
+    crews: int  # 1 or 2: how many heads a block works on at once, which changes no bits
+
+    @property
+    def warps(self) -> int:
+        return self.crews * WARPS
 
     @property
     def group(self) -> int:

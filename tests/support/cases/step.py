@@ -37,7 +37,7 @@ def _step_reference(device):
 
 
 def _step_hopper(device):
-    arguments = make_step(device, dims=(128, 128), ring={"pending": 4})
+    arguments = make_step(device, (3, 1), dims=(128, 128), ring={"pending": 4})
     buffers = _packed(arguments, "conv_pool", "pool", "ring")
     return arguments | buffers | _OPTIONS | {"conv_bias": None, "drafts_conv_pool": None}
 
