@@ -131,7 +131,7 @@ _RECURRENCES: dict[str, Callable[..., Call]] = {
 }
 _STEPS: dict[str, Callable[..., Call]] = {
     OURS: fused,
-    f"{OURS} Triton": functools.partial(fused, backend="triton"),
+    f"{OURS} CuTe": functools.partial(fused, backend="cute"),
     f"{OURS} unfused": unfused,
     "fla": fla_step,
 }

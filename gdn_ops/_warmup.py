@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
 from gdn_ops._runtime.debug import PADDING
-from gdn_ops._runtime.device import gpu_of
 from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
 from gdn_ops.nn.arguments import check_state
 from gdn_ops.step.layout import MAX_DRAFTS
@@ -154,26 +153,13 @@ def _serving_calls(
     yield routed
 
     for slots, rounding in itertools.product(nowhere.values(), roundings):
-        yield from _step_calls(layer, pool, slots, rounding)
+        yield [partial(layer.decode, x[:, 0], pool, slots, stochastic_rounding=rounding)]
+        if isinstance(pool, RingPool):
+            verify = partial(layer.verify, pool=pool, slots=slots, stochastic_rounding=rounding)
+            counts = (1, min(pool.ring.shape[1], MAX_DRAFTS))  # few and many have a kernel each
+            yield [partial(verify, _zero_tokens(layer, 1, count)) for count in counts]
     if isinstance(pool, RingPool):
         for slots, accepted in itertools.product(nowhere.values(), repeat=2):
             yield [partial(layer.accept, pool, slots, accepted)]
         for flushed, rounding in itertools.product((None, *nowhere.values()), roundings):
             yield [partial(layer.flush, pool, flushed, stochastic_rounding=rounding)]
-
-
-def _step_calls(
-    layer: GatedDeltaNet, pool: StatePool, nowhere: Tensor, rounding: bool
-) -> Iterator[Group]:
-    """On Hopper, few and many sequences have a kernel each, as do few and many drafts."""
-    decodes: Group = []
-    verifies: Group = []
-    for batch in (1, gpu_of(nowhere.device).sm_count + 1) if nowhere.is_cuda else (1,):
-        x, slots = _zero_tokens(layer, batch, MAX_DRAFTS), nowhere.repeat(batch)
-        decodes.append(partial(layer.decode, x[:, 0], pool, slots, stochastic_rounding=rounding))
-        if isinstance(pool, RingPool):
-            for drafts in (x[:, :1], x[:, : pool.ring.shape[1]]):
-                verifies.append(
-                    partial(layer.verify, drafts, pool, slots, stochastic_rounding=rounding)
-                )
-    yield from filter(None, (decodes, verifies))

@@ -1,7 +1,4 @@
-"""Prefill and decode stage by stage, for calls on a plain `StatePool` with no keyword options.
-
-`serving.py` can do the same with fewer launches, by kernels that have not yet run on a GPU.
-"""
+"""Decode stage by stage, on a plain `StatePool`: from batch 32 up that beats `decode_step`."""
 
 from typing import TYPE_CHECKING
 

@@ -42,7 +42,7 @@ def launch_hopper(call: DeltaRule, pool: PoolView, routing: Routing, gpu: Gpu) -
         table = launch_table(routing, call.v, pool.shape[0])
         has_tokens = call.v.numel() > 0  # TMA takes no empty tensor, and all sequences are stepped
         if has_tokens:
-            packed = DeltaRule(*(x[None] for x in rows[:5]), *rows[5:])
+            packed = DeltaRule._make([*(x[None] for x in rows[:5]), *rows[5:]])
             packed = packed._replace(cu_seqlens=table.bounds, output_final_state=False)
             routes = Routes(table.records, table.edges, table.targets)
             output = launch_hopper_routes(packed, pool.tensor(), routes, gpu).view(call.v.shape)

@@ -53,8 +53,8 @@ def _accept_kernel(
     C: tl.constexpr = 2 * H * K + HV * V
     sequence, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     if EARLY:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
     slot, wanted = tl.load(indices + sequence).to(tl.int64), tl.load(accepted + sequence)
     live = (slot >= 0) & (slot < slots)
     ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT

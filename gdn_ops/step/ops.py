@@ -39,7 +39,9 @@ from gdn_ops.step.verify_triton import launch_verify
 def _run_step(step: Step, backend: str) -> Tensor:
     sizes, shape, pool = check_step(step), step.tokens.z.shape, step.pools.pool
     obstacle = hopper_obstacle(step, sizes, gpu_of(pool.device))
-    chosen = choose_backend(backend, pool.device, obstacle, prefer_cute=True)
+    # Without a ring, Triton's many small programs are quicker at the smallest batches.
+    prefer_cute = step.pools.ring is not None
+    chosen = choose_backend(backend, pool.device, obstacle, prefer_cute)
     if debug.is_checking(step.indices):
         debug.check_slots(step.indices, pool.shape[0])
     if not step.drafts:

@@ -29,7 +29,8 @@ class Tiling(NamedTuple):
 # For K up to 128. A plain step must fill the card with one sequence of 32 heads. A ring pays at
 # larger batches, where wider blocks repeat less of the conv.
 TILINGS = {
-    "step": Tiling(32, 4, 128),
+    "step": Tiling(32, 2, 128),
+    "K-contiguous step": Tiling(16, 4, 128),
     "deferred": Tiling(64, 4, 128, 128),
     "verify": Tiling(64, 4, None, 168),
     "flush": Tiling(64, 4, None),
@@ -38,8 +39,9 @@ TILINGS = {
 
 def state_arguments(pool: Tensor, sizes: Sizes, job: str) -> dict[str, Any]:
     """What a kernel needs to find its tile, and its launch options."""
-    view, tiling = PoolView.of(pool), TILINGS[job]
+    view = PoolView.of(pool)
     layout, block_k = state_layout(view), next_power_of_2(sizes.K)
+    tiling = TILINGS.get(f"{layout}-contiguous {job}", TILINGS[job])
     unit = 1 if layout == "strided" else VECTOR_BYTES // pool.itemsize
     outer = [step // unit for step in (view.offset, *view.strides[:2])]
     run = tiling.run_bytes // pool.itemsize if layout == "K" and tiling.run_bytes else block_k

@@ -25,7 +25,11 @@ def assert_matches_fp64(target, arguments, limit, gradient_limit):
     torch.autograd.backward(got, cotangents)
     torch.autograd.backward(want, [x.double() for x in cotangents])
     for name, leaf in leaves.items():
-        assert_within(leaf.grad, exact[name].grad, gradient_limit, name=f"gradient of {name}")
+        want = exact[name].grad
+        # These are sums of terms like those of `a`, and may cancel to any small size by chance.
+        size = max(want.norm(), exact["a"].grad.norm() if name in ("A_log", "dt_bias") else 0)
+        error = (leaf.grad - want).norm()
+        assert error <= gradient_limit * size, f"gradient of {name}: {error:.3g} in {size:.3g}"
 
 
 @on(REFERENCE, TRITON)
@@ -59,9 +63,8 @@ def test_a_conv_state_of_full_windows_keeps_its_width_and_dtype(target):
 
 @on(TRITON, CUTE)
 def test_bf16_at_the_head_sizes_of_released_models(target):
-    """The limit is that of the bf16 layer, which rounds more often."""
     arguments = make_core(target.device, (1, 300), (0, 1, 1, 131, 290), **MODEL)
-    assert_matches_fp64(target, arguments, 1.2e-2, 3e-2)
+    assert_matches_fp64(target, arguments, 1.2e-2, 2e-2)
 
 
 @on(TRITON, CUTE)

@@ -6,7 +6,7 @@ import torch
 import gdn_ops
 from tests.support.compare import assert_same_bits
 from tests.support.step import Engine, make_step, make_tokens
-from tests.support.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
+from tests.support.targets import CUTE, EMULATED, SLOWLY_EMULATED, on
 
 PLAIN = {"dims": (128, 128), "heads": (2, 4), "layout": "K padded", "dtype": torch.float32}
 UNUSUAL = {
@@ -45,18 +45,6 @@ def test_every_op_in_turn(target, layer, size):
         engine.defer([1, 2])
     engine.defer([2, 1, 2**31 - 1])
     assert engine.flush() == [0, 1, 3]
-
-
-@on(SLOWLY_EMULATED, CUTE)
-def test_one_crew_and_two_give_the_same_bits(target):
-    results = []
-    for sm_count in (1, 100):
-        torch.manual_seed(0)
-        engine = Engine(target, ring_size=4, slots=3, **PLAIN)
-        with card_of(sm_count):
-            outputs = [engine.step([1]), engine.defer([1]), engine.verify([1], 4)]
-        results.append([outputs, engine.snapshot([1])])
-    assert_same_bits(*results)
 
 
 @on(SLOWLY_EMULATED, CUTE)

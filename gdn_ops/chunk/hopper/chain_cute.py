@@ -2,7 +2,7 @@
 
 A block owns 32 columns of one head's state, and overwrites each B with the state that leaves its
 segment. It works on the transpose, of which a warp makes 16 keys on tensor cores, from two bf16
-parts of each operand. Keys are permuted so that a lane has four neighbours, in M and in S.
+parts of each operand. A lane pairs key i with key i + 8, as the scratch does in M.
 """
 
 import itertools
@@ -23,8 +23,8 @@ from gdn_ops._runtime.ptx_cute import (
     warp_product,
 )
 from gdn_ops._runtime.tiles_cute import assign, elements
-from gdn_ops.chunk.hopper.tasks_cute import record_address, scratch_address
-from gdn_ops.chunk.hopper.variant import DIM, Call
+from gdn_ops.chunk.hopper.tasks_cute import record_address, scratch_address, scratch_offset
+from gdn_ops.chunk.hopper.variant import DIM, STATE_BYTES, Call
 
 STEPS = DIM // 16  # of a sum over keys, and also the warps
 CHAIN_THREADS = STEPS * WARP
@@ -32,26 +32,35 @@ TILES = 2  # of 16 columns
 CHAIN_BLOCKS = DIM // (16 * TILES)  # of a head
 _PIECE_BYTES = 16 * CHAIN_THREADS  # one part of one tile
 _EXCHANGE_BYTES = 2 * TILES * _PIECE_BYTES
-# The key and the column of each of a lane's entries, from those of its first.
-_ENTRIES = [(i // 4 % 2 * 2 + i % 2, i // 8 * 16 + i // 2 % 2 * 8) for i in range(8 * TILES)]
 
 
 def _entries(matrix: Int64, thread: Int32, block: Int32) -> list[Int64]:
-    key, column = 16 * (thread >> 5) + 4 * (thread & 3), 16 * TILES * block + ((thread >> 2) & 7)
-    first = matrix + Int64(4 * (key * DIM + column))
-    return [first + 4 * (key * DIM + column) for key, column in _ENTRIES]
+    """Of each four, by tile and then by 8 keys."""
+    first = matrix + scratch_offset(TILES * block, 2 * (thread >> 5), thread & (WARP - 1))
+    return [first + 16 * WARP * (DIM // 8 * tile + i) for tile in range(TILES) for i in range(2)]
+
+
+def _paired(entries: list[Float32]) -> list[Float32]:
+    """From the scratch's order to that of a product, or back: key i + 8 trades with key i + 1."""
+    return [entries[i & ~5 | i >> 2 & 1 | (i & 1) << 2] for i in range(len(entries))]
 
 
 def _load_state(matrix: Int64, thread: Int32, block: Int32) -> list[Float32]:
-    return [load_global(address, Float32)[0] for address in _entries(matrix, thread, block)]
+    addresses = _entries(matrix, thread, block)
+    return _paired([x for address in addresses for x in load_global(address, Float32, 4)])
 
 
 def _load_map(matrix: Int64, thread: Int32) -> list[Float32]:
     """The lane's share of the two right operands of each step."""
-    row = 16 * (thread >> 5) + 4 * ((thread >> 3) & 3) + ((thread >> 2) & 1)
-    first = matrix + Int64(4 * (row * DIM + 4 * (thread & 3)))
-    offsets = [64 * step + 8 * DIM * half for step in range(STEPS) for half in range(2)]
-    return [x for offset in offsets for x in load_global(first + offset, Float32, 4)]
+    lane = 8 * (thread & 3) + ((thread >> 3) & 3)
+    first = matrix + scratch_offset(Int32(0), 2 * (thread >> 5) + ((thread >> 2) & 1), lane)
+    entries = []
+    for step in range(STEPS):
+        low, high = (
+            load_global(first + STATE_BYTES // STEPS * step + 64 * i, Float32, 4) for i in range(2)
+        )
+        entries += low[0::2] + high[0::2] + low[1::2] + high[1::2]
+    return entries
 
 
 def _in_parts(values: list[Float32]) -> list[Int32]:
@@ -79,8 +88,9 @@ def _apply_map(
 
 
 def _store_state(matrix: Int64, thread: Int32, block: Int32, state: list[Float32]) -> None:
-    for address, entry in zip(_entries(matrix, thread, block), state, strict=True):
-        store_global(address, [entry])
+    entries = _paired(state)
+    for i, address in enumerate(_entries(matrix, thread, block)):
+        store_global(address, entries[4 * i : 4 * i + 4])
 
 
 @cute.kernel

@@ -27,7 +27,7 @@ from gdn_ops._runtime.ptx_cute import (
     select,
     store_matrices,
     store_shared,
-    warp_product,
+    unpack,
     widen,
 )
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, elements, piece_offset
@@ -118,31 +118,31 @@ def _own_rows(seat: Seat, matrix: Int32, step: int) -> Int32:
     return matrix + step // 4 * TILE_BYTES + piece_offset(16 * seat.warp + (seat.lane & 15), piece)
 
 
+def _inverse_root(square: Float32) -> Float32:
+    return cute.math.rsqrt(square + 1e-6, fastmath=True)
+
+
 def _inverse_lengths(seat: Seat, matrix: Int32, dtype: Any) -> list[Float32]:
-    """From the diagonal of the warp's rows times themselves."""
-    upper = lower = [Float32(0.0)] * 4
+    """Not on tensor cores, where every dependent product queues behind the scanners'."""
+    squares = [Float32(0.0)] * 4
     for step in range(DIM // 16):
-        rows = load_matrices(_own_rows(seat, matrix, step))
-        upper = warp_product(rows, rows[0::2], upper, dtype)
-        lower = warp_product(rows, rows[1::2], lower, dtype)
-    return _from_diagonal(seat, [upper[:2], lower[2:]])
-
-
-def _from_diagonal(seat: Seat, squares: list[list[Float32]]) -> list[Float32]:
-    """Given each row's pair of entries by the diagonal. Right only in the lane that has it."""
-    is_even = (seat.lane & 4) == 0
-    return [cute.math.rsqrt(select(is_even, *pair) + 1e-6, fastmath=True) for pair in squares]
+        for i, x in enumerate(unpack(load_matrices(_own_rows(seat, matrix, step)), dtype)):
+            squares[i % 4] += x * x
+    sums = [squares[0] + squares[1], squares[2] + squares[3]]
+    for distance in (1, 2):
+        sums = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in sums]
+    return [_inverse_root(x) for x in sums]
 
 
 def key_factors_from(seat: Seat, product: cute.Tensor) -> tuple[Float32, Float32]:
-    """Await `k k.T`, whose diagonal spares `row_factors` its own products."""
+    """Await `k k.T`, and read them off its diagonal. Only its lanes get them right."""
     warpgroup.wait_group(0)
     squares = [elements(product, 6 * half, 2) for half in range(2)]
     for warp in range(1, shared.WARPS):
         for half, pair in enumerate(squares):
             others = elements(product, 8 * warp + 6 * half, 2)
             pair[:] = [select(seat.warp == warp, *both) for both in zip(others, pair, strict=True)]
-    first, second = _from_diagonal(seat, squares)
+    first, second = (_inverse_root(select((seat.lane & 4) == 0, *pair)) for pair in squares)
     return first, second
 
 
@@ -171,7 +171,7 @@ def rescales_rows(variant: Variant) -> bool:
 
 @cute.jit
 def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32, Float32]:
-    """What the l2norm multiplies two rows of a product by, in the lane that has their diagonal.
+    """What the l2norm multiplies the thread's two rows of a product by.
 
     An extreme factor would take operands out of fp16's range, so most of it goes into the rows.
     """
@@ -180,9 +180,6 @@ def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32,
         dtype = ELEMENT_TYPES[variant.dtype]
         first, second = _inverse_lengths(seat, matrix, dtype)
         if cutlass.const_expr(rescales_rows(variant)):
-            row = seat.lane >> 2
-            first = Float32(cute.arch.shuffle_sync(first, 4 * row + (row >> 1)))
-            second = Float32(cute.arch.shuffle_sync(second, 4 * row + (row >> 1)))
             powers = [_power_of_two(first), _power_of_two(second)]
             if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):
                 _scale_rows(seat, matrix, powers)

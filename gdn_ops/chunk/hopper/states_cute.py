@@ -6,10 +6,25 @@ import cutlass.cute as cute
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gdn_ops._runtime.ptx_cute import load_bits, opaque, select, store_rounded, widen
+from gdn_ops._runtime.ptx_cute import (
+    WARP,
+    load_bits,
+    load_global,
+    opaque,
+    select,
+    store_global,
+    store_rounded,
+    widen,
+)
 from gdn_ops._runtime.tiles_cute import SIDE, assign, elements
-from gdn_ops.chunk.hopper.shared_cute import Seat
-from gdn_ops.chunk.hopper.tasks_cute import IDENTITY, NO_STATE, scratch_address, scratch_state
+from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat
+from gdn_ops.chunk.hopper.tasks_cute import (
+    IDENTITY,
+    NO_STATE,
+    scratch_address,
+    scratch_offset,
+    scratch_state,
+)
 from gdn_ops.chunk.hopper.variant import DIM, STATE_BYTES, Call, Variant
 
 # The key and the column of each of a thread's entries, from those of its first.
@@ -39,15 +54,11 @@ def _given(call: Call, index: Int32, head: Int32, itemsize: int) -> Int64:
     return call.at.initial_state + itemsize * (index * by_index + head * by_head)
 
 
-def _load(variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32) -> list[Float32]:
-    dtype = variant.pool or torch.float32
-    matrix, (by_key, by_column) = _given(call, source, head, dtype.itemsize), _inner_strides(call)
-    if variant.pool is None:
-        is_given = source >= 0
-        matrix = select(is_given, matrix, scratch_address(call, scratch_state(source), head))
-        by_key, by_column = select(is_given, by_key, DIM), select(is_given, by_column, 1)
-    addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
-    return [widen(bits, dtype) for bits in [load_bits(address, dtype) for address in addresses]]
+def _scratch_addresses(call: Call, seat: Seat, name: Int32, head: Int32) -> list[Int64]:
+    """Of each four entries."""
+    first = scratch_address(call, scratch_state(name), head)
+    first += scratch_offset(WARPS * seat.group + seat.warp, 0, seat.lane)
+    return [first + 16 * WARP * keys for keys in range(DIM // 8)]
 
 
 def _inner_strides(call: Call) -> list[Int64]:
@@ -55,25 +66,45 @@ def _inner_strides(call: Call) -> list[Int64]:
     return [opaque(stride) for stride in call.strides.initial_state[2:]]
 
 
+def _load_given(
+    variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32, is_dense: bool
+) -> list[Float32]:
+    """With constant strides, no load waits for the register of another's address."""
+    dtype = variant.pool or torch.float32
+    by_key, by_column = (DIM, 1) if is_dense else _inner_strides(call)
+    matrix = _given(call, source, head, dtype.itemsize)
+    addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
+    return [widen(bits, dtype) for bits in [load_bits(address, dtype) for address in addresses]]
+
+
+def _load_scratch(call: Call, seat: Seat, source: Int32, head: Int32) -> list[Float32]:
+    addresses = _scratch_addresses(call, seat, source, head)
+    return [x for address in addresses for x in load_global(address, Float32, 4)]
+
+
 @cute.jit
 def load_state(
     variant: Constexpr, call: Call, seat: Seat, source: Int32, head: Int32, state: cute.Tensor
 ) -> None:
-    if (source == NO_STATE) | (source == IDENTITY):
+    by_key, by_column = call.strides.initial_state[2:]
+    if source < IDENTITY:
+        assign(state, _load_scratch(call, seat, source, head))
+    elif source < 0:
         key, column = _first_entry(seat)
         one = select(source == IDENTITY, Float32(1.0), 0.0)
         assign(state, [select(column - key == i - j, one, 0.0) for i, j in _ENTRIES])
+    elif (by_key == DIM) & (by_column == 1):
+        assign(state, _load_given(variant, call, seat, source, head, True))
     else:
-        assign(state, _load(variant, call, seat, source, head))
+        assign(state, _load_given(variant, call, seat, source, head, False))
 
 
-def _store(
+def _store_final(
     variant: Variant, call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor
 ) -> None:
     dtype = variant.pool or torch.float32
     if variant.pool is None:
-        final = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
-        matrix = select(target >= 0, final, scratch_address(call, scratch_state(target), head))
+        matrix = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
         addresses = _addresses(seat, matrix, DIM, 1)
     else:
         matrix, (by_key, by_column) = (
@@ -85,9 +116,16 @@ def _store(
         store_rounded(address, entry, dtype)
 
 
+def _store_scratch(call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor) -> None:
+    for i, address in enumerate(_scratch_addresses(call, seat, target, head)):
+        store_global(address, elements(state, 4 * i, 4))
+
+
 @cute.jit
 def store_state(
     variant: Constexpr, call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor
 ) -> None:
-    if target != NO_STATE:
-        _store(variant, call, seat, target, head, state)
+    if target >= 0:
+        _store_final(variant, call, seat, target, head, state)
+    elif target != NO_STATE:
+        _store_scratch(call, seat, target, head, state)

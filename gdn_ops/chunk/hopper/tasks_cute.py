@@ -6,8 +6,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
-from gdn_ops._runtime.ptx_cute import load_global, select, store_global
-from gdn_ops.chunk.hopper.variant import CHUNK, RECORD_BYTES, STATE_BYTES, Call, Variant
+from gdn_ops._runtime.ptx_cute import WARP, load_global, select, store_global
+from gdn_ops.chunk.hopper.variant import CHUNK, DIM, RECORD_BYTES, STATE_BYTES, Call, Variant
 
 # A state is named by its sequence's number, by one of these, or by `scratch_state`.
 NO_STATE = -1  # zero as a source
@@ -33,6 +33,11 @@ def scratch_state(index: Int32) -> Int32:
 
 def scratch_address(call: Call, index: Int32, head: Int32) -> Int64:
     return call.at.maps + Int64(index * call.sizes.value_heads + head) * STATE_BYTES
+
+
+def scratch_offset(columns: Int32, keys: Int32 | int, lane: Int32) -> Int64:
+    """A scratch state lies as a scanner's registers do: by 16 columns, then 8 keys, then lane."""
+    return Int64(16 * ((columns * (DIM // 8) + keys) * WARP + lane))
 
 
 def chunks_of(tokens: Int32) -> Int32:

@@ -21,9 +21,10 @@ from gdn_ops._runtime.tiles_cute import assign
 from gdn_ops.step.hopper import operands_cute as operands
 from gdn_ops.step.hopper.block_cute import WHOLE_WARP, Block, regions, sum_across
 from gdn_ops.step.hopper.operands_cute import Channel, Cursor
-from gdn_ops.step.hopper.state_cute import ELEMENTS, advance_head, fetch_state
+from gdn_ops.step.hopper.state_cute import advance_head, fetch_state
 from gdn_ops.step.hopper.variant import (
     DIM,
+    THREADS,
     WARPS,
     Addresses,
     Call,
@@ -32,7 +33,7 @@ from gdn_ops.step.hopper.variant import (
     Variant,
 )
 
-CREWS_PER_SM = 2  # one computes while the other's state arrives
+BLOCKS_PER_SM = 2  # one computes while the other's state arrives
 
 
 def _with_slot(block: Block) -> Block:
@@ -43,11 +44,32 @@ def _with_slot(block: Block) -> Block:
     return dataclasses.replace(block, slot=Int64(slot))
 
 
+def _prefetch(address: Int64, size: int) -> None:
+    asm(f"cp.async.bulk.prefetch.L2.global [$0], {size};", [], address)
+
+
 @cute.jit
 def _prefetch_state(block: Constexpr, head: Int32) -> None:
-    size = DIM * DIM * block.variant.dtypes.pool.itemsize
-    if (block.thread & (WARP * WARPS - 1) == 0) & block.is_live() & (head < block.variant.group):
-        asm(f"cp.async.bulk.prefetch.L2.global [$0], {size};", [], block.in_pool(head))
+    if (block.thread == 0) & (head < block.variant.group):
+        _prefetch(block.in_pool(head), DIM * DIM * block.variant.dtypes.pool.itemsize)
+
+
+def _prefetch_entry(block: Block, entry: Int32) -> None:
+    sizes = block.variant.sizes
+    _prefetch(block.in_ring(entry, block.value_head(0) * DIM), 4 * block.variant.group * DIM)
+    _prefetch(block.in_ring(entry, sizes.keys_at + block.key_head * DIM), 4 * DIM)
+    _prefetch(block.in_ring(entry, sizes.gates_at), 4 * (sizes.inputs_at - sizes.gates_at))
+
+
+@cute.jit
+def _prefetch_start(block: Constexpr) -> None:
+    """With blocks waiting for an SM, more than the first head would only crowd L2."""
+    if block.is_live():
+        _prefetch_state(block, Int32(0))
+        if block.call.by.is_one_wave != 0:
+            _prefetch_state(block, Int32(1))
+            if (block.lane == 0) & (block.warp < block.variant.ring_size):
+                _prefetch_entry(block, block.warp)
 
 
 def _fetch_values(block: Block, first_head: int) -> tuple[Int32, Channel, list[Int32]]:
@@ -110,83 +132,59 @@ def _normed_row(block: Block, row: Int32) -> list[Float32]:
     return [x * factor * gate for x, gate in zip(outputs, gates, strict=True)]
 
 
-def _fetch_tokens(block: Block) -> tuple[Any, ...]:
-    """Half of a crew convolves the key, and half the query."""
-    first = select(block.warp < WARPS // 2, Int32(block.variant.sizes.H), 0) + block.key_head
-    channel = operands.fetch_channel(block, first * DIM + (block.thread & (DIM - 1)))
-    values = _fetch_values(block, 0)
-    windows = operands.fetch_window(block, channel), _early_window(block, 0, values[1])
-    return channel, values, windows, operands.fetch_gates(block)
+@cute.jit
+def _step(block: Constexpr) -> None:
+    variant, rows = block.variant, block.variant.group * block.variant.tokens
+    # Half of the threads convolve the key, and half the query.
+    column, is_query = block.thread & (DIM - 1), block.warp >> 2
+    index = (select(is_query == 0, Int32(variant.sizes.H), 0) + block.key_head) * DIM + column
+    channel, values = operands.fetch_channel(block, index), _fetch_values(block, 0)
+    gates = operands.fetch_gates(block)
+    if block.is_live():
+        _advance(block, channel, values, gates)
+        for row in cutlass.range(block.warp, rows, WARPS, unroll=1):
+            _write_row(block, row, _normed_row(block, row))
+    else:
+        for row in cutlass.range(block.warp, rows, WARPS, unroll=1):
+            _write_row(block, row, [Float32(0.0)] * (DIM // WARP))
 
 
 @cute.jit
-def _publish_tokens(block: Constexpr, fetched: Constexpr, cursor: Cursor) -> None:
-    channel, values, windows, gates = fetched
-    _store_rows(block.at("rows", block.thread), 2, _convolve(block, channel, windows[0], cursor))
+def _advance(block: Constexpr, channel: Constexpr, values: Constexpr, gates: Constexpr) -> None:
+    stored_cursor = operands.fetch_cursor(block)
+    windows = operands.fetch_window(block, channel), _early_window(block, 0, values[1])
+    words = fetch_state(block, 0)
+    state = cute.make_rmem_tensor(len(words), Int32)
+    assign(state, words)
+    cursor = operands.read_cursor(block, stored_cursor)
+    if cutlass.const_expr(block.variant.ring_size > 0):
+        for entry in cutlass.range(block.warp, cursor.pending, WARPS, unroll=1):
+            operands.request_entry(block, entry)
+
+    vectors = operands.convolve(block, channel, windows[0], cursor)
+    _store_rows(block.at("rows", block.thread), 2, vectors)
     _publish_values(block, values, windows[1], cursor)
     for head in cutlass.range_constexpr(2, block.variant.group, 2):
         more = _fetch_values(block, head)
         _publish_values(block, more, _early_window(block, head, more[1]), cursor)
     if block.warp < block.variant.group:
         operands.publish_gates(block, gates, cursor)
-
-
-@cute.jit
-def _request_entries(block: Constexpr, cursor: Cursor) -> None:
-    if cutlass.const_expr(block.variant.ring_size > 0):
-        for entry in cutlass.range(block.warp, cursor.pending, block.variant.warps, unroll=1):
-            operands.request_entry(block, entry)
-
-
-def _fill(block: Block, state: cute.Tensor, stored_cursor: Float32, is_first_crew: bool) -> None:
-    """Request the state and fill shared memory. The small loads go first, to be back first."""
-    fetched = _fetch_tokens(block) if is_first_crew else ()
-    assign(state, fetch_state(block, 0 if is_first_crew else 1))
-    cursor = operands.read_cursor(block, stored_cursor)
-    _request_entries(block, cursor)
-    if is_first_crew:
-        _publish_tokens(block, fetched, cursor)
     operands.await_entries()
-
-
-@cute.jit
-def _advance(block: Constexpr) -> None:
-    variant, stored_cursor = block.variant, operands.fetch_cursor(block)
-    state = cute.make_rmem_tensor(ELEMENTS * variant.dtypes.pool.itemsize // 4, Int32)
-    if cutlass.const_expr(variant.crews == 1):
-        _fill(block, state, stored_cursor, True)
-    elif block.warp < WARPS:
-        _fill(block, state, stored_cursor, True)
-    else:
-        _fill(block, state, stored_cursor, False)
-    cursor = operands.read_cursor(block, stored_cursor)
     cute.arch.sync_threads()
     operands.find_overlaps(block, cursor)
     cute.arch.sync_threads()
 
-    if cutlass.const_expr(variant.ring_size > 0):
+    if cutlass.const_expr(block.variant.ring_size > 0):
         operands.file_keys(block, cursor)
-    for head in cutlass.range(block.warp >> 3, variant.group, variant.crews, unroll=1):
-        _prefetch_state(block, head + variant.crews)
-        advance_head(block, head, state, cursor)
+    for own in cutlass.range(block.variant.group, unroll=1):
+        _prefetch_state(block, own + 1)
+        advance_head(block, own, state, cursor)
     cute.arch.sync_threads()
-
-
-@cute.jit
-def _step(block: Constexpr) -> None:
-    rows = block.variant.group * block.variant.tokens
-    if block.is_live():
-        _advance(block)
-        for row in cutlass.range(block.warp, rows, block.variant.warps, unroll=1):
-            _write_row(block, row, _normed_row(block, row))
-    else:
-        for row in cutlass.range(block.warp, rows, block.variant.warps, unroll=1):
-            _write_row(block, row, [Float32(0.0)] * (DIM // WARP))
 
 
 def _prefetch_and_step(block: Block) -> None:
     # The last kernel may still write the index or the state; that only wastes a prefetch.
-    _prefetch_state(_with_slot(block), block.warp >> 3)
+    _prefetch_start(_with_slot(block))
     follow_last_kernel()
     _step(_with_slot(block))
 
@@ -204,10 +202,10 @@ def _step_kernel(variant: Constexpr, call: Call) -> None:
 def _launch(variant: Constexpr, at: Addresses, by: Geometry, scalars: Scalars, stream: Any) -> None:
     _step_kernel(variant, Call(at, by, scalars)).launch(
         grid=(Int32(by.sequences) * variant.sizes.H, 1, 1),
-        block=(WARP * variant.warps, 1, 1),
+        block=(THREADS, 1, 1),
         smem=sum(regions(variant).values()),
         stream=stream,
-        min_blocks_per_mp=CREWS_PER_SM // variant.crews,
+        min_blocks_per_mp=BLOCKS_PER_SM,
         preferred_smem_carveout=50,  # per cent; left out, the DSL would ask a GPU at compile time
         use_pdl=True,
     )
@@ -219,7 +217,7 @@ def compile_step(variant: Variant, options: str) -> Any:
     two, three = (wide,) * 2, (wide,) * 3
     call = Call(
         Addresses(*[wide] * len(Addresses._fields)),
-        Geometry(wide, Int32(0), wide, two, two, three, three, three, two, wide),
+        Geometry(wide, Int32(0), wide, two, two, three, three, three, two, wide, Int32(0)),
         Scalars(*[Float32(0.0)] * len(Scalars._fields)),
     )
     return cute.compile(_launch, variant, *call, make_fake_stream(), options=options)

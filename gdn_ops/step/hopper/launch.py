@@ -31,7 +31,7 @@ def hopper_obstacle(step: Step, sizes: Sizes, gpu: Gpu) -> str | None:
     return None
 
 
-def variant_for(step: Step, sizes: Sizes, gpu: Gpu) -> Variant:
+def variant_for(step: Step, sizes: Sizes) -> Variant:
     (conv_pool, pool, ring), qkv = step.pools, step.tokens.qkv
     tensors = (*step.tokens, *step.weights, *step.pools, step.indices, qkv)
     return Variant(
@@ -44,7 +44,6 @@ def variant_for(step: Step, sizes: Sizes, gpu: Gpu) -> Variant:
         drafts=step.drafts,
         tokens=(FEW_DRAFTS if qkv.shape[1] <= FEW_DRAFTS else MAX_DRAFTS) if step.drafts else 1,
         gate_activation=step.options.gate_activation,
-        crews=2 if sizes.HV > sizes.H and qkv.shape[0] * sizes.H <= gpu.sm_count else 1,
     )
 
 
@@ -56,7 +55,7 @@ def launch_hopper_step(step: Step, sizes: Sizes) -> Tensor:
     """Return `[N, T, HV * V]`. `step` must be `for_kernels`, and hold a sequence."""
     from gdn_ops.step.hopper.kernel_cute import compile_step
 
-    kernel = cached_kernel(compile_step, variant_for(step, sizes, gpu_of(step.indices.device)), 90)
+    kernel = cached_kernel(compile_step, variant_for(step, sizes), 90)
     (qkv, z, a, b), (conv_pool, pool, ring), options = step.tokens, step.pools, step.options
     y = qkv.new_empty(z.shape)
     tensors = (*step.tokens, *step.weights, *step.pools, step.indices, y)
@@ -71,6 +70,7 @@ def launch_hopper_step(step: Step, sizes: Sizes) -> Tensor:
         _strides(conv_pool, 3),
         _strides(pool, 2),
         0 if ring is None else _strides(ring, 1)[0],
+        int(qkv.shape[0] * sizes.H <= gpu_of(pool.device).sm_count),
     )
     scalars = Scalars._make(map(float, (options.query_scale(sizes), *options[1:3])))
     with on_device_of(pool):

@@ -22,7 +22,7 @@ from gdn_ops._runtime.ptx_cute import (
     widen,
 )
 from gdn_ops.step.hopper.block_cute import WHOLE_WARP, Block, sum_across
-from gdn_ops.step.hopper.variant import DIM
+from gdn_ops.step.hopper.variant import DIM, WARPS
 
 
 class Cursor(NamedTuple):
@@ -198,8 +198,7 @@ def _overlap_row(block: Block, row: Int32) -> None:
 
 @cute.jit
 def find_overlaps(block: Constexpr, cursor: Cursor) -> None:
-    rows = block.variant.vectors + cursor.pending
-    for row in cutlass.range(block.warp, rows, block.variant.warps, unroll=1):
+    for row in cutlass.range(block.warp, block.variant.vectors + cursor.pending, WARPS, unroll=1):
         _overlap_row(block, row)
 
 

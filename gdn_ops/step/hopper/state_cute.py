@@ -24,7 +24,7 @@ from gdn_ops._runtime.ptx_cute import (
 from gdn_ops._runtime.tiles_cute import assign, elements
 from gdn_ops.step.hopper.block_cute import Block, sum_across
 from gdn_ops.step.hopper.operands_cute import Cursor, fade_address
-from gdn_ops.step.hopper.variant import DIM, WARPS
+from gdn_ops.step.hopper.variant import DIM
 
 RUNS = 4
 ELEMENTS = 16 * RUNS  # of a thread, by run, and then in the order of memory
@@ -40,7 +40,7 @@ def _corner(block: Block) -> tuple[Int32, Int32]:
     """The thread's first key and first column."""
     lane = block.lane
     key, column = (lane & 7, lane >> 3) if block.variant.layout == "K" else (lane >> 2, lane & 3)
-    return 4 * key, 16 * (block.warp & (WARPS - 1)) + 4 * column
+    return 4 * key, 16 * block.warp + 4 * column
 
 
 def _place(block: Block, element: int) -> tuple[int, int]:
@@ -185,7 +185,7 @@ def _write_token(
 
 @cute.jit
 def advance_head(block: Constexpr, head: Int32, fetched: cute.Tensor, cursor: Cursor) -> None:
-    """`fetched` holds this head's state, and then that of the crew's next."""
+    """`fetched` holds this head's state, and then the next one's."""
     state = _widened(block, elements(fetched))
     products, column = _multiply(block, state)
     if cutlass.const_expr(block.variant.ring_size > 0):
@@ -193,8 +193,8 @@ def advance_head(block: Constexpr, head: Int32, fetched: cute.Tensor, cursor: Cu
             _write_pending(block, head, state, cursor.pending)
     else:
         _write_token(block, head, state, *_recur(block, head, column, products, cursor))
-    if head + block.variant.crews < block.variant.group:
-        assign(fetched, fetch_state(block, head + block.variant.crews))
+    if head + 1 < block.variant.group:
+        assign(fetched, fetch_state(block, head + 1))
     else:
         fetched.fill(0)  # or the old state would keep its registers through the writes above
     if cutlass.const_expr(block.variant.ring_size > 0):

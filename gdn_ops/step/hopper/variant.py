@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from gdn_ops.step.layout import Sizes
 
 DIM = 128  # K and V
-WARPS = 8  # of a crew; also the most value heads of a key head, and the most tokens
+WARPS = 8  # also the most value heads of a key head, and the most tokens
+THREADS = 32 * WARPS
 
 
 class Addresses(NamedTuple):
@@ -39,6 +40,7 @@ class Geometry(NamedTuple):
     conv_pool: Any  # all three
     pool: Any  # by slot and head
     ring: Any  # by slot
+    is_one_wave: Any  # 1 if every block has an SM to itself
 
 
 class Scalars(NamedTuple):
@@ -64,11 +66,6 @@ class Variant:
     drafts: bool
     tokens: int  # the most of a sequence
     gate_activation: str
-    crews: int  # 1 or 2: how many heads a block works on at once, which changes no bits
-
-    @property
-    def warps(self) -> int:
-        return self.crews * WARPS
 
     @property
     def group(self) -> int:
