@@ -4,6 +4,7 @@ from gdn_ops import nn
 from gdn_ops._runtime.debug import debug_indices
 from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_compile_caches
 from gdn_ops._warmup import warmup
+from gdn_ops.attention import gqa_attention
 from gdn_ops.chunk import chunk_gated_delta_rule
 from gdn_ops.conv import causal_conv1d, causal_conv1d_update
 from gdn_ops.core import gated_delta_core
@@ -37,6 +38,7 @@ __all__ = [
     "gated_delta_rule_prefill",
     "gated_delta_rule_update",
     "gated_rms_norm",
+    "gqa_attention",
     "l2norm",
     "layer_norm",
     "new_ring",

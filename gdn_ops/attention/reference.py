@@ -1,0 +1,95 @@
+"""Attention in plain PyTorch: the definition of correct, and the CPU path.
+
+It reads the indices on the host, and holds all the scores of one sequence at once.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gdn_ops._runtime.sequences import Sequences
+from gdn_ops.attention.arguments import Attention
+
+
+class _Sequence(NamedTuple):
+    queries: tuple[int, slice]  # an index into the first two dimensions of q
+    keys: tuple[Tensor, Tensor]  # and of k
+
+
+def _key_places(call: Attention) -> Iterator[tuple[Tensor, Tensor]]:
+    rows, size = call.k.shape[:2]
+    if call.key_edges is not None:
+        spans = Sequences(call.key_edges, call.sequences, size).spans()
+    else:
+        starts, ends = (
+            [default] * call.sequences if x is None else x.clamp(0, call.capacity).tolist()
+            for x, default in ((call.key_starts, 0), (call.key_lengths, size))
+        )
+        spans = [(start, max(start, end)) for start, end in zip(starts, ends, strict=True)]
+    for n, span in enumerate(spans):
+        positions = torch.arange(*span, device=call.k.device)
+        if call.page_table is not None:
+            yield call.page_table[n, positions // size].clamp(0, rows - 1).long(), positions % size
+        else:
+            yield torch.full_like(positions, n if call.key_edges is None else 0), positions
+
+
+def _sequences(call: Attention) -> Iterator[_Sequence]:
+    """Those that have both queries and keys."""
+    if call.is_empty:
+        return
+    spans = Sequences(call.cu_seqlens, call.sequences, call.q.shape[1]).spans()
+    for n, (span, keys) in enumerate(zip(spans, _key_places(call), strict=True)):
+        if span[1] > span[0] and len(keys[0]):
+            yield _Sequence(
+                (n, slice(None)) if call.cu_seqlens is None else (0, slice(*span)), keys
+            )
+
+
+def _grouped(call: Attention, x: Tensor) -> Tensor:
+    return x.float().unflatten(1, (-1, call.group))
+
+
+def _weights(call: Attention, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """The softmax `[HK, G, T, S]` and its log-sum-exp."""
+    scores = call.score_scale * torch.einsum("thgd,shd->hgts", q, k)
+    if call.causal:
+        visible = q.new_ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+        scores = scores.masked_fill(~visible, -math.inf)
+    lse = scores.logsumexp(-1)
+    return scores.softmax(-1).masked_fill(lse.isneginf()[..., None], 0), lse
+
+
+def reference_forward(call: Attention) -> tuple[Tensor, Tensor]:
+    output, lse = call.outputs_without_keys()
+    with torch.autocast(call.q.device.type, enabled=False):
+        for queries, keys in _sequences(call):
+            weights, sums = _weights(call, _grouped(call, call.q[queries]), call.k[keys].float())
+            mixed = torch.einsum("hgts,shd->thgd", weights, call.v[keys].float()).flatten(1, 2)
+            if call.gate is not None:
+                mixed = mixed * call.gate[queries].float().sigmoid()
+            sums = sums.flatten(0, 1).T
+            output[queries] = mixed.masked_fill(sums.isneginf()[..., None], 0)
+            lse.mT[queries] = sums
+    return output, lse
+
+
+def reference_backward(call: Attention, d_output: Tensor) -> list[Tensor]:
+    """The gradients of q, k and v, given that of the output before its gate."""
+    d_q, d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in call[:3])
+    with torch.autocast(call.q.device.type, enabled=False):
+        for queries, keys in _sequences(call):
+            q, d_mixed = _grouped(call, call.q[queries]), _grouped(call, d_output[queries])
+            k, v = call.k[keys].float(), call.v[keys].float()
+            weights, _ = _weights(call, q, k)
+            d_weights = torch.einsum("thgd,shd->hgts", d_mixed, v)
+            d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True))
+            d_scores *= call.score_scale
+            d_q[queries] = torch.einsum("hgts,shd->thgd", d_scores, k).flatten(1, 2)
+            # Sequences may share pages.
+            d_k.index_put_(keys, torch.einsum("hgts,thgd->shd", d_scores, q), accumulate=True)
+            d_v.index_put_(keys, torch.einsum("hgts,thgd->shd", weights, d_mixed), accumulate=True)
+    return [gradient.to(call.q.dtype) for gradient in (d_q, d_k, d_v)]

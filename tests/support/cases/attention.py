@@ -1,0 +1,30 @@
+import functools
+
+import torch
+
+from gdn_ops.attention.arguments import DIFFERENTIABLE, Attention
+from tests.support.attention import make_attention
+from tests.support.cases import Case
+
+_packed = functools.partial(
+    make_attention, layout="packed-paged", queries=(3, 7), keys=(600, 9), gated=True, spare=0.0
+)
+
+
+def _spelled_out(device):
+    return dict.fromkeys(Attention._fields) | _packed(device)
+
+
+def _backward(device):
+    arguments = _spelled_out(device) | {"gate": None, "backend": "auto"}
+    q = arguments["q"]
+    lse = torch.full((1, q.shape[2], q.shape[1]), 6.0, device=device)
+    return {"d_output": torch.randn_like(q), "output": torch.randn_like(q), "lse": lse} | arguments
+
+
+CASES = [
+    Case("gqa_attention", "packed-paged", _packed, differentiable=DIFFERENTIABLE, launches=2),
+    Case("_gqa_attention_reference", "packed-paged", _spelled_out, ("cpu",), launches=0),
+    # On a GPU it adds with atomics, so the generic tests would not get the same bits twice.
+    Case("_gqa_attention_backward", "packed-paged", _backward, ("cpu",), launches=0),
+]
