@@ -1,6 +1,7 @@
 """Swizzled 64 x 64 tiles of 16-bit numbers in shared memory, for Hopper's TMA and wgmma.
 
-A tile is named by its address. A matrix of 128 columns is two tiles, one after the other.
+A tile is named by its address. A matrix of 128 columns is two tiles, one after the other. Where a
+function takes `rows`, the tiles have that many, a multiple of 8.
 
 A warp group holds a product of 64 rows in registers, 16 rows to a warp. Element `4 b + 2 h + e` of
 lane l is row `8 h + l // 4`, column `8 b + 2 (l % 4) + e`. Packed in pairs, in that order, the same
@@ -26,13 +27,13 @@ def piece_offset(row: Int32, piece: Int32) -> Int32:
     return row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
 
 
-def _layout(dtype: Any, columns: int) -> cute.ComposedLayout:
+def _layout(dtype: Any, columns: int, rows: int = SIDE) -> cute.ComposedLayout:
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
-    return cute.tile_to_shape(atom, (SIDE, columns), (0, 1))
+    return cute.tile_to_shape(atom, (rows, columns), (0, 1))
 
 
-def _matrix(address: Int32, dtype: Any, columns: int = SIDE) -> cute.Tensor:
-    layout = _layout(dtype, columns)
+def matrix_at(address: Int32, dtype: Any, columns: int = SIDE, rows: int = SIDE) -> cute.Tensor:
+    layout = _layout(dtype, columns, rows)
     pointer = cute.make_ptr(dtype, Int32(address), cutlass.AddressSpace.smem, assumed_align=1024)
     return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
 
@@ -45,36 +46,44 @@ class TensorMap(NamedTuple):
 
 
 def tensor_map(
-    first: cute.Pointer, shape: tuple[Any, Any, int], strides: tuple[Any, Any], store: bool = False
+    first: cute.Pointer,
+    shape: tuple[Any, ...],
+    strides: tuple[Any, ...],
+    store: bool = False,
+    rows: int = SIDE,
 ) -> TensorMap:
-    """The tensor's rows must start on 16-byte boundaries."""
-    tokens, heads, dim = shape
-    by_token, by_head = (cute.assume(Int64(stride), divby=8) for stride in strides)
+    """The tensor's rows must start on 16-byte boundaries. It may have two dimensions of heads."""
+    tokens, *heads, dim = shape
+    by_token, *by_head = (cute.assume(Int64(stride), divby=8) for stride in strides)
     pointer = cute.make_ptr(first.dtype, first.toint(), cutlass.AddressSpace.gmem, assumed_align=16)
-    layout = cute.make_layout((tokens, dim, heads), stride=(by_token, 1, by_head))
+    layout = cute.make_layout((tokens, dim, *heads), stride=(by_token, 1, *by_head))
     op = cpasync.CopyBulkTensorTileS2GOp() if store else cpasync.CopyBulkTensorTileG2SOp()
     atom, coordinates = cpasync.make_tiled_tma_atom(
-        op, cute.make_tensor(pointer, layout), _layout(first.dtype, SIDE), (SIDE, SIDE)
+        op, cute.make_tensor(pointer, layout), _layout(first.dtype, SIDE, rows), (rows, SIDE)
     )
     return TensorMap(atom, coordinates)
 
 
 def _ends(
-    tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32
+    tensor: TensorMap, corner: tuple[Any, ...], address: Int32, rows: int = SIDE
 ) -> tuple[cute.Tensor, cute.Tensor]:
-    token, head, column = corner
-    rest = cute.domain_offset((token, column), tensor.coordinates[None, None, head])
-    box = cute.local_tile(rest, (SIDE, SIDE), (0, 0))
-    tile = _matrix(address, tensor.atom.value_type)
+    token, *head, column = corner
+    rest = cute.domain_offset((token, column), tensor.coordinates[None, None, *head])
+    box = cute.local_tile(rest, (rows, SIDE), (0, 0))
+    tile = matrix_at(address, tensor.atom.value_type, rows=rows)
     grouped = (cute.group_modes(x, 0, 2) for x in (tile, box))
     return cpasync.tma_partition(tensor.atom, 0, cute.make_layout(1), *grouped)
 
 
 def load_tile(
-    tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32, barrier: cute.Pointer
+    tensor: TensorMap,
+    corner: tuple[Any, ...],
+    address: Int32,
+    barrier: cute.Pointer,
+    rows: int = SIDE,
 ) -> None:
     """One whole warp calls this and the two below. `corner` is (token, head, column)."""
-    tile, box = _ends(tensor, corner, address)
+    tile, box = _ends(tensor, corner, address, rows)
     cute.copy(tensor.atom, box, tile, tma_bar_ptr=barrier)
 
 
@@ -122,20 +131,22 @@ def start_product(
     transposed: bool = True,
     add: bool = False,
     skip: int = 0,
+    rows: int = SIDE,
+    steps: int | None = None,
 ) -> None:
-    """Start `total = left @ right.T`, or `left @ right`. `right` has 64 rows and these `columns`.
+    """Start `total = left @ right.T`, or `left @ right`. `right` has these `rows` and `columns`.
 
-    `left` is the address of a matrix like `right`, or a `left_operand`. That may be a part of the
-    whole, which starts after `skip` blocks of 16 columns. The caller fences before, and commits and
-    waits after.
+    `left` is the address of a matrix of 64 rows and those columns, or a `left_operand`. That may be
+    a part of the whole, which starts after `skip` blocks of 16 columns. With `steps`, only so many
+    of its blocks count. The caller fences before, and commits and waits after.
     """
-    matrix, major = _matrix(right, dtype, columns), OperandMajorMode.K
+    matrix, major = matrix_at(right, dtype, columns, rows), OperandMajorMode.K
     if not transposed:
         matrix = cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
         major = OperandMajorMode.MN
     in_registers = isinstance(left, cute.Tensor)
     source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
-    shape = (SIDE, SIDE if transposed else columns, 16)
+    shape = (SIDE, rows if transposed else columns, 16)
     mma = cute.make_tiled_mma(
         warpgroup.MmaF16BF16Op(dtype, Float32, shape, source, OperandMajorMode.K, major)
     )
@@ -143,7 +154,7 @@ def start_product(
     b = mma.make_fragment_B(group.partition_B(matrix))
     a = left
     if not in_registers:
-        a = mma.make_fragment_A(group.partition_A(_matrix(left, dtype, columns)))
-    for step in range(cute.size(a, mode=[2])):
+        a = mma.make_fragment_A(group.partition_A(matrix_at(left, dtype, columns)))
+    for step in range(steps or cute.size(a, mode=[2])):
         mma.set(warpgroup.Field.ACCUMULATE, add or step > 0)
         cute.gemm(mma, total, a[None, None, step], b[None, None, skip + step], total)

@@ -8,10 +8,11 @@ from torch.library import custom_op, triton_op
 
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.attention.arguments import SCHEMA, Attention
 from gdn_ops.attention.autograd import register_attention_autograd
 from gdn_ops.attention.forward_triton import launch_forward
+from gdn_ops.attention.hopper.launch import hopper_obstacle, launch_hopper_forward
 from gdn_ops.attention.reference import reference_forward
 
 
@@ -33,7 +34,7 @@ def gqa_attention_op(
     indices = (cu_seqlens, cu_seqlens_k, key_lengths, key_starts, page_table)
     call, gpu = Attention(q, k, v, gate, *indices, scale, causal), gpu_of(q.device)
     call.check()
-    chosen = choose_backend(backend, q.device)
+    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu))
     if chosen == "reference":
         return _reference_op(*call)
     if q.dtype == torch.float32:
@@ -41,8 +42,17 @@ def gqa_attention_op(
             "q must have dtype torch.bfloat16 or torch.float16 for the GPU kernels, got "
             "torch.float32; cast it, or pass backend='reference'"
         )
+    if chosen == "cute":
+        return _hopper_op(*call) if is_traced(q) else launch_hopper_forward(call, gpu)
     with on_device_of(q):
         return launch_forward(call, gpu)
+
+
+# Opaque, because no tracer can look into a CuTe DSL launch.
+@custom_op("gdn::_gqa_attention_hopper", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor)")
+def _hopper_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = Attention(*arguments)
+    return launch_hopper_forward(call, gpu_of(call.q.device))
 
 
 # Opaque, because the reference loops over sequences and reads their lengths.
@@ -53,5 +63,6 @@ def _reference_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     return reference_forward(Attention(*arguments))
 
 
+_hopper_op.register_fake(lambda *arguments: Attention(*arguments).new_outputs())
 _reference_op.register_fake(lambda *arguments: Attention(*arguments).new_outputs())
 register_attention_autograd(gqa_attention_op)

@@ -1,0 +1,1 @@
+"""The flash-attention forward for Hopper, in CuTe DSL."""
