@@ -16,6 +16,17 @@ from gdn_ops.attention.hopper.launch import hopper_obstacle, launch_hopper_forwa
 from gdn_ops.attention.reference import reference_forward
 
 
+def choose_attention_backend(backend: str, q: Tensor, k: Tensor, page_table: Tensor | None) -> str:
+    obstacle = hopper_obstacle(k, page_table, gpu_of(q.device))
+    chosen = choose_backend(backend, q.device, obstacle)
+    if chosen != "reference" and q.dtype == torch.float32:
+        raise TypeError(
+            "q must have dtype torch.bfloat16 or torch.float16 for the attention kernels, got "
+            "torch.float32; cast it, use autocast, or pass backend='reference'"
+        )
+    return chosen
+
+
 @triton_op("gdn::gqa_attention", mutates_args=())
 def gqa_attention_op(
     q: Tensor,
@@ -34,14 +45,9 @@ def gqa_attention_op(
     indices = (cu_seqlens, cu_seqlens_k, key_lengths, key_starts, page_table)
     call, gpu = Attention(q, k, v, gate, *indices, scale, causal), gpu_of(q.device)
     call.check()
-    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu))
+    chosen = choose_attention_backend(backend, q, k, page_table)
     if chosen == "reference":
         return _reference_op(*call)
-    if q.dtype == torch.float32:
-        raise TypeError(
-            "q must have dtype torch.bfloat16 or torch.float16 for the GPU kernels, got "
-            "torch.float32; cast it, or pass backend='reference'"
-        )
     if chosen == "cute":
         return _hopper_op(*call) if is_traced(q) else launch_hopper_forward(call, gpu)
     with on_device_of(q):

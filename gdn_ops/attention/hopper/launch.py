@@ -34,11 +34,16 @@ L2_SHARE = 32 << 20  # bytes of keys and values that blocks can count on finding
 BLOCK_COST, MERGE_COST = 3, 2
 
 
-def hopper_obstacle(call: Attention, gpu: Gpu) -> str | None:
+def _spans_pages(page_table: Tensor | None) -> bool:
+    """A sequence with one page is read as a row of a contiguous cache."""
+    return page_table is not None and page_table.shape[1] != 1
+
+
+def hopper_obstacle(k: Tensor, page_table: Tensor | None, gpu: Gpu) -> str | None:
     if gpu.arch != 90:
         return f"it needs a Hopper GPU (sm_90), got sm_{gpu.arch}"
-    if call.page_table is not None and call.k.shape[1] % SMALLEST_BOX != 0:
-        return f"it needs a page size that is a multiple of {SMALLEST_BOX}, got {call.k.shape[1]}"
+    if _spans_pages(page_table) and int(k.shape[1]) % SMALLEST_BOX:
+        return f"it needs a page size that is a multiple of {SMALLEST_BOX}, got {k.shape[1]}"
     return None
 
 
@@ -47,7 +52,7 @@ def choose_variant(call: Attention) -> Variant:
     attenders = 1 if batch * tokens * call.group <= call.sequences * GROUP_ROWS else 2
     keys, stages = TILINGS[attenders, padded_dim(dim)]
     page_box = 0
-    if call.page_table is not None:
+    if _spans_pages(call.page_table):
         keys = 1 << keys.bit_length() - 1  # so that a large page takes few copies
         page_box = math.gcd(keys, call.k.shape[1])
     return Variant(call.q.dtype, dim, call.group, attenders, keys, stages, page_box)

@@ -37,9 +37,7 @@ class Source(NamedTuple):
 def _source(variant: Variant, call: Call, seat: Seat, work: Work, turn: Int32 | int) -> Source:
     sizes, position = call.sizes, (work.last - turn) * variant.keys
     if not variant.page_box:
-        return Source(
-            select(sizes.packed_keys != 0, Int32(0), work.sequence), work.first_key + position
-        )
+        return Source(work.key_row, work.first_key + position)
     offset = seat.lane * variant.page_box
     position += offset
     is_wanted = (offset < variant.keys) & (position >= 0) & (position < work.length)

@@ -19,7 +19,7 @@ class Variant:
     attenders: int  # warp groups: 1 or 2
     keys: int  # of a tile
     stages: int
-    page_box: int  # the keys that one copy takes from a page; 0 without pages
+    page_box: int  # the keys that one copy takes from a page; 0 if no sequence spans pages
     pingpong: bool = True
     rescale_early: bool = False
     lazy: bool = False

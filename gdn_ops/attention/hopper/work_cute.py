@@ -19,6 +19,7 @@ class Work(NamedTuple):
     start: Int32  # its first query
     queries: Int32
     tile: Int32  # of its packed rows
+    key_row: Int32  # of k, unless the sequence spans pages
     first_key: Int32
     length: Int32  # its keys; 0 if this block has none to see
     reach: Int32  # how many of them its first query sees, before clamping to 0 and the length
@@ -93,6 +94,8 @@ def locate_work(variant: Variant, call: Call) -> Work:
     is_real, room = (sequence >= 0) & (sequence < sizes.sequences), sizes.key_tokens * sizes.pages
     first_key = load_index(call, "key_starts", sequence, room, 0, is_real)
     end_key = load_index(call, "key_ends", sequence, room, room, is_real)
+    key_row = select(sizes.packed_keys != 0, Int32(0), sequence)
+    key_row = load_index(call, "page_table", sequence, sizes.key_rows - 1, key_row, is_real)
     length = select(is_real, cutlass.max(end_key - first_key, 0), 0)
     reach = select(sizes.causal != 0, length - queries + 1, length)
 
@@ -108,6 +111,6 @@ def locate_work(variant: Variant, call: Call) -> Work:
     masked_turns = cutlass.max(cutlass.min(end - quotient(seen_by_all, variant.keys), turns), 1)
     length, last = select(has_keys, length, 0), select(has_keys, end - 1, 0)
     rows = (entry, kv_head, sequence, start, queries, tile)
-    keys = (first_key, length, reach, last, turns, masked_turns)
+    keys = (key_row, first_key, length, reach, last, turns, masked_turns)
     # The compiler cannot see that lanes agree on what they have loaded.
     return Work(*(Int32(cute.arch.make_warp_uniform(x)) for x in (*rows, *keys)))

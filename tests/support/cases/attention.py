@@ -24,6 +24,7 @@ def _backward(device):
 
 CASES = [
     Case("gqa_attention", "packed-paged", _packed, differentiable=DIFFERENTIABLE, launches=2),
+    Case("_gqa_attention_hopper", "packed-paged", _spelled_out, ("cuda",), launches=0),
     Case("_gqa_attention_reference", "packed-paged", _spelled_out, ("cpu",), launches=0),
     # On a GPU it adds with atomics, so the generic tests would not get the same bits twice.
     Case("_gqa_attention_backward", "packed-paged", _backward, ("cpu",), launches=0),

@@ -1,0 +1,297 @@
+"""The full-attention layer of Qwen3-Next and Qwen3.5."""
+
+import torch
+from torch import Tensor, nn
+
+from gdn_ops._runtime.backend import BACKENDS, Backend
+from gdn_ops._runtime.checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_choice,
+    check_cu_seqlens,
+    check_dtype,
+    check_finite,
+    check_head_dim,
+    check_no_grad,
+    check_optional_tensors,
+    check_rank,
+    check_same_device,
+    check_same_dtype,
+    check_shape,
+    check_tensors,
+    show_shape,
+)
+from gdn_ops._slots.ops import scatter_slots
+from gdn_ops.attention import gqa_attention
+from gdn_ops.attention.ops import choose_attention_backend
+from gdn_ops.nn.arguments import is_debugging
+from gdn_ops.nn.kv_cache import KVCache, check_cache, check_cache_indices, locate_tokens
+from gdn_ops.nn.norm import RMSNorm
+
+
+def _check_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < 1:
+            raise ValueError(f"{name} must be positive, got {size}")
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width = cos.shape[-1]
+    first, second = x[..., : width // 2].float(), x[..., width // 2 : width].float()
+    turned = x[..., :width].float() * cos[..., None, :]
+    turned = turned + torch.cat([-second, first], -1) * sin[..., None, :]
+    return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
+
+
+class GatedAttention(nn.Module):
+    """Causal attention with the parameter names of Qwen3.5's `self_attn`, whose weights it loads::
+
+        q, gate = q_proj(x)
+        q, k = rotate(q_norm(q)), rotate(k_norm(k_proj(x)))
+        y = o_proj(attention(q, k, v_proj(x)) * sigmoid(gate))
+
+    `forward` is stateless and differentiable. `prefill` and `decode` continue sequences whose keys
+    and values lie in a `KVCache`. On a GPU the projections must give bf16 or fp16.
+
+    Args:
+        hidden_size: E, the width of the input and the output.
+        num_heads, num_kv_heads: H, a multiple of HK, and HK.
+        head_dim: D, a multiple of 16 up to 256.
+        norm_eps: of the two zero-centred RMS norms.
+        backend: handed to every op, except that "cute" means Triton for all but attention.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int = 256,
+        *,
+        norm_eps: float = 1e-6,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_positive(
+            hidden_size=hidden_size,
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+        )
+        check_head_dim("head_dim", head_dim)
+        check_finite("norm_eps", norm_eps, at_least=0)
+        if num_heads % num_kv_heads:
+            raise ValueError(
+                f"num_heads must be a multiple of num_kv_heads, {num_kv_heads}, got {num_heads}"
+            )
+        self.hidden_size, self.head_dim = hidden_size, head_dim
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
+
+        def linear(inputs: int, outputs: int) -> nn.Module:
+            return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
+
+        self.q_proj = linear(hidden_size, 2 * num_heads * head_dim)  # by head: query, then gate
+        self.k_proj = linear(hidden_size, num_kv_heads * head_dim)
+        self.v_proj = linear(hidden_size, num_kv_heads * head_dim)
+        self.o_proj = linear(num_heads * head_dim, hidden_size)
+        self.q_norm, self.k_norm = (
+            RMSNorm(head_dim, norm_eps, zero_centered_weight=True, device=device, dtype=dtype)
+            for _ in range(2)
+        )
+        self.backend = backend
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend
+
+    @backend.setter
+    def backend(self, backend: Backend) -> None:
+        check_choice("backend", backend, BACKENDS)
+        self._backend = backend
+        self._portable_backend: Backend = "triton" if backend == "cute" else backend
+        self.q_norm.backend = self.k_norm.backend = self._portable_backend
+
+    def extra_repr(self) -> str:
+        return (
+            f"heads={self.num_heads}/{self.num_kv_heads}x{self.head_dim}, backend={self.backend!r}"
+        )
+
+    def new_cache(self, pages: int, page_size: int, *, dtype: torch.dtype | None = None) -> KVCache:
+        """An empty cache on the layer's device, of its dtype unless autocast calls for another."""
+        _check_positive(pages=pages, page_size=page_size)
+        check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
+        shape = (pages, page_size, self.num_kv_heads, self.head_dim)
+        cache = KVCache(*(self._parameter().new_zeros(shape, dtype=dtype) for _ in range(2)))
+        for tensor in (cache.keys, cache.values):
+            # Otherwise mode="reduce-overhead" skips CUDA graphs, because an input is mutated.
+            torch._dynamo.mark_static_address(tensor, guard=False)
+        return cache
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
+        """Map whole sequences `[B, T, E]` to `[B, T, E]`.
+
+        Args:
+            cos, sin: `[B, T, R]`, `[1, T, R]` or `[T, R]`, as transformers' rotary embedding gives
+                them. They turn the first R columns of each head, column i with column i + R / 2.
+            cu_seqlens: `[N + 1]`. With it, B is 1 and holds N packed sequences.
+        """
+        self._check_sequences(x, cos, sin, cu_seqlens)
+        q, k, v, gate = self._project(x, cos, sin)
+        output, _ = gqa_attention(
+            q, k, v, causal=True, gate=gate, cu_seqlens=cu_seqlens, backend=self.backend
+        )
+        return self.o_proj(output.flatten(-2))
+
+    def prefill(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        slots: Tensor,
+        start_positions: Tensor,
+        cu_seqlens: Tensor | None = None,
+    ) -> Tensor:
+        """As `forward`, but each sequence continues from the cache, and adds its tokens to it.
+
+        Args:
+            slots: `[N]`, the one page of each sequence, or `[N, pages]`, its pages in order. A
+                negative or too large first page marks padding, which stores nothing and gives zeros.
+            start_positions: `[N]`, how many tokens each sequence had before this call.
+        """
+        sequences = self._check_sequences(x, cos, sin, cu_seqlens)
+        self._check_state("prefill", x, cache, slots, start_positions, sequences)
+        return self._continue(x, cos, sin, cache, slots, start_positions, cu_seqlens)
+
+    def decode(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        slots: Tensor,
+        start_positions: Tensor,
+    ) -> Tensor:
+        """As `prefill`, for one token of each of N sequences.
+
+        Args:
+            x: `[N, E]`, `[N, 1, E]` or `[1, N, E]`. The result has the same shape.
+            cos, sin: shaped as x, with R for E.
+        """
+        check_tensors(x=x, cos=cos, sin=sin)
+        if x.dim() != 2 and (x.dim() != 3 or (x.shape[1] != 1 and x.shape[0] != 1)):
+            raise ValueError(
+                f"x must have shape [N, E], [N, 1, E] or [1, N, E], got {show_shape(x.shape)}; "
+                "use prefill for longer sequences"
+            )
+        check_shape("x", x, "..., E", (*x.shape[:-1], self.hidden_size))
+        check_rank("cos", cos, "N, R" if x.dim() == 2 else "N or 1, 1 or N, R")
+        check_shape("cos", cos, "..., R", (*x.shape[:-1], cos.shape[-1]))
+        check_shape("sin", sin, "..., R", cos.shape)
+        tokens, cos, sin = (each.flatten(0, -2)[:, None] for each in (x, cos, sin))
+        sequences = self._check_sequences(tokens, cos, sin, None)
+        self._check_state("decode", x, cache, slots, start_positions, sequences)
+        return self._continue(tokens, cos, sin, cache, slots, start_positions, None).view(x.shape)
+
+    def _parameter(self) -> Tensor:
+        """One that tells the device and dtype even if the projections are quantised."""
+        assert self.k_norm.weight is not None
+        return self.k_norm.weight
+
+    def _project(
+        self, x: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        q, gate = self.q_proj(x).unflatten(-1, (self.num_heads, 2, self.head_dim)).unbind(-2)
+        shape = (self.num_kv_heads, self.head_dim)
+        k, v = self.k_proj(x).unflatten(-1, shape), self.v_proj(x).unflatten(-1, shape)
+        return _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin), v, gate
+
+    def _continue(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        slots: Tensor,
+        starts: Tensor,
+        cu_seqlens: Tensor | None,
+    ) -> Tensor:
+        table = slots[:, None] if slots.dim() == 1 else slots
+        if is_debugging(slots):
+            check_cache_indices(cache, table, starts, cu_seqlens, x.shape[1])
+        if slots.shape[0] == 0:
+            return torch.zeros_like(x)
+        with torch.no_grad():
+            q, k, v, gate = self._project(x, cos, sin)
+            check_same_dtype("cache.keys", cache.keys, "the projections", k)
+            if not torch.compiler.is_compiling():  # else its error comes before anything runs
+                choose_attention_backend(self.backend, q, cache.keys, table)
+            places, lengths = locate_tokens(cache, table, starts, cu_seqlens, x.shape[1])
+            for new, stored in ((k, cache.keys), (v, cache.values)):
+                scatter_slots(
+                    new.flatten(0, 1), stored.flatten(0, 1), places, self._portable_backend
+                )
+            output, _ = gqa_attention(
+                q,
+                cache.keys,
+                cache.values,
+                causal=True,
+                gate=gate,
+                cu_seqlens=cu_seqlens,
+                key_lengths=lengths,
+                page_table=table,
+                backend=self.backend,
+            )
+            return self.o_proj(output.flatten(-2))
+
+    def _check_sequences(
+        self, x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None
+    ) -> int:
+        """Return their number."""
+        check_tensors(x=x, cos=cos, sin=sin)
+        check_optional_tensors(cu_seqlens=cu_seqlens)
+        check_rank("x", x, "B, T, E")
+        batch, tokens, _ = x.shape
+        check_shape("x", x, "B, T, E", (batch, tokens, self.hidden_size))
+        if cos.dim() == 2:
+            check_shape("cos", cos, "T, R", (tokens, cos.shape[1]))
+        else:
+            check_rank("cos", cos, "B, T, R")
+            rows = 1 if cos.shape[0] == 1 else batch
+            check_shape("cos", cos, "B, T, R", (rows, tokens, cos.shape[2]))
+        check_shape("sin", sin, "..., R", cos.shape)
+        if cos.shape[-1] % 2 != 0 or cos.shape[-1] > self.head_dim:
+            raise ValueError(
+                f"cos must have an even last size of at most the head size, {self.head_dim}, "
+                f"got {int(cos.shape[-1])}"
+            )
+        for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
+            check_dtype(name, tensor)
+        check_same_device(
+            "the layer", self._parameter(), x=x, cos=cos, sin=sin, cu_seqlens=cu_seqlens
+        )
+        return check_cu_seqlens(cu_seqlens, batch)
+
+    def _check_state(
+        self, method: str, x: Tensor, cache: KVCache, slots: Tensor, starts: Tensor, sequences: int
+    ) -> None:
+        check_cache(cache, self.num_kv_heads, self.head_dim)
+        check_tensors(slots=slots, start_positions=starts)
+        if slots.dim() == 2 and slots.shape[1] > 0:
+            check_shape("slots", slots, "N, pages", (sequences, slots.shape[1]))
+        else:
+            check_shape("slots", slots, "N", (sequences,))
+        check_shape("start_positions", starts, "N", (sequences,))
+        check_dtype("slots", slots, INDEX_DTYPES)
+        check_dtype("start_positions", starts, INDEX_DTYPES)
+        stored = {"cache.keys": cache.keys, "cache.values": cache.values}
+        check_same_device(
+            "the layer", self._parameter(), slots=slots, start_positions=starts, **stored
+        )
+        check_no_grad(f"GatedAttention.{method}", "GatedAttention.forward", x=x, **stored)

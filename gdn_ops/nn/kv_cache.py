@@ -1,0 +1,110 @@
+"""What an attention layer remembers of each sequence between calls."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from gdn_ops._runtime import debug
+from gdn_ops._runtime.checks import (
+    check_dtype,
+    check_not_expanded,
+    check_rank,
+    check_same_dtype,
+    check_shape,
+    check_tensors,
+    show_shape,
+)
+
+_LAYOUT = "P, page size, HK, D"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """One attention layer's keys and values, in P pages of equal size.
+
+    `GatedAttention.new_cache` allocates one. To use memory of your own, wrap it: both tensors may
+    be views of larger buffers, and are updated in place. Like a `StatePool`, it is a pytree.
+
+    Attributes:
+        keys, values: `[P, page size, HK, D]`, with each page directly after the one before.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+    def __repr__(self) -> str:
+        return f"KVCache({show_shape(self.keys.shape)} {self.keys.dtype})"
+
+
+torch.export.register_dataclass(KVCache, serialized_type_name="gdn_ops.nn.KVCache")
+torch.serialization.add_safe_globals([KVCache])  # a saved program holds its example inputs
+
+
+def check_cache(cache: KVCache, heads: int, dim: int) -> None:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a KVCache, got {type(cache).__name__}")
+    for name, x in (("cache.keys", cache.keys), ("cache.values", cache.values)):
+        check_tensors(**{name: x})
+        check_rank(name, x, _LAYOUT)
+        check_shape(name, x, _LAYOUT, (cache.keys.shape[0], cache.keys.shape[1], heads, dim))
+        check_dtype(name, x)
+        check_same_dtype(name, x, "cache.keys", cache.keys)
+        check_not_expanded(name, x)
+        pages, page_size = x.shape[:2]
+        if page_size == 0:
+            raise ValueError(f"{name} must have a positive page size, got {show_shape(x.shape)}")
+        if x.stride(0) != page_size * x.stride(1) and pages > 1 and page_size > 1:
+            raise ValueError(
+                f"{name} must have each page directly after the one before, "
+                f"got strides {show_shape(x.stride())} for shape {show_shape(x.shape)}"
+            )
+
+
+def locate_tokens(
+    cache: KVCache, table: Tensor, starts: Tensor, cu_seqlens: Tensor | None, tokens: int
+) -> tuple[Tensor, Tensor]:
+    """Each new token's place among all the cache's, or -1; and each sequence's length with them."""
+    (pages, page_size), (sequences, width) = cache.keys.shape[:2], table.shape
+    starts, offsets = starts.long(), torch.arange(tokens, device=table.device)
+    if cu_seqlens is None:
+        owners, ends = torch.arange(sequences, device=table.device)[:, None], starts + tokens
+        positions = starts[:, None] + offsets
+    else:
+        edges = cu_seqlens.long().contiguous()
+        owners = (torch.searchsorted(edges, offsets, right=True) - 1).clamp(0, sequences - 1)
+        ends = starts + edges[1:] - edges[:-1]
+        is_owned = (offsets >= edges[0]) & (offsets < edges[-1])
+        positions = torch.where(is_owned, starts[owners] + offsets - edges[owners], -1)
+    columns = positions // page_size
+    page = table[owners, columns.clamp(0, width - 1)].long()
+    is_real = (table[:, 0] >= 0) & (table[:, 0] < pages)
+    is_stored = is_real[owners] & (columns >= 0) & (columns < width) & (page >= 0) & (page < pages)
+    places = torch.where(is_stored, page * page_size + positions % page_size, -1)
+    return places.flatten(), torch.where(is_real, ends, 0)
+
+
+def check_cache_indices(
+    cache: KVCache, table: Tensor, starts: Tensor, cu_seqlens: Tensor | None, tokens: int
+) -> None:
+    """For `debug_indices`."""
+    pages, page_size = cache.keys.shape[:2]
+    counts = [tokens] * len(table) if cu_seqlens is None else debug.check_edges(cu_seqlens, tokens)
+    writes: list[debug.Access] = []
+    for n, (row, start, count) in enumerate(
+        zip(table.tolist(), starts.tolist(), counts, strict=True)
+    ):
+        if row[0] == debug.PADDING or count == 0:
+            continue
+        if not 0 <= start <= len(row) * page_size - count:
+            raise ValueError(
+                f"start_positions[{n}] must leave room for {count} tokens among the "
+                f"{len(row) * page_size} of its pages, got {start}"
+            )
+        for i, page in enumerate(row[: (start + count - 1) // page_size + 1]):
+            label = f"slots[{n}]" if len(row) == 1 else f"slots[{n}, {i}]"
+            if not 0 <= page < pages:
+                raise ValueError(f"{label} must be one of the cache's {pages} pages, got {page}")
+            if i >= start // page_size:
+                writes.append(debug.Access(label, n, page))
+    debug.check_accesses(pages, writes)
