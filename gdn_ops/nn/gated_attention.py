@@ -162,7 +162,7 @@ class GatedAttention(nn.Module):
 
         Args:
             slots: `[N]`, the one page of each sequence, or `[N, pages]`, its pages in order. A
-                negative or too large first page marks padding, which stores nothing and gives zeros.
+                negative or too large first page marks padding: it stores nothing and gives zeros.
             start_positions: `[N]`, how many tokens each sequence had before this call.
         """
         sequences = self._check_sequences(x, cos, sin, cu_seqlens)

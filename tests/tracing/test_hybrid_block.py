@@ -63,7 +63,7 @@ def test_the_kernel_path_has_one_graph_and_exports_for_every_size(method):
             compiled(*block.requests(method, *sizes))
         assert len(graphs.fw_graphs) == 1
         program = block.export(method).run_decompositions(decompose_custom_triton_ops=True)
-    assert "attention" not in " ".join(str(node.target) for node in program.graph.nodes)
+    assert not [node for node in program.graph.nodes if str(node.target).startswith("gdn.")]
 
 
 @pytest.mark.slow
@@ -82,7 +82,7 @@ def test_inductor_copies_no_cache(backend):
 def test_the_hopper_kernel_is_one_opaque_node_at_every_size():
     graphs = AotEagerAndRecordGraphs()
     compiled = torch.compile(gdn_ops.gqa_attention, backend=graphs, fullgraph=True, dynamic=True)
-    for queries, keys in (((3, 70, 2), (9, 80, 5)), ((1,) * 5, (40000,) * 5)):
+    for queries, keys in (((3, 70, 2, 1, 1), (9, 80, 5, 1, 1)), ((1,) * 7, (40000,) * 7)):
         compiled(**make_attention("meta", "packed-cache", queries, keys), backend="cute")
     (graph,) = graphs.fw_graphs
     (node,) = (node for node in graph.graph.nodes if "gdn" in str(node.target))

@@ -1,4 +1,4 @@
-"""Decides whether the Hopper kernel can take a call, chooses its tiles and splits, and launches it."""
+"""Decides whether the Hopper kernel can take a call, plans its tiles and splits, and launches."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The loading warp group: one warp brings in keys and values by TMA, another clears stray values."""
+"""The loading warp group: one warp fetches keys and values by TMA, another clears stray values."""
 
 from typing import NamedTuple
 

@@ -1,0 +1,53 @@
+"""What the Hopper attention kernel has of its own: its barriers, its splits and its block order."""
+
+from unittest import mock
+
+import pytest
+
+import gdn_ops
+from gdn_ops.attention.hopper import launch
+from tests.emulator import emulate
+from tests.support.attention import assert_attention, checked, make_attention
+from tests.support.interpreter import interpreted
+from tests.support.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
+
+
+@on(EMULATED)
+def test_packed_sequences_with_a_gate(target):
+    lengths = (23, 30), (400, 9)
+    checked(target, make_attention("cpu", "packed", *lengths, (6, 1), 48, gated=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(("layout", "queries"), [("cache", 20), ("cache", 2), ("paged", 20)])
+def test_no_order_of_warps_and_copies_races(layout, queries, seed):
+    arguments = make_attention("cpu", layout, (queries,), (410,), (6, 1), 256, gated=True)
+    with interpreted(), emulate(seed), card_of(1):
+        results = gdn_ops.gqa_attention(**arguments, backend="cute")
+    assert_attention(results, arguments)
+
+
+@on(SLOWLY_EMULATED, CUTE)
+@pytest.mark.parametrize("splits", [2, 35])
+@pytest.mark.parametrize("queries", [1, 30])
+def test_splits_of_which_some_have_no_keys(target, queries, splits):
+    arguments = make_attention(
+        target.device, "cache", (queries,) * 2, (330, 0), (6, 1), 256, gated=True
+    )
+    with mock.patch.object(launch, "choose_splits", return_value=splits):
+        checked(target, arguments)
+
+
+@on(SLOWLY_EMULATED, CUTE)
+def test_heads_that_l2_holds_only_four_at_a_time(target):
+    arguments = make_attention(target.device, "dense", (30,) * 3, (30,), (12, 2), 256)
+    with mock.patch.object(launch, "L2_SHARE", 4 * 30 * 256 * 4):
+        checked(target, arguments)
+
+
+def test_keys_are_split_only_to_fill_the_card():
+    assert launch.choose_splits(128, 128, 132) == 1
+    assert launch.choose_splits(1024, 103, 132) == 1
+    assert launch.choose_splits(2, 512, 132) == 64
+    assert launch.choose_splits(2, 1, 132) == 1
