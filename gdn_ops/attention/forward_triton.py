@@ -180,7 +180,8 @@ def attention_kernel(
         :, None
     ] * DIM + columns
     lse_places = (entry_of_split * (KV_HEADS * GROUP) + head) * tokens + token
-    if splits > 1:
+    # torch looks for a kernel's writes with its integers as constants. The cast keeps both arms.
+    if tl.cast(splits, tl.int32) > 1:
         tl.store(partial_outputs + places, mixed, inside)
         tl.store(partial_lse + lse_places, row_lse, is_row)
     else:

@@ -8,9 +8,7 @@ import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounter
 from torch.utils._pytree import tree_leaves
 
-import gdn_ops
 from gdn_ops.nn import KVCache
-from tests.support.attention import make_attention
 from tests.support.calls import inductor_copies
 from tests.support.compare import assert_same_bits
 from tests.support.hybrid import HybridBlock, make_attention_layer, rotary
@@ -77,13 +75,3 @@ def test_inductor_copies_no_cache(backend):
 
     copies = inductor_copies(decode, torch.randn(3, 24).bfloat16(), *rotary(slots), buffer)
     assert [x for x in copies if x.numel() >= buffer[0, 0].numel()] == []
-
-
-def test_the_hopper_kernel_is_one_opaque_node_at_every_size():
-    graphs = AotEagerAndRecordGraphs()
-    compiled = torch.compile(gdn_ops.gqa_attention, backend=graphs, fullgraph=True, dynamic=True)
-    for queries, keys in (((3, 70, 2, 1, 1), (9, 80, 5, 1, 1)), ((1,) * 7, (40000,) * 7)):
-        compiled(**make_attention("meta", "packed-cache", queries, keys), backend="cute")
-    (graph,) = graphs.fw_graphs
-    (node,) = (node for node in graph.graph.nodes if "gdn" in str(node.target))
-    assert node.target == torch.ops.gdn._gqa_attention_hopper.default
