@@ -12,13 +12,18 @@ from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.attention.arguments import SCHEMA, Attention
 from gdn_ops.attention.autograd import register_attention_autograd
 from gdn_ops.attention.forward_triton import launch_forward
-from gdn_ops.attention.hopper.launch import hopper_obstacle, launch_hopper_forward
+from gdn_ops.attention.hopper.launch import (
+    hopper_obstacle,
+    launch_hopper_forward,
+    repeat_hopper_forward,
+)
 from gdn_ops.attention.reference import reference_forward
 
 
 def choose_attention_backend(backend: str, q: Tensor, k: Tensor, page_table: Tensor | None) -> str:
     obstacle = hopper_obstacle(k, page_table, gpu_of(q.device))
-    chosen = choose_backend(backend, q.device, obstacle)
+    # AOTInductor builds Triton kernels into a package, but would have to call Python for CuTe DSL.
+    chosen = choose_backend(backend, q.device, obstacle, not torch.compiler.is_exporting())
     if chosen != "reference" and q.dtype == torch.float32:
         raise TypeError(
             "q must have dtype torch.bfloat16 or torch.float16 for the attention kernels, got "
@@ -44,6 +49,9 @@ def gqa_attention_op(
 ) -> tuple[Tensor, Tensor]:
     indices = (cu_seqlens, cu_seqlens_k, key_lengths, key_starts, page_table)
     call, gpu = Attention(q, k, v, gate, *indices, scale, causal), gpu_of(q.device)
+    may_repeat = backend == "cute" or (backend == "auto" and q.is_cuda)
+    if may_repeat and not is_traced(q) and (results := repeat_hopper_forward(call, gpu)):
+        return results
     call.check()
     chosen = choose_attention_backend(backend, q, k, page_table)
     if chosen == "reference":
@@ -58,7 +66,8 @@ def gqa_attention_op(
 @custom_op("gdn::_gqa_attention_hopper", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor)")
 def _hopper_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Attention(*arguments)
-    return launch_hopper_forward(call, gpu_of(call.q.device))
+    gpu = gpu_of(call.q.device)
+    return repeat_hopper_forward(call, gpu) or launch_hopper_forward(call, gpu)
 
 
 # Opaque, because the reference loops over sequences and reads their lengths.

@@ -24,11 +24,11 @@ def test_torch_sees_every_write_of_the_portable_kernels_and_none_to_an_input(lay
     assert written == [{"output", "lse", "partial_outputs", "partial_lse"}, {"output", "lse"}]
 
 
-def test_the_hopper_kernel_is_one_opaque_node_at_every_size():
+def test_auto_picks_the_hopper_kernel_as_one_opaque_node_for_every_size():
     graphs = AotEagerAndRecordGraphs()
     compiled = torch.compile(gdn_ops.gqa_attention, backend=graphs, fullgraph=True, dynamic=True)
     for queries, keys in (((3, 70, 2, 1, 1), (9, 80, 5, 1, 1)), ((1,) * 7, (40000,) * 7)):
-        compiled(**make_attention("meta", "packed-cache", queries, keys), backend="cute")
+        compiled(**make_attention("meta", "packed-cache", queries, keys))
     (graph,) = graphs.fw_graphs
     (node,) = (node for node in graph.graph.nodes if "gdn" in str(node.target))
     assert node.target == torch.ops.gdn._gqa_attention_hopper.default

@@ -12,10 +12,26 @@ from tests.support.interpreter import interpreted
 from tests.support.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
 
 
-@on(EMULATED)
-def test_packed_sequences_with_a_gate(target):
-    lengths = (23, 30), (400, 9)
-    checked(target, make_attention("cpu", "packed", *lengths, (6, 1), 48, gated=True))
+@pytest.fixture(autouse=True)
+def no_remembered_launches():
+    """Some tests change how a launch is planned."""
+    with mock.patch.object(launch, "_launches", {}):
+        yield
+
+
+@on(EMULATED, CUTE)
+def test_a_launch_is_repeated_only_for_the_same_metadata(target):
+    def draw():
+        return make_attention(target.device, "packed", (23, 9), (400, 9), (6, 1), 48, gated=True)
+
+    checked(target, draw())
+    with mock.patch.object(launch, "_plan_launch", side_effect=LookupError):
+        checked(target, arguments := draw())
+        q = arguments["q"]
+        shifted = q.new_empty(q.numel() + 1)[1:].view(q.shape)
+        for change in ({"q": shifted}, {"causal": False}, {"scale": 0.5}):
+            with pytest.raises(LookupError):
+                gdn_ops.gqa_attention(**arguments | change, backend="cute")
 
 
 @pytest.mark.slow

@@ -50,12 +50,12 @@ class Registers(NamedTuple):
 
 
 def _await_go(variant: Variant, seat: Seat) -> None:
-    if variant.attenders > 1 and variant.pingpong:
+    if variant.attenders > 1:
         sync_threads(shared.tensor_core_barrier(seat.group), 2 * WARP_GROUP)
 
 
 def _pass_go(variant: Variant, seat: Seat) -> None:
-    if variant.attenders > 1 and variant.pingpong:
+    if variant.attenders > 1:
         asm(f"bar.arrive $0, {2 * WARP_GROUP};", [], shared.tensor_core_barrier(seat.group ^ 1))
 
 
@@ -118,15 +118,6 @@ def _first_turn(variant: Variant, call: Call, seat: Seat, work: Work, registers:
     _keep_weights(variant, registers, scores)
 
 
-@cute.jit
-def _decay(variant: Constexpr, softmax: Softmax, output: cute.Tensor) -> None:
-    if cutlass.const_expr(variant.lazy):
-        if cute.arch.vote_any_sync((softmax.decay[0] < 1.0) | (softmax.decay[1] < 1.0)):
-            decay_output(softmax, output)
-    else:
-        decay_output(softmax, output)
-
-
 def _turn(
     variant: Variant,
     call: Call,
@@ -139,8 +130,6 @@ def _turn(
     keys = _await_stage(variant, seat, KEYS, turn)
     _await_go(variant, seat)
     scores = _start_scores(variant, seat, keys)
-    if variant.rescale_early:
-        _decay(variant, registers.softmax, registers.output)
     values = _await_stage(variant, seat, VALUES, turn - 1)
     _start_mixing(variant, registers, values)
     _pass_go(variant, seat)
@@ -148,14 +137,11 @@ def _turn(
     arrive_as_warp(keys.released)
     if is_masked:
         _mask(variant, seat, work, turn, scores)
-    weigh(registers.softmax, scores, call.scale, variant.lazy)
-    if variant.pin:
-        cute.arch.mbarrier_wait(values.loaded, values.phase)
+    weigh(registers.softmax, scores, call.scale)
     warpgroup.wait_group(0)
     arrive_as_warp(values.released)
     _keep_weights(variant, registers, scores)
-    if not variant.rescale_early:
-        _decay(variant, registers.softmax, registers.output)
+    decay_output(registers.softmax, registers.output)
 
 
 @cute.jit
@@ -181,8 +167,6 @@ def attend(variant: Constexpr, call: Call, seat: Seat, work: Work) -> None:
     sync_group(seat)  # every warp has done with the queries
     if call.at.gate != 0:
         request_rows(variant, seat, work, call.at.gate, call.strides.gate)
-    if cutlass.const_expr(variant.rescale_early):
-        decay_output(registers.softmax, output)
     _start_mixing(variant, registers, _await_stage(variant, seat, VALUES, work.turns - 1))
     rows = finish_rows(registers.softmax)
     warpgroup.wait_group(0)

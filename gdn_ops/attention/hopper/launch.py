@@ -1,22 +1,21 @@
-"""Decides whether the Hopper kernel can take a call, plans its tiles and splits, and launches."""
+"""Decides whether the Hopper kernel can take a call, plans its tiles and splits, and launches.
+
+Checking and planning take the host longer than a decode step takes the GPU. Both depend on metadata
+alone, so a model's later layers repeat the launch of its first.
+"""
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gdn_ops._runtime.cute_cache import cached_kernel
+from gdn_ops._runtime.cute_cache import Kernel, cached_kernel
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import cdiv, on_device_of
 from gdn_ops.attention.arguments import Attention
-from gdn_ops.attention.hopper.variant import (
-    GROUP_ROWS,
-    SMALLEST_BOX,
-    Sizes,
-    Variant,
-    padded_dim,
-)
+from gdn_ops.attention.hopper.variant import GROUP_ROWS, SMALLEST_BOX, Sizes, Variant, padded_dim
 from gdn_ops.attention.layout import kernel_layout
 from gdn_ops.attention.merge_triton import launch_merge
 
@@ -32,6 +31,30 @@ TILINGS = {
 L2_SHARE = 32 << 20  # bytes of keys and values that blocks can count on finding there
 # In the time of one tile of keys: to start and end a block, and to merge splits.
 BLOCK_COST, MERGE_COST = 3, 2
+MOST_REMEMBERED = 256
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    numbers: tuple[Any, ...]  # the kernel's arguments between the addresses and the stream
+    splits: int
+
+    def run(self, call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
+        written = outputs = call.new_outputs()
+        gate = call.gate
+        if self.splits > 1:
+            output, lse = (x.new_empty(self.splits, *x.shape, dtype=torch.float32) for x in outputs)
+            written, gate = (output, lse), None
+        tensors = (*call[:3], gate, *_index_tensors(call), *written)
+        stream = torch._C._cuda_getCurrentRawStream(call.q.get_device())
+        with on_device_of(call.q):
+            self.kernel([0 if x is None else x.data_ptr() for x in tensors], *self.numbers, stream)
+            if self.splits > 1:
+                launch_merge(written, self.splits, call.gate, outputs, gpu)
+        return outputs
+
+
+_launches: dict[tuple[object, ...], Launch] = {}
 
 
 def _spans_pages(page_table: Tensor | None) -> bool:
@@ -108,26 +131,37 @@ def _sizes(call: Attention, variant: Variant, gpu: Gpu) -> Sizes:
     )
 
 
-def launch_hopper_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
+def _plan_launch(call: Attention, gpu: Gpu) -> Launch:
+    import tvm_ffi
+
     from gdn_ops.attention.hopper.kernel_cute import compile_forward
 
+    variant = choose_variant(call)
+    sizes = _sizes(call, variant, gpu)
+    strides = [(0, 0, 0) if x is None else x.stride()[:3] for x in call[:4]]
+    scale = call.score_scale * math.log2(math.e)
+    numbers = (tvm_ffi.convert(sizes), tvm_ffi.convert(strides), scale)
+    return Launch(cached_kernel(compile_forward, variant, 90), numbers, sizes.splits)
+
+
+def _metadata(call: Attention, gpu: Gpu) -> tuple[object, ...]:
+    facts = [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in call]
+    return *facts, any(x is not None and x.data_ptr() % 16 for x in call[:4]), gpu
+
+
+def repeat_hopper_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor] | None:
+    """Run a call that may be unchecked, if one with the same metadata has run before."""
+    launch = _launches.get(_metadata(call, gpu))
+    return None if launch is None else launch.run(call, gpu)
+
+
+def launch_hopper_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
     if call.is_empty:  # TMA takes no empty tensor
         return call.outputs_without_keys()
-    call, variant = _readable(call), choose_variant(call)
-    sizes, gate = _sizes(call, variant, gpu), call.gate
-    written = outputs = call.new_outputs()
-    if sizes.splits > 1:
-        output, lse = (x.new_empty(sizes.splits, *x.shape, dtype=torch.float32) for x in outputs)
-        written, gate = (output, lse), None
-    tensors = (*call[:3], gate, *_index_tensors(call), *written)
-    with on_device_of(call.q):
-        cached_kernel(compile_forward, variant, 90)(
-            [0 if x is None else x.data_ptr() for x in tensors],
-            sizes,
-            [(0, 0, 0) if x is None else x.stride()[:3] for x in tensors[:4]],
-            call.score_scale * math.log2(math.e),
-            torch._C._cuda_getCurrentRawStream(call.q.get_device()),
-        )
-        if sizes.splits > 1:
-            launch_merge(written, sizes.splits, call.gate, outputs, gpu)
-    return outputs
+    readable = _readable(call)
+    launch = _plan_launch(readable, gpu)
+    if all(given is read for given, read in zip(call, readable, strict=True)):
+        if len(_launches) >= MOST_REMEMBERED:
+            _launches.clear()
+        _launches[_metadata(call, gpu)] = launch
+    return launch.run(readable, gpu)

@@ -63,15 +63,13 @@ def mask(scores: cute.Tensor, visible: list[Int32]) -> None:
         scores[i] = select(visible[half_of(i)] > column, score, -math.inf)
 
 
-def weigh(softmax: Softmax, scores: cute.Tensor, scale: Float32, lazy: bool = False) -> None:
+def weigh(softmax: Softmax, scores: cute.Tensor, scale: Float32) -> None:
     """Turn a tile's scores into weights, in place."""
     entries, shifts = elements(scores), []
     for half in HALVES:
         row = [x for i, x in enumerate(entries) if half_of(i) == half]
         best = _across_row(_reduce(row, cute.arch.fmax), cute.arch.fmax)
         highest = cute.arch.fmax(softmax.highest[half], multiply_here(best, scale))
-        if lazy:
-            highest = select(highest > softmax.highest[half] + 6.0, highest, softmax.highest[half])
         shifts.append(select(highest == -math.inf, Float32(0.0), highest))
         softmax.decay[half] = exp2(softmax.highest[half] - shifts[half])
         softmax.highest[half] = highest

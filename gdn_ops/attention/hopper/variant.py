@@ -20,10 +20,6 @@ class Variant:
     keys: int  # of a tile
     stages: int
     page_box: int  # the keys that one copy takes from a page; 0 if no sequence spans pages
-    pingpong: bool = True
-    rescale_early: bool = False
-    lazy: bool = False
-    pin: bool = False
 
     @property
     def columns(self) -> int:

@@ -1,14 +1,14 @@
-import functools
-
 import torch
 
 from gdn_ops.attention.arguments import DIFFERENTIABLE, Attention
 from tests.support.attention import make_attention
 from tests.support.cases import Case
 
-_packed = functools.partial(
-    make_attention, layout="packed-paged", queries=(3, 7), keys=(600, 9), gated=True, spare=0.0
-)
+
+def _packed(device):
+    """Every query sees a key, because the generic tests cannot compare infinities."""
+    arguments = make_attention(device, "packed-paged", (3, 7), (600, 19), gated=True, spare=0.0)
+    return arguments | {"cu_seqlens": torch.tensor([0, 5, 15], device=device)}
 
 
 def _spelled_out(device):
@@ -23,7 +23,14 @@ def _backward(device):
 
 
 CASES = [
-    Case("gqa_attention", "packed-paged", _packed, differentiable=DIFFERENTIABLE, launches=2),
+    Case("gqa_attention", "packed-paged", _packed, differentiable=DIFFERENTIABLE, launches=0),
+    Case(
+        "gqa_attention",
+        "portable",
+        lambda device: _packed(device) | {"backend": "triton"},
+        ("cuda",),
+        launches=2,
+    ),
     Case("_gqa_attention_hopper", "packed-paged", _spelled_out, ("cuda",), launches=0),
     Case("_gqa_attention_reference", "packed-paged", _spelled_out, ("cpu",), launches=0),
     # On a GPU it adds with atomics, so the generic tests would not get the same bits twice.
