@@ -25,13 +25,8 @@ VARIANTS += [
 ]
 
 
-def slow_unless_tightest(variant):
-    marks = () if variant.keys == 80 else pytest.mark.slow
-    name = f"{variant.attenders}x{variant.dim}-box{variant.page_box}"
-    return pytest.param(variant, id=name, marks=marks)
-
-
-@pytest.mark.parametrize("variant", [slow_unless_tightest(variant) for variant in VARIANTS])
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: f"{x.attenders}x{x.dim}-{x.page_box}")
 def test_nothing_spills_and_products_overlap(variant, tmp_path):
     compile_forward(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")
     (cubin,) = (path.read_bytes() for path in tmp_path.glob("*.cubin"))

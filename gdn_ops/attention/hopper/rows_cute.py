@@ -6,7 +6,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
-from cutlass.cute.nvgpu import CopyUniversalOp, OperandMajorMode, cpasync, warpgroup
+from cutlass.cute.nvgpu import CopyUniversalOp, LoadCacheMode, OperandMajorMode, cpasync, warpgroup
 
 from gdn_ops._runtime.ptx_cute import (
     ELEMENT_TYPES,
@@ -86,7 +86,7 @@ def request_rows(variant: Variant, seat: Seat, work: Work, address: Int64, strid
     _packing(variant).load_Q(
         _packed_rows(variant, work, address, dtype, strides, work.entry),
         matrix_at(shared.own_tile(variant, seat), dtype, variant.columns),
-        _row_copy(cpasync.CopyG2SOp(cpasync.LoadCacheMode.GLOBAL), dtype),
+        _row_copy(cpasync.CopyG2SOp(LoadCacheMode.GLOBAL), dtype),
         *_place(variant, seat, work),
     )
     cute.arch.cp_async_commit_group()
