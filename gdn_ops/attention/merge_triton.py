@@ -70,7 +70,7 @@ def unit_strides(x: Tensor | None) -> list[int]:
 
 def launch_merge(
     partials: tuple[Tensor, Tensor],
-    splits: int,
+    splits: int | torch.SymInt,
     gate: Tensor | None,
     outputs: tuple[Tensor, Tensor],
     gpu: Gpu,
