@@ -24,10 +24,11 @@ ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def compiling_only() -> Iterator[None]:
+def compiling_only(keep_graphs: bool = False) -> Iterator[None]:
     """Autotuners inside compile their configurations side by side and time none of them.
 
-    Whatever they choose is forgotten on the way out.
+    Whatever they choose is forgotten on the way out. So are compiled graphs, with Inductor's own
+    choices, unless they are too costly to trace again.
     """
     tuners, prune = [], Autotuner.prune_configs
 
@@ -58,5 +59,6 @@ def compiling_only() -> Iterator[None]:
     finally:
         for tuner in tuners:
             tuner.cache.clear()
-        torch.compiler.reset()
-        clear_caches()
+        if not keep_graphs:
+            torch.compiler.reset()
+            clear_caches()

@@ -25,6 +25,7 @@ PACKAGES = (
     "quack-kernels",
     "liger-kernel",
     "tilelang",
+    "transformers",
 )
 
 

@@ -33,14 +33,14 @@ def work(job: Job, runner: Connection) -> None:
 def warm(row: Row, contender: str) -> Entry:
     """An empty entry, or one that says why the contender cannot run."""
     entry: Entry = {}
-    with _recording_errors(entry, f"{row.suite} {row.name} {contender}"):
+    with recording_errors(entry, f"{row.suite} {row.name} {contender}"):
         row.contenders[contender]()()
         torch.cuda.synchronize()
     return entry
 
 
 def measure(row: Row, contender: str, entry: Entry) -> None:
-    with _recording_errors(entry, f"{row.suite} {row.name} {contender}"):
+    with recording_errors(entry, f"{row.suite} {row.name} {contender}"):
         torch.manual_seed(0)
         calls = [row.contenders[contender]() for _ in range(input_sets(row.traffic))]
         entry["device_us"] = device_us(calls)
@@ -52,7 +52,7 @@ def measure(row: Row, contender: str, entry: Entry) -> None:
 
 
 @contextlib.contextmanager
-def _recording_errors(entry: Entry, label: str) -> Iterator[None]:
+def recording_errors(entry: Entry, label: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

@@ -11,7 +11,7 @@ torch.cuda._lazy_init = torch.cuda.get_device_properties = torch.cuda.current_de
 import gdn_ops, gdn_ops.adapters.fla, gdn_ops.adapters.sglang
 
 assert triton.runtime.driver._default is None, "importing started Triton's driver"
-assert not {"cutlass", "tvm_ffi", "fla", "tests", "benchmarks"} & sys.modules.keys()
+assert not {"cutlass", "tvm_ffi", "fla", "transformers", "tests", "benchmarks"} & sys.modules.keys()
 assert torch.ops.gdn.chunk_gated_delta_rule and gdn_ops.nn.GatedDeltaNet
 """
 

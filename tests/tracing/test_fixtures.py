@@ -32,7 +32,9 @@ def test_a_saved_program_runs_at_other_sizes():
     pool, slots = layer.new_pool(7), integers([6, 0, 3])
     trained, prefilled, decoded = program(x, integers(edges), pool, slots, step)
 
-    whole = (torch.cat(pair)[None] for pair in zip(x[0].tensor_split(edges[1:-1]), step, strict=True))
+    whole = (
+        torch.cat(pair)[None] for pair in zip(x[0].tensor_split(edges[1:-1]), step, strict=True)
+    )
     outputs, _, states = zip(*(expected_layer(layer, x) for x in whole), strict=True)
     for y in (trained, prefilled):
         assert_within(y, torch.cat([y[:, :-1] for y in outputs], 1), LIMIT, per=1)

@@ -1,0 +1,264 @@
+"""Times a Qwen3.5-2B-shaped transformers model, patched and stock: training, prefill and decode.
+
+Run `python -m benchmarks.model`. A time is the wall time of a whole step, the host's included.
+"""
+
+import argparse
+import copy
+import gc
+import importlib
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.__main__ import show
+from benchmarks.autotuning import compiling_only
+from benchmarks.results import DEFAULT_FOLDER, Entry, Results
+from benchmarks.row import OURS
+from benchmarks.runner import run_jobs
+from benchmarks.suites import Job
+from benchmarks.timer import Call, peak_mib
+from benchmarks.worker import recording_errors
+
+SUITE = "Qwen3.5-2B"
+QWEN3_5_2B = {
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
+# The same layers compile in a fraction of the memory, which the other processes need meanwhile.
+STAND_IN = {"vocab_size": 1024, "num_hidden_layers": 4}
+CONTENDERS = [f"{name}{mode}" for name in (OURS, "stock", "fla") for mode in ("", " compiled")]
+MOST_DECODE_STEPS = 128
+
+
+class Setup(NamedTuple):
+    contender: str
+    config: dict[str, Any] = QWEN3_5_2B
+    tokens: int = 2048
+    device: str = "cuda"
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.contender.endswith("compiled")
+
+    def new_model(self) -> Any:
+        # transformers takes fla's kernels if it can import them when a model's module is loaded.
+        if self.contender.startswith("fla"):
+            importlib.import_module("fla.ops.gated_delta_rule")
+        else:
+            sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
+        from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
+
+        from gdn_ops.adapters.transformers import patch
+
+        with torch.device(self.device):
+            config = Qwen3_5TextConfig(**self.config)
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        if self.contender.startswith(OURS):
+            patch(model)
+        if self.is_compiled:
+            for index, layer in enumerate(model.model.layers):
+                _compile_layer(layer, index)
+        return model
+
+    def draw_tokens(self, *shape: int) -> torch.Tensor:
+        return torch.randint(self.config["vocab_size"], shape, device=self.device)
+
+
+def _compile_layer(layer: Any, index: int) -> None:
+    """Layers of a kind share one graph, which saves minutes of compiling the whole model.
+
+    A graph is specialised on its layer's index, so each is made layer 0 of its own part of a cache.
+    """
+    for module in layer.modules():
+        if hasattr(module, "layer_idx"):
+            module.layer_idx = 0
+    compiled = torch.compile(layer.forward, dynamic=False)
+
+    def forward(x: torch.Tensor, **keywords: Any) -> torch.Tensor:
+        for name in ("cache", "past_key_values"):
+            if keywords.get(name) is not None:
+                keywords[name] = part = copy.copy(keywords[name])
+                part.layers = [part.layers[index]]
+        return compiled(x, **keywords)
+
+    layer.forward = forward
+
+
+def train(setup: Setup) -> Call:
+    model, ids = setup.new_model().train(), setup.draw_tokens(2, setup.tokens)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def step() -> torch.Tensor:
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def prefill(setup: Setup) -> Call:
+    model, ids = setup.new_model().eval(), setup.draw_tokens(4, setup.tokens)
+    return torch.no_grad()(lambda: model(ids, use_cache=True, logits_to_keep=1).logits)
+
+
+@torch.no_grad()
+def decode(setup: Setup) -> Call:
+    """Eager with a dynamic cache; compiled with a static one, and replayed from a CUDA graph."""
+    from transformers import DynamicCache, StaticCache
+
+    model, ids = setup.new_model().eval(), setup.draw_tokens(8, 1)
+    if setup.is_compiled:
+        cache = StaticCache(model.config, setup.tokens + MOST_DECODE_STEPS)
+    else:
+        cache = DynamicCache(config=model.config)
+    _fill(cache, model, len(ids), setup)
+    step = torch.no_grad()(lambda: model(ids, past_key_values=cache).logits)
+    return _replayed(step) if setup.is_compiled and setup.device == "cuda" else step
+
+
+def _fill(cache: Any, model: Any, batch: int, setup: Setup) -> None:
+    """As after a prompt, without compiling the kernels of a prefill."""
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(batch, *shape, device=setup.device, dtype=torch.bfloat16)
+
+    for index, layer in enumerate(model.model.layers):
+        if mixer := getattr(layer, "linear_attn", None):
+            window = draw(mixer.conv_dim, setup.tokens)
+            state = draw(mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)
+            cache.update_conv_state(window, index, conv_kernel_size=mixer.conv_kernel_size)
+            cache.update_recurrent_state(state.float(), index)
+        else:
+            shape = (model.config.num_key_value_heads, setup.tokens, model.config.head_dim)
+            cache.update(draw(*shape), draw(*shape), index)
+
+
+def _replayed(step: Call) -> Call:
+    """The graph is captured at the second call, when the autotuners have the card to themselves."""
+    graph, stream, results = torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
+
+    def call() -> object:
+        if len(results) < 2:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                results.append(step())
+            torch.cuda.synchronize()
+            if len(results) < 2:
+                return results[0]
+            with torch.cuda.graph(graph, stream=stream):
+                results[1] = step()
+        graph.replay()
+        return results[1]
+
+    return call
+
+
+TASKS: dict[str, Callable[[Setup], Call]] = {
+    "decode 8x1 after 2048": decode,
+    "prefill 4x2048": prefill,
+    "train 2x2048": train,
+}
+
+
+def wall_us(call: Call, repeats: int) -> float:
+    """The median of five rounds."""
+    times = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / repeats * 1e6)
+    return statistics.median(times)
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def work(job: Job, runner: Connection) -> None:
+    """As `worker.work`."""
+    sys.stdout = sys.stderr
+    setup = Setup(job.contender)
+    entries: dict[str, Entry] = {row: {} for row in job.rows}
+    with compiling_only(keep_graphs=True):
+        for row, entry in entries.items():
+            with recording_errors(entry, f"{row} {job.contender}"):
+                TASKS[row](setup._replace(config=QWEN3_5_2B | STAND_IN))()
+            _free_memory()
+    runner.send("warm")
+    runner.recv()
+    for row, entry in entries.items():
+        if not entry:
+            with recording_errors(entry, f"{row} {job.contender}"):
+                entry.update(_measure(row, TASKS[row](setup)))
+        _free_memory()
+        runner.send(entry)
+
+
+def _measure(row: str, call: Any) -> Entry:
+    for _ in range(2):
+        if not call().isfinite().all():
+            raise FloatingPointError("the result is not finite")
+    return {
+        "device_us": wall_us(call, 8 if TASKS[row] is decode else 1),
+        "peak_mib": peak_mib(call),
+    }
+
+
+def plan(tasks: list[str], patterns: list[str]) -> list[Job]:
+    """A process for each compiled task, and one for all of a contender's eager ones."""
+    rows = tuple(row for row in TASKS if not tasks or row.split()[0] in tasks)
+    chosen = [name for name in CONTENDERS if any(fnmatchcase(name, each) for each in patterns)]
+    compiled = [name for name in chosen if Setup(name).is_compiled]
+    jobs = [Job(SUITE, name, (row,)) for row in rows for name in compiled]
+    return jobs + [Job(SUITE, name, rows) for name in chosen if name not in compiled]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
+    add, known = parser.add_argument, [row.split()[0] for row in TASKS]
+    add("--tasks", nargs="+", default=[], choices=known)
+    add("--contenders", nargs="+", default=["*"], metavar="PATTERN", help=f"of {CONTENDERS}")
+    add("--results", type=Path, default=DEFAULT_FOLDER / "model", metavar="FOLDER")
+    add("--workers", type=int, default=12, help="processes that compile at once")
+    add("--timeout", type=float, default=900, help="seconds for compiling, and for each row")
+    options = parser.parse_args()
+    if not (jobs := plan(options.tasks, options.contenders)):
+        parser.error(f"--contenders must match one of {CONTENDERS}, got {options.contenders}")
+    if options.workers < 1:
+        parser.error(f"--workers must be at least 1, got {options.workers}")
+    if not torch.cuda.is_available():
+        parser.error("timing needs a CUDA device")
+    results = Results.of_card(options.results, torch.cuda.get_device_name())
+    run = results.begin_run()
+    for job, row, entry in run_jobs(jobs, options.workers, options.timeout, work):
+        results.record(run, job.suite, row, job.contender, entry)
+        print(f"{row}, {job.contender}: {entry}", file=sys.stderr)
+    show(results, [SUITE])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""The models' `linear_attn`: their own projections around our core, on transformers' cache."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+from transformers.integrations.accelerate import force_accelerate_hooks
+
+from gdn_ops._runtime.checks import check_choice
+from gdn_ops.adapters.transformers._subclass import Patched
+from gdn_ops.core import gated_delta_core
+from gdn_ops.nn.arguments import check_sizes
+from gdn_ops.step import decode_step
+
+
+class Projections(NamedTuple):
+    qkv: Tensor
+    z: Tensor
+    a: Tensor
+    b: Tensor
+
+
+class Core(NamedTuple):
+    """What lies between a layer's projections."""
+
+    weights: tuple[Tensor, Tensor, Tensor, Tensor]  # conv, A_log, dt_bias, norm
+    key_heads: int
+    options: dict[str, Any]
+
+    def run(self, x: Projections, **keywords: Any) -> tuple[Tensor, Any, Any]:
+        return gated_delta_core(*x, *self.weights, self.key_heads, **self.options, **keywords)
+
+    def step(self, x: Projections, conv_pool: Tensor, pool: Tensor) -> Tensor:
+        slots = torch.arange(pool.shape[0], dtype=torch.int32, device=pool.device)
+        tokens = [part.squeeze(1) for part in x]
+        return decode_step(*tokens, *self.weights, conv_pool, pool, slots, **self.options)[:, None]
+
+
+class DeltaNet(Patched):
+    def check_support(self: Any) -> None:
+        check_choice("hidden_act", self.activation, ("silu", "swish"))
+        check_sizes(
+            num_key_heads=self.num_k_heads,
+            num_value_heads=self.num_v_heads,
+            key_head_dim=self.head_k_dim,
+            value_head_dim=self.head_v_dim,
+            conv_width=self.conv_kernel_size,
+        )
+
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        cache: Cache | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        cache_params: Cache | None = None,  # the name of `cache` in earlier versions
+        cu_seq_lens_q: Tensor | None = None,
+        **other_layers_options: Any,
+    ) -> Tensor:
+        if attention_mask is not None:
+            hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
+        return self._mix(hidden_states, cache_params if cache is None else cache, cu_seq_lens_q)
+
+    def _run_core(
+        self: Any, x: Projections, norm: Any, beta_scale: float, cache: Any, edges: Tensor | None
+    ) -> Tensor:
+        options = {
+            "conv_bias": self.conv1d.bias,
+            "beta_scale": beta_scale,
+            "norm_eps": norm.variance_epsilon,
+            "gate_activation": norm.activation,
+        }
+        weights = (self.conv1d.weight.squeeze(1), self.A_log, self.dt_bias, norm.weight)
+        core = Core(weights, self.num_k_heads, options)
+        if edges is not None:
+            return _run_packed(core, x, edges.to(x.qkv.device), cache, self.layer_idx)
+        if cache is None:
+            return core.run(x)[0]
+        return _run_cached(core, x, cache, self.layer_idx)
+
+
+class Qwen35DeltaNet(DeltaNet):
+    @force_accelerate_hooks(["conv1d", "norm"])  # their weights are read, and may be offloaded
+    def _mix(self: Any, x: Tensor, cache: Cache | None, edges: Tensor | None) -> Tensor:
+        parts = (self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
+        return self.out_proj(self._run_core(Projections(*parts), self.norm, 1.0, cache, edges))
+
+
+class Qwen3NextDeltaNet(DeltaNet):
+    @force_accelerate_hooks(["conv1d", "norm"])
+    def _mix(self: Any, x: Tensor, cache: Cache | None, edges: Tensor | None) -> Tensor:
+        # Both projections are laid out key head by key head.
+        H, K, group = self.num_k_heads, self.head_k_dim, self.value_dim // self.num_k_heads
+        qkvz = self.in_proj_qkvz(x).unflatten(-1, (H, -1)).split([K, K, group, group], -1)
+        ba = self.in_proj_ba(x).unflatten(-1, (H, -1)).chunk(2, -1)
+        q, k, v, z, b, a = [part.flatten(-2) for part in (*qkvz, *ba)]
+        parts = Projections(torch.cat([q, k, v], -1), z, a, b)
+        return self.out_proj(self._run_core(parts, self.norm, 1.0, cache, edges))
+
+
+class OlmoDeltaNet(DeltaNet):
+    @force_accelerate_hooks(["conv1d", "o_norm"])
+    def _mix(self: Any, x: Tensor, cache: Cache | None, edges: Tensor | None) -> Tensor:
+        qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1)
+        parts = Projections(qkv, self.g_proj(x), self.a_proj(x), self.b_proj(x))
+        beta_scale = 2.0 if self.allow_neg_eigval else 1.0
+        return self.o_proj(self._run_core(parts, self.o_norm, beta_scale, cache, edges))
+
+
+def _states_to_keep(stored: Any) -> int:
+    """For how many of the last tokens assisted generation wants to be able to roll back."""
+    return getattr(stored, "recurrent_states_to_keep", 0) if stored.record_past else 0
+
+
+def _run_cached(core: Core, x: Projections, cache: Any, index: int) -> Tensor:
+    stored, tokens, width = cache.layers[index], x.qkv.shape[1], core.weights[0].shape[1]
+    window = state = None
+    if cache.has_previous_state(index, state_idx=0):
+        window, state = stored.conv_states[0], stored.recurrent_states[0]
+        if tokens == 1 and not stored.record_past and not torch.is_grad_enabled():
+            y = core.step(x, window, state)
+            if hasattr(cache, "increase_count"):  # later versions count tokens in every layer
+                cache.increase_count(index, 0)
+            return y
+        # A cache that records the past holds any number of columns. A negative pad crops.
+        window = F.pad(window, (width - 1 - window.shape[-1], 0))
+        if torch.is_grad_enabled():
+            state = state.clone()  # the backward needs it, and the cache is about to overwrite it
+
+    kept = _states_to_keep(stored)
+    pieces = [x]
+    if kept:
+        cuts = [0, *range(max(1, tokens - kept), tokens + 1)]
+        pieces = [Projections(*(p[:, a:b] for p in x)) for a, b in itertools.pairwise(cuts)]
+    outputs, states = [], []
+    for piece in pieces:
+        y, window, state = core.run(
+            piece, initial_conv_state=window, initial_state=state, output_final_state=True
+        )
+        outputs.append(y)
+        states.append(state)
+    cache.update_conv_state(x.qkv.mT, index, conv_kernel_size=width)
+    cache.update_recurrent_state(states if kept else state, index)
+    return torch.cat(outputs, 1) if kept else y
+
+
+def _run_packed(core: Core, x: Projections, edges: Tensor, cache: Any, index: int) -> Tensor:
+    """`edges` count tokens row after row. A cache gets the states of each row's last sample."""
+    if cache is not None and cache.layers[index].record_past:
+        raise ValueError("packed samples need a plain cache or none, got one that records the past")
+    rows, tokens = x.qkv.shape[:2]
+    one_row = Projections(*[part.flatten(0, 1)[None] for part in x])
+    y, _, states = core.run(one_row, cu_seqlens=edges, output_final_state=cache is not None)
+    if cache is not None:
+        row_ends = tokens * torch.arange(1, rows + 1, device=edges.device)
+        last = ((edges[:-1] < row_ends[:, None]).sum(1) - 1).clamp(min=0)
+        cache.update_conv_state(x.qkv.mT, index, conv_kernel_size=core.weights[0].shape[1])
+        cache.update_recurrent_state(states.index_select(0, last), index)
+        window = cache.layers[index].conv_states[0]
+        positions = row_ends[:, None] + torch.arange(-window.shape[-1], 0, device=edges.device)
+        window.masked_fill_((positions < edges.index_select(0, last)[:, None])[:, None], 0)
+    return y.view(rows, tokens, -1)

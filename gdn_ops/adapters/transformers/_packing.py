@@ -1,0 +1,58 @@
+"""Finds the samples that are packed into a batch, however the caller marked them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+from gdn_ops._runtime.checks import (
+    INDEX_DTYPES,
+    check_dtype,
+    check_rank,
+    check_shape,
+    check_tensors,
+)
+
+
+def checked_edges(cu_seq_lens_q: Tensor, device: torch.device) -> Tensor:
+    check_tensors(cu_seq_lens_q=cu_seq_lens_q)
+    check_rank("cu_seq_lens_q", cu_seq_lens_q, "N + 1")
+    check_dtype("cu_seq_lens_q", cu_seq_lens_q, INDEX_DTYPES)
+    return cu_seq_lens_q.to(device, torch.int32)
+
+
+def edges_of_seq_idx(seq_idx: Tensor, rows: int, tokens: int) -> Tensor | None:
+    check_tensors(seq_idx=seq_idx)
+    check_shape("seq_idx", seq_idx, "B, T", (rows, tokens))
+    return _edges(seq_idx.diff() != 0)
+
+
+def edges_of_positions(
+    position_ids: Tensor, rows: int, has_mask: bool, real: Tensor | None
+) -> Tensor | None:
+    """`real` is `[B, T]`, and false at padding."""
+    if position_ids.dim() == 3:
+        if position_ids.shape[0] != 4:
+            return None  # an image's time, height and width, without the text's own positions
+        position_ids = position_ids[0]
+    positions = position_ids.expand(rows, -1)
+    if not has_mask:
+        return _edges(positions.diff() != 1)  # transformers' own rule
+    # Beside a mask, positions may jump, and those of padding mean nothing.
+    restarts = positions[:, 1:] == 0
+    if real is not None:
+        restarts = restarts & real[:, 1:] & (real.cumsum(1)[:, :-1] > 0)
+    return _edges(restarts)
+
+
+def _edges(restarts: Tensor) -> Tensor | None:
+    """`cu_seqlens` over all rows, or None if each row is known to be one sample.
+
+    `restarts` is `[B, T - 1]`: whether a sample starts at each token but a row's first.
+    """
+    starts = F.pad(restarts, (1, 0), value=True).flatten()
+    edges = F.pad(starts, (0, 1), value=True).nonzero()[:, 0].to(torch.int32)
+    if is_tracing(edges):
+        torch._check(edges.shape[0] >= 2)
+        return edges
+    return None if edges.shape[0] == restarts.shape[0] + 1 else edges

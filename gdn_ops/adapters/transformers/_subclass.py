@@ -1,0 +1,51 @@
+"""Changes what one module does, and no other of its class."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+
+class Patched(nn.Module):
+    """The base of the mixins that go in front of a transformers class."""
+
+    _mixin: type["Patched"]
+    _stock: type[nn.Module]
+
+    def check_support(self) -> None:
+        """Raise if the ops cannot run this module. It is called on the stock module."""
+
+    def _get_name(self) -> str:
+        return f"gdn_ops.{self._stock.__name__}"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_module, (self._mixin, self._stock), self.__getstate__()
+
+
+@functools.cache
+def _subclass(mixin: type[Patched], stock: type[nn.Module]) -> type[Patched]:
+    # It keeps the stock name, by which transformers finds a model's recordable outputs and
+    # checkpoint conversions, and writes `architectures`.
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    return type(stock.__name__, (mixin, stock), {**names, "_mixin": mixin, "_stock": stock})
+
+
+def _new_module(mixin: type[Patched], stock: type[nn.Module]) -> Patched:
+    """Pickles of patched models name this function."""
+    return object.__new__(_subclass(mixin, stock))
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether another library has put a `forward` on the instance, which would hide ours."""
+    own = vars(module)
+    forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def mix_in(module: nn.Module, mixin: type[Patched]) -> None:
+    """Parameters, hooks and `isinstance` are as before, and copies of the module stay patched."""
+    module.__class__ = _subclass(mixin, type(module))
+    # accelerate's hooks call the bound method that they found, and restore it when removed.
+    name = "_old_forward" if "_hf_hook" in vars(module) else "forward"
+    if name in vars(module):
+        setattr(module, name, type(module).forward.__get__(module))

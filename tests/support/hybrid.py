@@ -1,0 +1,136 @@
+"""Small transformers models of every supported family, with random weights."""
+
+import copy
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from gdn_ops.adapters.transformers import patch  # noqa: E402
+
+VOCABULARY = 96
+TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    # The last layer shows whether attention lets anything of padding or a neighbour through.
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+# Every token goes to every expert: rounding would change a router's choice, and swamp all else.
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "experts_implementation": "eager",
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "patch_size": 2,
+    "temporal_patch_size": 1,
+    "num_position_embeddings": 16,
+}
+IMAGE_TOKEN = VOCABULARY - 1
+FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid", "multimodal"]
+
+
+def new_model(family, **sizes):
+    sizes = {**TINY, **sizes}
+    t = transformers
+    if family == "qwen3_5":
+        return t.Qwen3_5ForCausalLM(t.Qwen3_5TextConfig(**sizes))
+    if family == "olmo_hybrid":
+        return t.OlmoHybridForCausalLM(t.OlmoHybridConfig(**sizes))
+    if family == "qwen3_next":
+        return t.Qwen3NextForCausalLM(t.Qwen3NextConfig(**sizes, **EXPERTS))
+    if family == "qwen3_5_moe":
+        del sizes["intermediate_size"]
+        return t.Qwen3_5MoeForCausalLM(t.Qwen3_5MoeTextConfig(**sizes, **EXPERTS))
+    vision = {**VISION, "out_hidden_size": sizes["hidden_size"]}
+    config = t.Qwen3_5Config(text_config=sizes, vision_config=vision, image_token_id=IMAGE_TOKEN)
+    return t.Qwen3_5ForConditionalGeneration(config)
+
+
+def stock_model(family, **sizes):
+    """Its weights are redrawn: with transformers' own, mixers add little and forget at once."""
+    model = new_model(family, **sizes)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                weight.copy_(torch.linspace(-5, 0, len(weight)))
+            elif weight.dim() == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+            else:
+                weight.normal_(std=weight.shape[-1] ** -0.5)
+    return model.eval()
+
+
+def stock_and_patched(family, **sizes):
+    stock = stock_model(family, **sizes)
+    return stock, patch(copy.deepcopy(stock))
+
+
+def draw_tokens(*shape, device="cpu"):
+    return torch.randint(1, IMAGE_TOKEN, shape).to(device)
+
+
+def left_padded(lengths, device="cpu"):
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    ids = draw_tokens(*mask.shape) * mask
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def packing_marks(rows, device="cpu"):
+    """Each of the three ways to mark samples, given every row's lengths."""
+    sizes = torch.tensor([size for row in rows for size in row])
+    edges = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    index = torch.arange(len(sizes)).repeat_interleave(sizes)
+    marks = {
+        "cu_seq_lens_q": edges.int(),
+        "seq_idx": index.int().view(len(rows), -1),
+        "position_ids": (torch.arange(len(index)) - edges[index]).view(len(rows), -1),
+    }
+    return {name: mark.to(device) for name, mark in marks.items()}
+
+
+def logits_and_gradients(model, run=None, **inputs):
+    """Of a loss that weighs every logit, except those of padding."""
+    model.zero_grad()
+    logits = (model if run is None else run)(**inputs).logits
+    if "attention_mask" in inputs:
+        logits = logits[inputs["attention_mask"].bool()]
+    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1))
+    (logits * weights.to(logits.device)).sum().backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": logits.detach(), **gradients}
+
+
+def cache_of(output):
+    return output["cache" if "cache" in output else "past_key_values"]
+
+
+def one_by_one(model, rows):
+    """Runs each of the packed samples alone."""
+
+    def run(input_ids, **_):
+        samples = input_ids.flatten().split([size for row in rows for size in row])
+        outputs = [model(sample[None]) for sample in samples]
+        logits = torch.cat([output.logits for output in outputs], 1)
+        return type(outputs[0])(logits=logits.view(*input_ids.shape, -1))
+
+    return run
