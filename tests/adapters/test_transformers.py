@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.compare import assert_same_bits, assert_within, relative_error
-from tests.support.hybrid import (
+from tests.support.transformers_models import (
     FAMILIES,
     IMAGE_TOKEN,
     cache_of,

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from tests.support.compare import assert_within, relative_error
-from tests.support.hybrid import (
+from tests.support.transformers_models import (
     draw_tokens,
     left_padded,
     logits_and_gradients,

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from benchmarks import model
 from benchmarks.row import OURS
 from tests.support.compare import assert_within
-from tests.support.hybrid import TINY
+from tests.support.transformers_models import TINY
 
 
 @pytest.mark.parametrize("mode", ["", pytest.param(" compiled", marks=pytest.mark.slow)])

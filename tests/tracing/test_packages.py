@@ -3,14 +3,18 @@
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import pytest
 import torch
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor import compile_fx
 from torch.export import Dim
 
 from gdn_ops.nn import StatePool
 from tests.support.compare import assert_within
 from tests.support.layer import NARROW, expected_layer, integers, make_layer, tokens_for
+from tests.support.offline import compile_only
 
 RUN = """
 import sys
@@ -45,6 +49,48 @@ def make_inputs(layer, edges, pool_size):
     return x, integers(edges, device), step, slots, pool.conv, pool.recurrent
 
 
+def build_package(layer, folder):
+    """From a program that was saved and loaded."""
+    sequences, size = Dim("sequences"), {0: Dim("pool_size")}
+    each = {0: sequences}
+    shapes = [{1: Dim("tokens")}, {0: sequences + 1}, each, each, size, size]
+    example = make_inputs(layer, [0, 64, 77], 5)
+    program = torch.export.export(Serve(layer), example, dynamic_shapes=shapes)
+    torch.export.save(program, folder / "program.pt2")
+    return torch._inductor.aoti_compile_and_package(
+        torch.export.load(folder / "program.pt2"),
+        package_path=str(folder / "serve.pt2"),
+        inductor_configs={"aot_inductor.precompile_headers": False},
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["auto", "triton", "cute"])
+def test_what_aot_inductor_is_given_on_the_kernel_path(backend, tmp_path):
+    """An op that is left needs Python, and a descriptor would get too little scratch."""
+    nodes = []
+
+    def stop(module, *_, **__):
+        nodes.extend(module.graph.nodes)
+        raise InterruptedError("enough")
+
+    with (
+        compile_only(90),
+        mock.patch.object(compile_fx, "_recursive_post_grad_passes", stop),
+        pytest.raises(Exception, match="enough"),
+    ):
+        build_package(make_layer("cpu", torch.bfloat16, NARROW, backend=backend), tmp_path)
+    # A mutating op is the first argument of a node that makes it functional.
+    ops = [x for node in nodes for x in (node.target, *node.args[:1]) if str(x).startswith("gdn.")]
+    assert bool(ops) == (backend == "cute")
+    launches = [node.kwargs for node in nodes if "kernel_idx" in node.kwargs]
+    constants = [kernel_side_table.get_constant_args(x["constant_args_idx"]) for x in launches]
+    tma = [
+        {**x["kwargs"], **more}.get("USE_TMA") for x, more in zip(launches, constants, strict=True)
+    ]
+    assert False in tma and True not in tma
+
+
 @pytest.mark.parametrize(
     "device, backend",
     [
@@ -55,17 +101,7 @@ def make_inputs(layer, edges, pool_size):
 )
 def test_only_a_package_of_triton_kernels_runs_without_gdn_ops(device, backend, tmp_path):
     layer = make_layer(device, torch.bfloat16, NARROW, backend=backend)
-    sequences, size = Dim("sequences"), {0: Dim("pool_size")}
-    each = {0: sequences}
-    shapes = [{1: Dim("tokens")}, {0: sequences + 1}, each, each, size, size]
-    example = make_inputs(layer, [0, 64, 77], 5)
-    program = torch.export.export(Serve(layer), example, dynamic_shapes=shapes)
-    torch.export.save(program, tmp_path / "program.pt2")
-    path = torch._inductor.aoti_compile_and_package(
-        torch.export.load(tmp_path / "program.pt2"),
-        package_path=str(tmp_path / "serve.pt2"),
-        inductor_configs={"aot_inductor.precompile_headers": False},
-    )
+    path = build_package(layer, tmp_path)
     needs_gdn_ops = backend != "triton"
     with zipfile.ZipFile(path) as files:
         listings = [files.read(name) for name in files.namelist() if name.endswith(".json")]

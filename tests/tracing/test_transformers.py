@@ -10,7 +10,8 @@ from torch.export import Dim
 
 from tests.support.calls import launches_in
 from tests.support.compare import assert_within
-from tests.support.hybrid import (
+from tests.support.offline import compile_only
+from tests.support.transformers_models import (
     draw_tokens,
     left_padded,
     logits_and_gradients,
@@ -19,7 +20,6 @@ from tests.support.hybrid import (
     stock_model,
     transformers,
 )
-from tests.support.offline import compile_only
 
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 slow = pytest.mark.slow
