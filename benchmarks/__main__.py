@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.report import plot, tables
+from benchmarks.report import plot, plot_summary, tables
 from benchmarks.results import DEFAULT_FOLDER, Results
 from benchmarks.runner import run_jobs
 from benchmarks.suites import all_rows, plan
@@ -58,7 +58,8 @@ def show(results: Results, suites: Collection[str]) -> None:
         print("No plot: matplotlib is not installed")
         return
     plot(results, picture := results.path.with_suffix(".png"))
-    print(f"Plot: {picture}")
+    plot_summary(results, summary := picture.with_stem(f"{picture.stem}-summary"))
+    print(f"Plots: {picture}, {summary}")
 
 
 if __name__ == "__main__":

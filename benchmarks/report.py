@@ -55,6 +55,33 @@ def _notes(entry: Entry) -> str:
     return ", ".join(notes).replace("|", "/")
 
 
+def plot_summary(results: Results, path: Path) -> None:
+    """A line a suite, and on it a dot for each row that has a peer."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    axes, labels = figure.subplots(), []
+    for suite, rows in results.suites.items():
+        races = [
+            (peer, entries[peer]["device_us"] / entries[OURS]["device_us"])
+            for entries in rows.values()
+            if (peer := fastest_peer(entries)) and "device_us" in entries.get(OURS, {})
+        ]
+        if races:
+            peers, ratios = zip(*races, strict=True)
+            axes.scatter(ratios, [len(labels)] * len(ratios), color="tab:blue", alpha=0.6)
+            labels.append(f"{suite}, against {', '.join(sorted(set(peers)))}")
+    axes.axvline(1, color="darkgray")
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4], [f"{tick:g}×" for tick in ticks])
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"{results.card}: our speed over the fastest peer's, a dot for each row")
+    figure.savefig(path, dpi=100)
+
+
 def plot(results: Results, path: Path) -> None:
     """A panel a suite: each contender's speed as a share of the fastest on its row."""
     from matplotlib.figure import Figure

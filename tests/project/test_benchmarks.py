@@ -80,7 +80,8 @@ def test_partial_runs_merge_and_render(tmp_path, capsys):
         ["old", "failed: RuntimeError: no"],
         ["new", "missing: No module named 'new'"],
     ]
-    assert (tmp_path / "nvidia-h200.png").read_bytes().startswith(b"\x89PNG")
+    for picture in ("nvidia-h200.png", "nvidia-h200-summary.png"):
+        assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("argv", [["nothing"], ["--rows", "nothing"], ["--workers", "0"]])

@@ -1,11 +1,21 @@
 """Small transformers models of every supported family, with random weights."""
 
 import copy
+import importlib
+import sys
 
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
+
+# The stock models are the oracle, so they must not find these packages' kernels as they load.
+HIDDEN = {"fla", "causal_conv1d"} - sys.modules.keys()
+sys.modules.update(dict.fromkeys(HIDDEN))
+for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid"):
+    importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+for name in HIDDEN:
+    del sys.modules[name]
 
 from gdn_ops.adapters.transformers import patch  # noqa: E402
 

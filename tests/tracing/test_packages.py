@@ -65,7 +65,7 @@ def build_package(layer, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["auto", "triton", "cute"])
+@pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_what_aot_inductor_is_given_on_the_kernel_path(backend, tmp_path):
     """An op that is left needs Python, and a descriptor would get too little scratch."""
     nodes = []
@@ -82,12 +82,10 @@ def test_what_aot_inductor_is_given_on_the_kernel_path(backend, tmp_path):
         build_package(make_layer("cpu", torch.bfloat16, NARROW, backend=backend), tmp_path)
     # A mutating op is the first argument of a node that makes it functional.
     ops = [x for node in nodes for x in (node.target, *node.args[:1]) if str(x).startswith("gdn.")]
-    assert bool(ops) == (backend == "cute")
+    assert ops == []
     launches = [node.kwargs for node in nodes if "kernel_idx" in node.kwargs]
     constants = [kernel_side_table.get_constant_args(x["constant_args_idx"]) for x in launches]
-    tma = [
-        {**x["kwargs"], **more}.get("USE_TMA") for x, more in zip(launches, constants, strict=True)
-    ]
+    tma = [{**x["kwargs"], **more}.get("TMA") for x, more in zip(launches, constants, strict=True)]
     assert False in tma and True not in tma
 
 

@@ -1,5 +1,11 @@
 """Moves a transformers model onto gdn_ops. It needs this package's `transformers` extra."""
 
-from gdn_ops.adapters.transformers._patch import patch
+try:
+    from gdn_ops.adapters.transformers._patch import patch
+except ImportError as error:
+    error.add_note(
+        "This needs transformers 5.17 or later, which the 'transformers' extra installs."
+    )
+    raise
 
 __all__ = ["patch"]
