@@ -155,7 +155,8 @@ def _fill(cache: Any, model: Any, batch: int, setup: Setup) -> None:
 
 def _replayed(step: Call) -> Call:
     """The graph is captured at the second call, when the autotuners have the card to themselves."""
-    graph, stream, results = torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    results: list[object] = []
 
     def call() -> object:
         if len(results) < 2:

@@ -8,6 +8,7 @@ from benchmarks.results import Entry, Results
 from benchmarks.row import OURS
 
 FIGURES = {"device_us": "Device µs", "tb_per_s": "TB/s", "host_us": "Host µs", "peak_mib": "MiB"}
+YARDSTICKS = {"plain pass", "separately"}  # contenders that are no other library
 LEGEND = (
     "× peer: the fastest peer's time over ours, so above 1 we are faster; * marks two times from "
     "different runs.\nMiB: peak memory, results included."
@@ -60,12 +61,14 @@ def plot_summary(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 2.6), layout="constrained")
-    axes, labels = figure.subplots(), []
+    axes = figure.subplots()
+    labels: list[str] = []
     for suite, rows in results.suites.items():
         races = [
             (peer, entries[peer]["device_us"] / entries[OURS]["device_us"])
             for entries in rows.values()
-            if (peer := fastest_peer(entries)) and "device_us" in entries.get(OURS, {})
+            if (peer := fastest_peer({name: entries[name] for name in entries.keys() - YARDSTICKS}))
+            and "device_us" in entries.get(OURS, {})
         ]
         if races:
             peers, ratios = zip(*races, strict=True)

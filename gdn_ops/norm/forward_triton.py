@@ -4,8 +4,11 @@ A program holds a tile of whole rows in registers, so each input is read and eac
 once. A row too long for that is streamed twice: for its moments, and then for its outputs.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
+from torch import Tensor
 from torch.library import wrap_triton
 
 from gdn_ops._runtime.launch import cdiv
@@ -24,6 +27,8 @@ from gdn_ops.norm.tiles_triton import (
     sum_pair,
 )
 from gdn_ops.norm.tiling import forward_tiling
+
+Relaunch = Callable[[Tensor, Tensor, Tensor], object]
 
 
 @triton.jit(
@@ -126,26 +131,33 @@ def norm_forward_kernel(
                     tl.store(kept1 + place, keeps1, mask)
 
 
-def launch_forward(formula: Formula, inputs: Inputs, outputs: Outputs) -> None:
+def launch_forward(formula: Formula, inputs: Inputs, outputs: Outputs) -> Relaunch | None:
+    """Return the means to repeat an eager launch whose only tensors are x, weight and y.
+
+    There is none if x or weight had to be copied.
+    """
     rows = Rows.of(inputs.x, inputs.x1, inputs.residual, inputs.gate)
     tiling = forward_tiling(rows.width, inputs.x.itemsize)
-    wrap_triton(norm_forward_kernel)[(cdiv(rows.number, tiling.rows),)](
-        *rows.tensors,
-        *rows.strides,
-        *map(dense, (inputs.weight, inputs.bias, inputs.weight1, inputs.bias1, inputs.rowscale)),
-        inputs.seed,
-        *outputs,
-        rows.number,
-        rows.heads,
-        formula.eps,
-        formula.dropout_p,
-        WIDTH=rows.width,
-        UNIT=rows.unit,
-        COUNT=1 if formula.kind == "l2" else rows.width,
-        CENTER=formula.kind == "layer",
-        SILU=formula.activation == "silu",
-        ZERO_CENTERED=formula.zero_centered_weight,
-        ROWS=tiling.rows,
-        BLOCK=tiling.block,
-        num_warps=tiling.warps,
+    vectors = (inputs.weight, inputs.bias, inputs.weight1, inputs.bias1, inputs.rowscale)
+    weight, *others = map(dense, vectors)
+    grid, strides = (cdiv(rows.number, tiling.rows), 1, 1), rows.strides
+    numbers = (rows.number, rows.heads, formula.eps, formula.dropout_p)
+    constants = {
+        "WIDTH": rows.width,
+        "UNIT": rows.unit,
+        "COUNT": 1 if formula.kind == "l2" else rows.width,
+        "CENTER": formula.kind == "layer",
+        "SILU": formula.activation == "silu",
+        "ZERO_CENTERED": formula.zero_centered_weight,
+        "ROWS": tiling.rows,
+        "BLOCK": tiling.block,
+    }
+    arguments = (*rows.tensors, *strides, weight, *others, inputs.seed, *outputs, *numbers)
+    compiled = wrap_triton(norm_forward_kernel)[grid](
+        *arguments, **constants, num_warps=tiling.warps
     )
+    if rows.tensors[0] is not inputs.x or weight is not inputs.weight:
+        return None
+    after_x, after_weight = (None, None, None, *strides), (None,) * 5
+    after_y = (*(None,) * 4, *numbers, *constants.values())
+    return lambda x, weight, y: compiled[grid](x, *after_x, weight, *after_weight, y, *after_y)

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.compare import assert_same_bits, assert_within, relative_error
+from tests.support.interpreter import interpreted
 from tests.support.transformers_models import (
     FAMILIES,
     IMAGE_TOKEN,
@@ -152,6 +154,19 @@ def test_a_padded_cache_is_continued_by_several_tokens(mask, cache):
         ]
         want = stock(ids, mask).logits
     assert_within(torch.cat(got, 1)[mask.bool()], want[mask.bool()], LIMIT, per=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_the_triton_kernels_read_transformers_layouts(cache):
+    """In fp16, since attention has no fp32 kernel."""
+    stock = stock_model("qwen3_next")
+    patched, inputs = patch(copy.deepcopy(stock).half()), left_padded([9, 2])
+    with interpreted(), mock.patch("gdn_ops._runtime.backend.cute_is_installed", lambda: False):
+        got = patched.generate(**inputs, **GENERATE, cache_implementation=cache)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1)
+    want = stock(got.sequences[:, :-1], mask).logits[:, -4:]
+    assert_within(torch.stack(got.logits, 1), want, 1e-2, per=1)
 
 
 def test_gradients_pass_through_a_cache():

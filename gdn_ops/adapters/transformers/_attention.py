@@ -78,13 +78,13 @@ def _attend(
     if dropout or seen.wants_weights or (q.is_cuda and q.dtype == torch.float32):
         y, weights = _attend_in_pytorch((q, k, v, gate), seen, scale, dropout)
     else:
-        ranges = {"key_lengths": seen.key_lengths, "key_starts": seen.key_starts}
+        ranges: Any = {"key_lengths": seen.key_lengths, "key_starts": seen.key_starts}
         y, _ = gqa_attention(
             q, k, v, causal=True, scale=scale, gate=gate, cu_seqlens=seen.edges, **ranges
         )
 
     y = y.reshape(rows, tokens, *y.shape[2:])
-    if seen.query_order is not None:
+    if seen.query_order is not None and seen.real_queries is not None:
         y = _take(y, seen.query_order.argsort(1)) * seen.real_queries[..., None, None]
     return y, None if weights is None else _weights_in_place(weights, seen, rows)
 

@@ -31,11 +31,11 @@ class Core(NamedTuple):
     options: dict[str, Any]
 
     def run(self, x: Projections, **keywords: Any) -> tuple[Tensor, Any, Any]:
-        return gated_delta_core(*x, *self.weights, self.key_heads, **self.options, **keywords)
+        return gated_delta_core(*x, *self.weights, self.key_heads, **(self.options | keywords))
 
     def step(self, x: Projections, conv_pool: Tensor, pool: Tensor) -> Tensor:
         slots = torch.arange(pool.shape[0], dtype=torch.int32, device=pool.device)
-        tokens = [part.squeeze(1) for part in x]
+        tokens = Projections(*[part.squeeze(1) for part in x])
         return decode_step(*tokens, *self.weights, conv_pool, pool, slots, **self.options)[:, None]
 
 

@@ -25,7 +25,7 @@ class Family(NamedTuple):
     def mixins(self) -> dict[tuple[str, str], type[Patched]]:
         """By the module and name of the stock class."""
         module = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
-        by_suffix = {
+        by_suffix: dict[str, type[Patched]] = {
             self.text_model: TextModel,
             "GatedDeltaNet": self.delta_net,
             "Attention": self.attention,

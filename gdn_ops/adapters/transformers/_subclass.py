@@ -23,14 +23,14 @@ class Patched(nn.Module):
 
 
 @functools.cache
-def _subclass(mixin: type[Patched], stock: type[nn.Module]) -> type[Patched]:
+def _subclass(mixin: Any, stock: Any) -> type[Patched]:
     # It keeps the stock name, by which transformers finds a model's recordable outputs and
     # checkpoint conversions, and writes `architectures`.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     return type(stock.__name__, (mixin, stock), {**names, "_mixin": mixin, "_stock": stock})
 
 
-def _new_module(mixin: type[Patched], stock: type[nn.Module]) -> Patched:
+def _new_module(mixin: Any, stock: Any) -> Patched:
     """Pickles of patched models name this function."""
     return object.__new__(_subclass(mixin, stock))
 
@@ -42,9 +42,9 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
-def mix_in(module: nn.Module, mixin: type[Patched]) -> None:
+def mix_in(module: Any, mixin: Any) -> None:
     """Parameters, hooks and `isinstance` are as before, and copies of the module stay patched."""
-    module.__class__ = _subclass(mixin, type(module))
+    module.__class__ = _subclass(mixin, module.__class__)
     # accelerate's hooks call the bound method that they found, and restore it when removed.
     name = "_old_forward" if "_hf_hook" in vars(module) else "forward"
     if name in vars(module):
