@@ -1,7 +1,7 @@
 """A Qwen3-Next-sized layer's AOTInductor package of Triton kernels, beside the eager layer."""
 
 import functools
-import io
+import tempfile
 from typing import Any
 
 import torch
@@ -44,11 +44,14 @@ def package_for(method: str) -> Any:
     program = torch.export.export(
         module, module.draw_inputs(), dynamic_shapes=[*shapes, size, size]
     )
-    file, options = io.BytesIO(), {"aot_inductor.precompile_headers": False}
-    torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=options)
-    file.seek(0)
-    # Only so can it be captured in a CUDA graph.
-    return torch._inductor.aoti_load_package(file, run_single_threaded=True)
+    with tempfile.TemporaryDirectory() as folder:
+        path = torch._inductor.aoti_compile_and_package(
+            program,
+            package_path=f"{folder}/layer.pt2",
+            inductor_configs={"aot_inductor.precompile_headers": False},
+        )
+        # Only single-threaded can it be captured in a CUDA graph.
+        return torch._inductor.aoti_load_package(path, run_single_threaded=True)
 
 
 def eager(method: str) -> Call:
