@@ -8,6 +8,7 @@ from benchmarks.results import Entry, Results
 from benchmarks.row import OURS
 
 FIGURES = {"device_us": "Device µs", "tb_per_s": "TB/s", "host_us": "Host µs", "peak_mib": "MiB"}
+YARDSTICKS = {"plain pass", "separately"}  # contenders that are no other library
 LEGEND = (
     "× peer: the fastest peer's time over ours, so above 1 we are faster; * marks two times from "
     "different runs.\nMiB: peak memory, results included."
@@ -53,6 +54,35 @@ def _notes(entry: Entry) -> str:
     notes = [f"{name} {_number(value)}" for name, value in entry.get("extras", {}).items()]
     notes += [f"{fault}: {entry[fault]}" for fault in ("missing", "failed") if fault in entry]
     return ", ".join(notes).replace("|", "/")
+
+
+def plot_summary(results: Results, path: Path) -> None:
+    """A line a suite, and on it a dot for each row that has a peer."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    axes = figure.subplots()
+    labels: list[str] = []
+    for suite, rows in results.suites.items():
+        races = [
+            (peer, entries[peer]["device_us"] / entries[OURS]["device_us"])
+            for entries in rows.values()
+            if (peer := fastest_peer({name: entries[name] for name in entries.keys() - YARDSTICKS}))
+            and "device_us" in entries.get(OURS, {})
+        ]
+        if races:
+            peers, ratios = zip(*races, strict=True)
+            axes.scatter(ratios, [len(labels)] * len(ratios), color="tab:blue", alpha=0.6)
+            labels.append(f"{suite}, against {', '.join(sorted(set(peers)))}")
+    axes.axvline(1, color="darkgray")
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4], [f"{tick:g}×" for tick in ticks])
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"{results.card}: our speed over the fastest peer's, a dot for each row")
+    figure.savefig(path, dpi=100)
 
 
 def plot(results: Results, path: Path) -> None:
