@@ -164,10 +164,16 @@ def recompute_w_u_backward_op(
 def _save_for_recompute(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.backend = inputs
     ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)  # autograd's own zeros are plain tensors, even among DTensors
 
 
-def _differentiate_recompute(ctx: Any, dw: Tensor, du: Tensor) -> tuple[Tensor | None, ...]:
-    return *recompute_w_u_backward_op(dw, du, *ctx.saved_tensors, ctx.backend), None, None
+def _differentiate_recompute(
+    ctx: Any, dw: Tensor | None, du: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    k, v, *_ = inputs = ctx.saved_tensors
+    dw = k.new_zeros(*v.shape[:3], k.shape[3]) if dw is None else dw
+    du = torch.zeros_like(v) if du is None else du
+    return *recompute_w_u_backward_op(dw, du, *inputs, ctx.backend), None, None
 
 
 recompute_w_u_op.register_autograd(_differentiate_recompute, setup_context=_save_for_recompute)

@@ -1,0 +1,116 @@
+"""Along which axes each op's work is independent: b is the batch, and h the heads or channels."""
+
+import string
+from collections.abc import Sequence
+
+from gdn_ops.chunk.arguments import DIFFERENTIABLE as DELTA_RULE_INPUTS
+from gdn_ops.distributed.strategies import Arguments, Layout, Rule, register
+from gdn_ops.norm.layer_ops import DIFFERENTIABLE as NORM_INPUTS
+
+Layouts = tuple[dict[str, Layout], Sequence[Layout | None]]
+
+TOKENS, STATES, PARAMETERS = "b.h", "bh", "h"
+# Every tensor argument of the ops over sequences, but for the indices, which are replicated.
+SEQUENCE_LAYOUTS = {
+    **dict.fromkeys(("q", "k", "v", "g", "beta", "x", "g_cumsum", "A"), TOKENS),
+    **dict.fromkeys(("d_output", "dy", "d_sums", "dA", "dw", "du"), TOKENS),
+    **dict.fromkeys(("initial_state", "d_final"), STATES),
+    **dict.fromkeys(("A_log", "dt_bias", "weight", "bias"), PARAMETERS),
+}
+ROW_INPUTS = ("x", "x1", "residual", "gate", "summed", "dy", "dy1", "dsummed")
+
+
+def _over_sequences(*results: str) -> Rule:
+    """Each result is laid out as the argument that it names, and is absent if that is."""
+
+    def rule(arguments: Arguments) -> Layouts:
+        layouts = SEQUENCE_LAYOUTS
+        if arguments["cu_seqlens"] is not None:
+            layouts = {name: layout.replace("b", ".") for name, layout in layouts.items()}
+        outputs = [None if arguments[name] is None else layouts[name] for name in results]
+        if "output_final_state" in arguments:
+            outputs.append(layouts["initial_state"] if arguments["output_final_state"] else None)
+        return layouts, outputs
+
+    return rule
+
+
+def _delta_rule_on_pool(arguments: Arguments) -> Layouts:
+    layouts = dict.fromkeys(("q", "k", "v"), "..h") | {"pool": ".h", "A_log": "h", "dt_bias": "h"}
+    return layouts | {name: _last(arguments[name].ndim) for name in "ab"}, ["..h"]
+
+
+def _conv_on_pool(arguments: Arguments) -> Layouts:
+    x = _last(arguments["x"].ndim)
+    return {"x": x, "pool": ".h", "weight": "h", "bias": "h"}, [x]
+
+
+def _last(ndim: int) -> Layout:
+    return "h".rjust(ndim, ".")
+
+
+def _rows(arguments: Arguments) -> tuple[dict[str, Layout], Layout]:
+    """A norm's inputs, and the layout of its x: any dimension but the last may be cut."""
+    x = arguments["dy" if "dy" in arguments else "x"]
+    rows, rowscale = string.ascii_letters[: x.ndim - 1], arguments.get("rowscale")
+    if rowscale is not None and tuple(rowscale.shape[: x.ndim - 1]) != tuple(x.shape[:-1]):
+        rows = ""
+    return dict.fromkeys((*ROW_INPUTS, "rowscale"), rows), rows
+
+
+def _one_norm(arguments: Arguments) -> Layouts:
+    layouts, rows = _rows(arguments)
+    return layouts, [rows]
+
+
+def _gated_norm_backward(arguments: Arguments) -> Layouts:
+    layouts, rows = _rows(arguments)
+    has_gradient = arguments["weight"] is not None and arguments["weight_needs_grad"]
+    return layouts, [rows, rows, "" if has_gradient else None]
+
+
+def _fused_norm(arguments: Arguments) -> Layouts:
+    if arguments["dropout_p"] > 0:
+        # A mask follows from the seed and the row's place in the local tensor.
+        raise ValueError(f"dropout_p must be 0 for DTensors, got {arguments['dropout_p']}")
+    layouts, rows = _rows(arguments)
+    y1 = None if arguments["weight1"] is None else rows
+    summed = rows if arguments["prenorm"] or arguments["residual"] is not None else None
+    return layouts, [rows, y1, summed, None, None]
+
+
+def _fused_norm_backward(arguments: Arguments) -> Layouts:
+    layouts, _ = _rows(arguments)
+    wanted = zip(NORM_INPUTS, arguments["gradient_dtypes"], strict=True)
+    return layouts, [layouts.get(name, "") for name, code in wanted if code]
+
+
+RULES: dict[str, Rule] = {
+    "chunk_gated_delta_rule": _over_sequences("v"),
+    "recurrent_gated_delta_rule": _over_sequences("v"),
+    "_delta_rule_backward": _over_sequences(*DELTA_RULE_INPUTS),
+    "causal_conv1d": _over_sequences("x"),
+    "_causal_conv1d_backward": _over_sequences("x", "weight", "bias", "initial_state"),
+    "chunk_gate_cumsum": _over_sequences("g"),
+    "_chunk_gate_cumsum_backward": _over_sequences("g"),
+    "wy_inverse": _over_sequences("beta"),
+    "_wy_inverse_backward": _over_sequences("k", "beta", "g_cumsum"),
+    "recompute_w_u": _over_sequences("v", "v"),
+    "_recompute_w_u_backward": _over_sequences("k", "v", "beta", "g_cumsum", "A"),
+    "gated_delta_rule_update": _delta_rule_on_pool,
+    "gated_delta_rule_prefill": _delta_rule_on_pool,
+    "causal_conv1d_update": _conv_on_pool,
+    "causal_conv1d_prefill": _conv_on_pool,
+    "l2norm": _one_norm,
+    "_l2norm_backward": _one_norm,
+    "gated_rms_norm": _one_norm,
+    "_gated_rms_norm_backward": _gated_norm_backward,
+    "layer_norm": _fused_norm,
+    "rms_norm": _fused_norm,
+    "_layer_norm_backward": _fused_norm_backward,
+}
+
+
+def register_rules() -> None:
+    for name, rule in RULES.items():
+        register(name, rule)
