@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-import torch.distributed._functional_collectives  # noqa: F401  # isort: skip (their autograd)
+import torch.distributed._functional_collectives  # isort: skip (their autograd)
 
 _ops = torch.ops._c10d_functional
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor._ops.utils import generate_redistribute_costs
 
 # A tensor's layout has a letter for each leading dimension along which the op may be cut, and a
 # dot for the others: "b.h" is cut by batch along 0 and by head along 2. An input that lacks the
-# letter is replicated. An output that lacks it is a sum over the ranks, such as a weight's gradient.
+# letter is replicated. An output that lacks it is a sum over the ranks, as a weight's gradient is.
 Layout = str
 # The op's arguments by name. A tensor has only `shape` and `ndim`.
 Arguments = dict[str, Any]
@@ -31,7 +31,9 @@ Cuts = tuple[str | None, ...]
 def register(name: str, rule: Rule) -> None:
     op = getattr(torch.ops.gdn, name).default
     DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
-        op, lambda call: _strategy(rule, call), RuntimeSchemaInfo(static_argnum=0, needs_pytree=True)
+        op,
+        lambda call: _strategy(rule, call),
+        RuntimeSchemaInfo(static_argnum=0, needs_pytree=True),
     )
 
 
@@ -59,7 +61,9 @@ def _strategy(rule: Rule, call: OpSchema) -> OpStrategy:
         if any(wanted[name].placements != current[name].placements for name in pools):
             continue
         results = tuple(
-            DTensorSpec(mesh, _place(layout or "", cuts, Replicate() if layout is None else Partial()))
+            DTensorSpec(
+                mesh, _place(layout or "", cuts, Replicate() if layout is None else Partial())
+            )
             for layout in outputs
         )
         choices.append(

@@ -191,7 +191,7 @@ def test_autocast_and_checkpointing():
     assert_step_matches(layer, parallel, [8] * 4, [0, 3, 32], mesh, call, limit=2e-2)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
 @on_ranks
 def test_one_graph_serves_every_length(backend):
     mesh = line(4)

@@ -8,10 +8,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import gdn_ops
 from gdn_ops.distributed import ContextParallel, HeadParallel
 from tests.support.compare import assert_within
+from tests.support.interpreter import interpreted
 from tests.support.layer import TINY
 from tests.support.parallel import assert_step_matches, long_memory_layer, parallel_copy
 from tests.support.ranks import Ranks, grid, line, on_ranks
-from tests.support.targets import INTERPRETER
 
 
 def through_the_host(name):
@@ -27,7 +27,12 @@ def through_the_host(name):
 def check_heads_and_context(device):
     """Both at once in bf16, so that the ranks compile one set of kernels."""
     staged = torch.library.Library("_c10d_functional", "IMPL")
-    for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce", "all_to_all_single"):
+    for name in (
+        "all_gather_into_tensor",
+        "reduce_scatter_tensor",
+        "all_reduce",
+        "all_to_all_single",
+    ):
         staged.impl(name, through_the_host(name), "CUDA")
     context, heads = (DeviceMesh.from_group(group, device) for group in grid().get_all_groups())
 
@@ -70,7 +75,7 @@ def test_the_same_on_the_cpu(ranks):
 )
 @on_ranks
 def test_context_in_the_interpreter(dtype, limit, lengths, edges):
-    with INTERPRETER.activate():
-        layer = long_memory_layer(dtype=dtype, sizes=TINY, backend=INTERPRETER.backend)
+    with interpreted():
+        layer = long_memory_layer(dtype=dtype, sizes=TINY, backend="triton")
         parallel = parallel_copy(layer, (ContextParallel(), line(4)))
         assert_step_matches(layer, parallel, lengths, edges, line(4), limit=limit)

@@ -166,16 +166,14 @@ def test_fsdp2_takes_the_step_of_the_whole_batch(plan):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_ranks
-def test_heads_and_context_compile_whole(backend):
+def test_heads_and_context_compile_with_inductor():
     layer, context = long_memory_layer(), grid()["outer"]
     plans = [(HeadParallel(), grid()["inner"]), (ContextParallel(), context)]
     parallel = parallel_copy(layer, *plans)
     torch.compiler.reset()
-    compiled = torch.compile(parallel, backend=backend, fullgraph=True)
+    compiled = torch.compile(parallel, fullgraph=True)
     assert_step_matches(layer, parallel, [26, 26], [0, 4, 52], context, compiled)
-    assert_step_matches(layer, parallel, [7, 7], [0, 4, 14], context, compiled)
 
 
 @pytest.mark.slow

@@ -63,7 +63,9 @@ def assert_step_matches(layer, parallel, lengths, edges, context=None, call=None
 
     leaf = mine(x).clone().requires_grad_()
     parallel.zero_grad()
-    y = (parallel if call is None else call)(leaf, None if edges is None else integers(edges, x.device))
+    y = (parallel if call is None else call)(
+        leaf, None if edges is None else integers(edges, x.device)
+    )
     y.backward(mine(dy).to(y.dtype))
     assert_within(y, mine(want), limit, name="y")
     assert_within(leaf.grad, mine(gradients["x"]), limit, name="dx")

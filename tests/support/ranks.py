@@ -42,7 +42,9 @@ class Ranks:
 
     def start(self):
         # A fork server imports torch once for all, but CUDA does not survive a fork.
-        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.is_available() else "forkserver"
+        )
         multiprocessing.set_forkserver_preload(["gdn_ops.distributed", __name__])
         self.folder = tempfile.TemporaryDirectory()
         with mock.patch.dict(os.environ, {} if self.gpu else {"CUDA_VISIBLE_DEVICES": ""}):
