@@ -3,6 +3,9 @@
 The rows of qkv are every q, then every k, then every v, so an even cut of them does not give a rank
 its own heads. Storing them in another order would make checkpoints and optimizer states depend on
 the number of ranks. They are regrouped as they are used instead.
+
+DTensors only store the parameters. Computing on them costs host time, and with torch 2.11 fails to
+compile for some dynamic shapes.
 """
 
 from collections.abc import Callable
@@ -12,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor
 
 from gdn_ops._runtime.backend import Backend
-from gdn_ops.distributed.collectives import exchange_rows
+from gdn_ops.distributed.collectives import exchange_rows, share, sum_ranks
 from gdn_ops.nn import GatedDeltaNet, GatedRMSNorm
 
 
@@ -53,15 +56,24 @@ def regroup(rows: Tensor, widths: tuple[int, ...], mesh: DeviceMesh) -> Tensor:
     return exchange_rows(rows, [size(spans) for spans in outgoing], received, mesh)
 
 
+def _local(parameter: Tensor) -> Tensor:
+    return cast(DTensor, parameter).to_local()
+
+
+class LocalProjection(nn.Linear):
+    """Applies this rank's part of the weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, _local(self.weight))
+
+
 class QkvProjection(nn.Linear):
-    """Takes a replicated DTensor, and returns a plain tensor: q, k and v of this rank's heads."""
+    """Gives q, k and v of this rank's heads."""
 
     widths: tuple[int, int, int]
 
-    def forward(self, input: Tensor) -> Tensor:
-        weight = cast(DTensor, self.weight)
-        mesh, rows = weight.device_mesh, weight.to_local()
-        x = cast(DTensor, input).to_local(grad_placements=[Partial()])
+    def forward(self, x: Tensor) -> Tensor:
+        mesh, rows = cast(DTensor, self.weight).device_mesh, _local(self.weight)
         if x.numel() // self.in_features >= self.in_features:
             return F.linear(x, regroup(rows, self.widths, mesh))
         # With so few tokens, as in decode, the result is smaller than the weight.
@@ -69,21 +81,13 @@ class QkvProjection(nn.Linear):
         return columns.T.contiguous().view(*x.shape[:-1], rows.shape[0])
 
 
-def _shared(parameter: Tensor) -> Tensor:
-    """A replicated parameter as a plain tensor. The ranks' gradients of it get summed."""
-    replicated = cast(DTensor, parameter)
-    if torch.is_grad_enabled():  # only its backward does anything, and inference mode refuses it
-        replicated = replicated.redistribute(placements=[Replicate()])
-    return replicated.to_local(grad_placements=[Partial()])
-
-
 class _Conv(NamedTuple):
     weight: Tensor
 
 
 class _Norm:
-    def __init__(self, norm: GatedRMSNorm) -> None:
-        self.weight = _shared(norm.weight)
+    def __init__(self, norm: GatedRMSNorm, mesh: DeviceMesh) -> None:
+        self.weight = share(_local(norm.weight), mesh)
         self.variance_epsilon, self.activation = norm.variance_epsilon, norm.activation
         self.backend: Backend = norm.backend
 
@@ -93,8 +97,8 @@ class _Norm:
 class LocalHeads:
     """Stands in for the layer during one call: a narrower one, made of plain tensors.
 
-    Its input is the same on every rank. Its output is summed over them, or with `partial` is left
-    as a DTensor that awaits the sum.
+    Its input is the same on every rank. It sums its output and that input's gradient over the
+    ranks, unless `partial` leaves both to the caller.
     """
 
     def __init__(self, layer: GatedDeltaNet, mesh: DeviceMesh, partial: bool = False) -> None:
@@ -103,10 +107,9 @@ class LocalHeads:
         self.num_key_heads = layer.num_key_heads // ranks
         self.num_value_heads = layer.num_value_heads // ranks
         self.conv_channels = layer.conv_channels // ranks
-        self.A_log = cast(DTensor, layer.A_log).to_local()
-        self.dt_bias = cast(DTensor, layer.dt_bias).to_local()
-        self.norm = _Norm(layer.norm)
-        filters = _shared(layer.conv1d.weight)
+        self.A_log, self.dt_bias = _local(layer.A_log), _local(layer.dt_bias)
+        self.norm = _Norm(layer.norm, mesh)
+        filters = share(_local(layer.conv1d.weight), mesh)
         spans = channels_of(mesh.get_local_rank(), ranks, qkv_widths(layer))
         self.conv1d = _Conv(torch.cat([filters[start:end] for start, end in spans]))
 
@@ -114,14 +117,11 @@ class LocalHeads:
         return getattr(self.layer, name)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        if not isinstance(x, DTensor):
-            # Once for all four projections, so that the backward sums over the ranks once.
-            x = DTensor.from_local(x, self.mesh, [Replicate()], run_check=False)
-        return self.layer._project(x)
+        return self.layer._project(x if self.partial else share(x, self.mesh))
 
     def out_proj(self, y: Tensor) -> Tensor:
         terms = self.layer.out_proj(y)
-        return terms if self.partial else terms.full_tensor()
+        return terms if self.partial else sum_ranks(terms, self.mesh)
 
     _mix: Callable[..., Any] = GatedDeltaNet._mix
     _split_heads: Callable[..., Any] = GatedDeltaNet._split_heads

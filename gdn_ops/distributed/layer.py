@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.distributed.context import check_plain, convolve_piece, scan_piece
@@ -43,8 +43,10 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
             return self._run(self._local(), x, cu_seqlens)
         if x.device_mesh != self.head_mesh:
             raise ValueError(f"x must be on the mesh {self.head_mesh}, got {x.device_mesh}")
-        terms = self._run(self._local(partial=True), x, cu_seqlens)
-        return cast(DTensor, terms).redistribute(placements=x.placements)
+        tokens = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        terms = self._run(self._local(partial=True), tokens, cu_seqlens)
+        y = DTensor.from_local(terms, self.head_mesh, [Partial()])
+        return y.redistribute(placements=x.placements)
 
     new_pool = _on_local_heads(GatedDeltaNet.new_pool)
     prefill = _on_local_heads(GatedDeltaNet.prefill)
@@ -60,8 +62,6 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
 
     def _run(self, layer: GatedDeltaNet, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
         check_sequences(layer, x, cu_seqlens)
-        if isinstance(x, DTensor):
-            x = x.redistribute(placements=[Replicate()])
         if self.context_mesh is None:
             return layer._mix(x, cu_seqlens, None, None)[0]
         qkv, z, a, b = layer._project(x)

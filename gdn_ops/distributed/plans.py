@@ -4,20 +4,21 @@ from typing import cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    ParallelStyle,
-    RowwiseParallel,
-    parallelize_module,
-)
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle
 
 from gdn_ops.distributed.collectives import check_mesh
-from gdn_ops.distributed.heads import QkvProjection, qkv_widths
+from gdn_ops.distributed.heads import LocalProjection, QkvProjection, qkv_widths
 from gdn_ops.distributed.layer import ParallelGatedDeltaNet
 from gdn_ops.nn import GatedDeltaNet
 
 _PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
+# The other parameters are cut along their first dimension.
+_PLACEMENTS = {
+    "out_proj.weight": Shard(1),
+    "conv1d.weight": Replicate(),
+    "norm.weight": Replicate(),
+}
 
 
 class HeadParallel(ParallelStyle):
@@ -41,26 +42,15 @@ class HeadParallel(ParallelStyle):
             if type(projection) is not nn.Linear or projection.bias is not None:
                 raise TypeError(f"{name} must be an nn.Linear without bias, got {projection}")
 
-        def distribute(owner: nn.Module, name: str, placement: Placement) -> None:
-            whole = owner.get_parameter(name)
+        for path, whole in list(layer.named_parameters()):
+            placements = [_PLACEMENTS.get(path, Shard(0))]
             parts = distribute_tensor(
-                whole.detach(), device_mesh, [placement], src_data_rank=self.src_data_rank
+                whole.detach(), device_mesh, placements, src_data_rank=self.src_data_rank
             )
-            owner.register_parameter(name, nn.Parameter(parts, whole.requires_grad))
-
-        frozen = [name for name, p in layer.named_parameters() if not p.requires_grad]
-        distribute(layer.in_proj_qkv, "weight", Shard(0))
-        distribute(layer, "A_log", Shard(0))
-        distribute(layer, "dt_bias", Shard(0))
-        distribute(layer.conv1d, "weight", Replicate())
-        distribute(layer.norm, "weight", Replicate())
-        plan: dict[str, ParallelStyle] = {
-            "in_proj_[zab]": ColwiseParallel(),
-            "out_proj": RowwiseParallel(output_layouts=Partial(), use_local_output=False),
-        }
-        parallelize_module(layer, device_mesh, plan, src_data_rank=self.src_data_rank)
-        for name in frozen:  # torch's own styles thaw them
-            layer.get_parameter(name).requires_grad_(False)
+            owner, _, name = path.rpartition(".")
+            setattr(layer.get_submodule(owner), name, nn.Parameter(parts, whole.requires_grad))
+        for name in _PROJECTIONS:
+            getattr(layer, name).__class__ = LocalProjection
         layer.in_proj_qkv.__class__ = QkvProjection
         cast(QkvProjection, layer.in_proj_qkv).widths = qkv_widths(layer)
         layer.__class__, layer.head_mesh = ParallelGatedDeltaNet, device_mesh

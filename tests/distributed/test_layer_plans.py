@@ -182,7 +182,10 @@ def test_heads_compile_whole():
     layer, parallel = head_layers(line(4))
     torch.compiler.reset()
     options = {"backend": "aot_eager", "fullgraph": True}
-    assert_step_matches(layer, parallel, [30], [0, 30], call=torch.compile(parallel, **options))
+    compiled = torch.compile(parallel, dynamic=True, **options)
+    assert_step_matches(layer, parallel, [30], [0, 9, 30], call=compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_step_matches(layer, parallel, [41], [0, 2, 5, 41], call=compiled)
     x, pool, slots = tokens_for(layer, 2, 6), parallel.new_pool(2), integers([1, 0])
     first = torch.compile(parallel.prefill, **options)(x[:, :5], pool, slots)
     last = torch.compile(parallel.decode, **options)(x[:, 5:], pool, slots)
