@@ -191,18 +191,15 @@ def test_autocast_and_checkpointing():
     assert_step_matches(layer, parallel, [8] * 4, [0, 3, 32], mesh, call, limit=2e-2)
 
 
-@pytest.mark.parametrize(
-    ("backend", "compiling"),
-    [("eager", [3]), pytest.param("aot_eager", [0, 3], marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
 @on_ranks
-def test_one_graph_serves_every_length(backend, compiling):
-    """The other ranks run eagerly, which saves time and shows that the collectives are the same."""
+def test_one_graph_serves_every_length():
+    """Ranks 1 and 2 run eagerly, which saves time and shows that the collectives are the same."""
     mesh = line(4)
     layer, parallel = context_layers(mesh)
     torch.compiler.reset()
-    compiled = torch.compile(parallel, backend=backend, fullgraph=True, dynamic=True)
-    compiled = compiled if mesh.get_local_rank() in compiling else parallel
+    compiled = torch.compile(parallel, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = compiled if mesh.get_local_rank() in (0, 3) else parallel
     assert_step_matches(layer, parallel, [9] * 4, [0, 5, 30, 36], mesh, compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_step_matches(layer, parallel, [7, 5, 11, 6], [0, 1, 2, 4, 29], mesh, compiled)

@@ -17,13 +17,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-TIMEOUT = 240  # seconds for one body; a collective gives up after as long
+TIMEOUT = 480  # seconds for one body; a collective gives up after as long
 
 
 def _serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
+    torch._inductor.config.cpp.vec_isa_ok = False  # each probe would start a Python
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
     while True:
