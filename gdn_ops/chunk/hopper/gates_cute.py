@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gdn_ops._runtime import gates
@@ -17,14 +18,16 @@ from gdn_ops._runtime.ptx_cute import (
     WARP,
     asm,
     exp2,
+    load_bits,
     load_matrices,
+    log2,
     pack,
     publish_to_async_proxy,
     select,
     store_matrices,
     store_shared,
-    unpack,
     warp_product,
+    widen,
 )
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, piece_offset
 from gdn_ops.chunk.hopper import shared_cute as shared
@@ -44,23 +47,12 @@ class Gates(NamedTuple):
     across: Float32
 
 
-def _fetch(address: Int64, dtype: Any) -> Int32:
-    """An element's bits. Widening it here would make the thread wait for it."""
-    return asm(f"ld.global.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]
-
-
-def _widen(bits: Int32, dtype: Any) -> Float32:
-    if dtype.itemsize == 4:
-        return asm("mov.b32 $0, $1;", [Float32], bits, pure=True)[0]
-    return unpack([bits], ELEMENT_TYPES[dtype])[0]
-
-
 def head_parameters(variant: Variant, call: Call, head: Int32) -> tuple[Float32, ...]:
     """exp(A_log) and dt_bias."""
     A_log, dt_bias = (
         Float32(0.0)
         if dtype is None
-        else _widen(_fetch(first + dtype.itemsize * head, dtype), dtype)
+        else widen(load_bits(first + dtype.itemsize * head, dtype), dtype)
         for first, dtype in ((call.at.A_log, variant.A_log), (call.at.dt_bias, variant.dt_bias))
     )
     return exp(A_log), dt_bias
@@ -72,7 +64,7 @@ def fetch_gates(
     """The bits of g and of beta. Tokens from `end` on repeat the one before it."""
     rows = [Uint32(cutlass.min(top + 2 * lane + i, end - 1)) for i in range(2)]
     return [
-        _fetch(
+        load_bits(
             first + dtype.itemsize * head + Int64(row) * Int64(Uint32(stride * dtype.itemsize)),
             dtype,
         )
@@ -103,7 +95,7 @@ def chunk_gates(
     """As `gdn_ops.chunk.gates_triton`, with its coarse and fine sums."""
     coarse, fine, strength = [], [], []
     for i in range(2):
-        g, beta = _widen(fetched[i], variant.g), _widen(fetched[2 + i], variant.beta)
+        g, beta = widen(fetched[i], variant.g), widen(fetched[2 + i], variant.beta)
         if variant.A_log is not None:
             g = -parameters[0] * log1p_exp(g + parameters[1])
         valid = 2 * lane + i < tokens
@@ -157,6 +149,10 @@ def _scale_rows(seat: Seat, matrix: Int32, powers: list[Float32]) -> None:
     publish_to_async_proxy()
 
 
+def rescales_rows(variant: Variant) -> bool:
+    return variant.l2norm_qk and variant.dtype == torch.float16
+
+
 @cute.jit
 def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32, Float32]:
     """What the l2norm multiplies the thread's two rows of a product by.
@@ -167,7 +163,7 @@ def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32,
     if cutlass.const_expr(variant.l2norm_qk):
         dtype = ELEMENT_TYPES[variant.dtype]
         first, second = _inverse_lengths(seat, matrix, dtype)
-        if cutlass.const_expr(dtype is cutlass.Float16):
+        if cutlass.const_expr(rescales_rows(variant)):
             powers = [_power_of_two(first), _power_of_two(second)]
             if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):
                 _scale_rows(seat, matrix, powers)
@@ -197,19 +193,27 @@ def publish_vectors(
     gates: Gates,
     key_factors: tuple[Float32, Float32],
     query_factors: tuple[Float32, Float32],
+    scale: Float32,
 ) -> None:
-    """A gain is stored so that 16 bytes hold a scanning thread's four tokens out of 16."""
+    """The exponents hold magnitudes. The triangles restore the signs of beta and the scale."""
     lane = seat.lane
     keys, queries = _by_token(variant, key_factors, lane), _by_token(variant, query_factors, lane)
-    writes = _times(keys, gates.strength)
-    gains = vectors + 64 * seat.warp + 16 * (lane & 3) + 2 * (lane & 4)
-    for address, values in (
-        (gains + shared.KEY_GAIN, _times(keys, gates.from_start)),
-        (gains + shared.QUERY_GAIN, _times(queries, gates.from_start)),
-        (gains + shared.CARRY_GAIN, _times(writes, gates.to_end)),
-        (vectors + shared.COLUMN_TERMS + 16 * lane, gates.running + writes),
-        (vectors + shared.MINUS_KEY_FACTOR + 8 * lane, [-x for x in keys]),
-        (vectors + shared.QUERY_FACTOR + 8 * lane, queries),
-    ):
-        store_shared(address, values, only_if=lane >> 3 == seat.warp)
+    writes, queries = _times(keys, gates.strength), _times(queries, [scale] * 2)
+
+    def exponents(factors: list[Float32], sign: float) -> list[Float32]:
+        return [x + sign * log2(factor) for x, factor in zip(gates.running, factors, strict=True)]
+
+    pairs = {
+        shared.KEY_GAIN: _times(keys, gates.from_start),
+        shared.QUERY_GAIN: _times(queries, gates.from_start),
+        shared.CARRY_GAIN: _times(writes, gates.to_end),
+        shared.COLUMN_EXPONENT: exponents(writes, -1.0),
+        shared.KEY_EXPONENT: exponents(keys, 1.0) if variant.l2norm_qk else gates.running,
+        shared.QUERY_EXPONENT: exponents(queries, 1.0),
+    }
+    # Predicated stores would get a branch each, so the lanes of other warps' tokens store aside.
+    aside = shared.SPARE_WORDS + 8 * seat.warp
+    own = vectors + select(lane >> 3 == seat.warp, shared.token_offset(2 * lane), aside)
+    for vector, pair in pairs.items():
+        store_shared(own + vector, pair)
     store_shared(vectors + shared.STATE_GAIN, [gates.across], only_if=shared.leads(seat))

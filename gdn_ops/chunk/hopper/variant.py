@@ -13,8 +13,9 @@ STATE_BYTES = DIM * DIM * 4
 RECORD_BYTES = 32
 
 # Fewer or shorter segments than these cost more than they save.
-FEWEST_SEGMENTS = 8
+FEWEST_SEGMENTS = 3
 SHORTEST_SEGMENT = 8  # chunks
+SHORTEST_IN_SEGMENTS = 64  # chunks of a sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,18 @@ class Variant:
     dt_bias: torch.dtype | None
     l2norm_qk: bool
     sigmoid_beta: bool
+    pool: torch.dtype | None = None  # with one, states come from and go to its slots, by `Routes`
+
+
+class Routes(NamedTuple):
+    """A pooled call's sequences, cut into *legs*, after each of which the state may be stored.
+
+    All are int32. A slot lies in the pool or is -1, and an edge lies among the tokens.
+    """
+
+    records: Any  # [N, 4]: a sequence's source slot, its first and last leg, and whether to skip it
+    edges: Any  # [legs + 1]
+    targets: Any  # [legs]: slots
 
 
 class Addresses(NamedTuple):
@@ -39,13 +52,16 @@ class Addresses(NamedTuple):
     A_log: Any
     dt_bias: Any
     cu_seqlens: Any
-    initial_state: Any
+    initial_state: Any  # or the pool
+    records: Any  # as in `Routes`
+    edges: Any
+    targets: Any
     output: Any
     final_state: Any
     tasks: Any  # the tables that the planning kernel fills
-    map_tasks: Any
+    segment_tasks: Any
     chains: Any
-    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's B and M
+    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's entering state, and an M
 
 
 class Sizes(NamedTuple):
