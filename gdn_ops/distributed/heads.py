@@ -123,7 +123,6 @@ class LocalHeads:
         terms = self.layer.out_proj(y)
         return terms if self.partial else sum_ranks(terms, self.mesh)
 
-    _mix: Callable[..., Any] = GatedDeltaNet._mix
     _split_heads: Callable[..., Any] = GatedDeltaNet._split_heads
     _gate_and_project: Callable[..., Any] = GatedDeltaNet._gate_and_project
     _state_shape: Callable[..., Any] = GatedDeltaNet._state_shape

@@ -61,9 +61,9 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
         return cast(GatedDeltaNet, LocalHeads(self, self.head_mesh, partial))
 
     def _run(self, layer: GatedDeltaNet, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-        check_sequences(layer, x, cu_seqlens)
         if self.context_mesh is None:
-            return layer._mix(x, cu_seqlens, None, None)[0]
+            return GatedDeltaNet.forward(layer, x, cu_seqlens)
+        check_sequences(layer, x, cu_seqlens)
         qkv, z, a, b = layer._project(x)
         piece, backend = Piece.of(qkv, cu_seqlens, self.context_mesh), self._portable_backend
         qkv = convolve_piece(piece, qkv, layer.conv1d.weight.squeeze(1), None, "silu", backend)
@@ -81,4 +81,4 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
             sigmoid_beta=True,
             beta_scale=self.beta_scale,
         )
-        return layer._gate_and_project(scan_piece(piece, call, backend), z)
+        return layer._gate_and_project(scan_piece(piece, call, self._rule_backend(x)), z)

@@ -24,7 +24,7 @@ def through_the_host(name):
     return run
 
 
-def check_heads_and_context(device):
+def check_heads_and_context(device, backend):
     """Both at once in bf16, so that the ranks compile one set of kernels."""
     staged = torch.library.Library("_c10d_functional", "IMPL")
     for name in (
@@ -36,7 +36,7 @@ def check_heads_and_context(device):
         staged.impl(name, through_the_host(name), "CUDA")
     context, heads = (DeviceMesh.from_group(group, device) for group in grid().get_all_groups())
 
-    layer = long_memory_layer(device, torch.bfloat16, (64, 4, 8, 128, 128))
+    layer = long_memory_layer(device, torch.bfloat16, (64, 4, 8, 128, 128), backend=backend)
     parallel = parallel_copy(layer, (HeadParallel(), heads), (ContextParallel(), context))
     assert_step_matches(layer, parallel, [70, 80], [0, 3, 140, 150], context, limit=2e-2)
 
@@ -54,14 +54,14 @@ def check_heads_and_context(device):
 def test_ranks_that_share_a_gpu():
     ranks = Ranks(4, gpu=True)
     try:
-        ranks.run(check_heads_and_context, device="cuda")
+        ranks.run(check_heads_and_context, device="cuda", backend="triton")
     finally:
         ranks.stop()
 
 
 @pytest.mark.slow
 def test_the_same_on_the_cpu(ranks):
-    ranks.run(check_heads_and_context, device="cpu")
+    ranks.run(check_heads_and_context, device="cpu", backend="reference")
 
 
 @pytest.mark.slow
