@@ -151,7 +151,7 @@ def scan_piece(piece: Piece, call: DeltaRule, backend: Backend) -> Tensor:
     readout, transition = run(*unwritten, backend)
 
     state = _entering_state(piece, transition, offset)
-    with torch.autocast(o.device.type, enabled=False):
+    with torch.autocast("cpu" if o.is_meta else o.device.type, enabled=False):  # meta has none
         recalled = (readout.transpose(1, 2) @ state.to(o.dtype)).transpose(1, 2)
     if piece.inherited_edges is not None:
         is_inherited = torch.arange(tokens, device=o.device) < piece.inherited_edges[1]
