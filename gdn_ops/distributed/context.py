@@ -105,7 +105,7 @@ def convolve_piece(
 ) -> Tensor:
     state = _halo(piece, x, int(weight.shape[1]) - 1).mT
     if piece.inherited is not None:
-        state = torch.where(piece.inherited[:, None, None], state, 0)
+        state = _only(piece.inherited[:, None, None], state)
     return causal_conv1d(
         x,
         weight,
@@ -125,7 +125,7 @@ def _halo(piece: Piece, x: Tensor, rows: int) -> Tensor:
     owners = (piece.ends[:-1] <= positions[:, None]).sum(1)
     index = (owners + 1) * rows + positions - piece.ends[owners]
     halo = tails.index_select(0, index.clamp(min=0)).transpose(0, 1)
-    return torch.where((positions >= piece.origin)[:, None], halo, 0)
+    return _only((positions >= piece.origin)[:, None], halo)
 
 
 def scan_piece(piece: Piece, call: DeltaRule, backend: Backend) -> Tensor:
@@ -155,7 +155,7 @@ def scan_piece(piece: Piece, call: DeltaRule, backend: Backend) -> Tensor:
         recalled = (readout.transpose(1, 2) @ state.to(o.dtype)).transpose(1, 2)
     if piece.inherited_edges is not None:
         is_inherited = torch.arange(tokens, device=o.device) < piece.inherited_edges[1]
-        recalled = torch.where(is_inherited[:, None, None], recalled, 0)
+        recalled = _only(is_inherited[:, None, None], recalled)
     return o + recalled
 
 
@@ -165,9 +165,14 @@ def _entering_state(piece: Piece, transition: Tensor, offset: Tensor) -> Tensor:
     maps = stack_ranks(torch.cat([transition, offset], -1), piece.mesh)[:earlier].double()
     transitions, offsets = maps.split([transition.shape[-1], offset.shape[-1]], -1)
     starts, ends = (x[:earlier, None, None, None, None] for x in (piece.starts, piece.ends))
-    transitions = torch.where(starts > piece.origin, transitions, 0).unbind()
-    offsets = torch.where((ends > piece.origin) & (ends <= piece.start), offsets, 0).unbind()
+    transitions = _only(starts > piece.origin, transitions).unbind()
+    offsets = _only((ends > piece.origin) & (ends <= piece.start), offsets).unbind()
     state = offsets[0]
     for rank in range(1, earlier):
         state = transitions[rank] @ state + offsets[rank]
     return state
+
+
+def _only(mask: Tensor, x: Tensor) -> Tensor:
+    """`where` with a scalar 0 would have no gradient on meta tensors."""
+    return torch.where(mask, x, x.new_zeros(()))
