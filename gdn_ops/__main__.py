@@ -16,6 +16,8 @@ from torch._dynamo.utils import counters
 from tqdm import tqdm
 
 from gdn_ops._runtime.backend import BACKENDS, choose_backend
+from gdn_ops._runtime.device import gpu_of
+from gdn_ops.chunk.hopper.launch import obstacle_for
 from gdn_ops.decode.ops import choose_update_backend
 from gdn_ops.nn import GatedDeltaNet
 
@@ -101,9 +103,9 @@ def serve(layer: GatedDeltaNet, workload: Workload) -> bool:
         "state": relative_error(pool.recurrent, reference_pool.recurrent),
     }
 
-    backends = dict.fromkeys(
-        ("conv", "norm", "prefill"), choose_backend(layer.norm.backend, device)
-    )
+    backends = dict.fromkeys(("conv", "norm"), choose_backend(layer.norm.backend, device))
+    obstacle = obstacle_for(workload.dtype, *workload.sizes[3:], gpu_of(device))
+    backends["prefill"] = choose_backend(layer._rule_backend(prompts), device, obstacle, True)
     backends["decode"] = choose_update_backend(layer.backend, pool.recurrent)
     graphed = "reference" not in backends.values()  # references read cu_seqlens on the host
     prefill_time = seconds_per_call(lambda: prefill(prompts, pool, slots, cu_seqlens), graphed)

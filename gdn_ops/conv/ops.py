@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.library import custom_op, triton_op
 
@@ -104,10 +105,14 @@ def causal_conv1d_backward_op(
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.activation, ctx.has_final_state, _, ctx.backend = inputs
     ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)  # autograd's own zeros are plain tensors, even among DTensors
 
 
-def _differentiate(ctx: Any, dy: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, dy: Tensor | None, d_final: Tensor | None
+) -> tuple[Tensor | None, ...]:
     inputs = ctx.saved_tensors
+    dy = torch.zeros_like(inputs[0]) if dy is None else dy
     gradients = causal_conv1d_backward_op(
         dy, d_final if ctx.has_final_state else None, *inputs, ctx.activation, ctx.backend
     )

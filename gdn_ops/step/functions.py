@@ -64,7 +64,8 @@ def decode_step(
         norm_eps, gate_activation: of the gated norm; "silu" or "sigmoid".
         stochastic_rounding: round a bf16 pool up or down at random, so that slow decay does not
             stall. It draws from torch's generator.
-        backend: "auto", "triton" or "reference".
+        backend: "auto", "triton", "reference", or "cute" for the Hopper kernel, which "auto"
+            chooses for the steps with a ring.
 
     Returns:
         y, with the shape of z and the dtype of qkv.

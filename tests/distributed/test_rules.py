@@ -148,7 +148,7 @@ def test_the_core_by_batch():
     assert_same_sharded("gated_delta_core", line(4), ["batch"], sizes, call=call)
 
 
-@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "recompute_w_u"])
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "recompute_w_u", "causal_conv1d"])
 @pytest.mark.parametrize("used", [0, 1])
 @on_ranks
 def test_an_unused_result_needs_no_gradient(name, used):

@@ -90,7 +90,7 @@ def chunk_gates(
     call: Call,
     lane: Int32,
     fetched: list[Int32],
-    parameters: tuple[Float32, ...],
+    parameters: list[Float32],
     tokens: Int32,
 ) -> Gates:
     """As `gdn_ops.chunk.gates_triton`, with its coarse and fine sums."""

@@ -58,14 +58,18 @@ class Launch(NamedTuple):
 _launches: dict[tuple[object, ...], Launch] = {}
 
 
-def hopper_obstacle(call: DeltaRule, gpu: Gpu) -> str | None:
+def obstacle_for(dtype: torch.dtype, K: int, V: int, gpu: Gpu) -> str | None:
     if gpu.arch != 90:
         return f"it needs a Hopper GPU (sm_90), got sm_{gpu.arch}"
-    if call.q.dtype == torch.float32:
+    if dtype == torch.float32:
         return "it needs q, k and v in bf16 or fp16, got torch.float32"
-    if (dims := (int(call.k.shape[-1]), int(call.v.shape[-1]))) != (DIM, DIM):
-        return f"it needs K = V = {DIM}, got K = {dims[0]} and V = {dims[1]}"
+    if (K, V) != (DIM, DIM):
+        return f"it needs K = V = {DIM}, got K = {K} and V = {V}"
     return None
+
+
+def hopper_obstacle(call: DeltaRule, gpu: Gpu) -> str | None:
+    return obstacle_for(call.q.dtype, int(call.k.shape[-1]), int(call.v.shape[-1]), gpu)
 
 
 def _addresses(call: DeltaRule, routes: Routes = NO_ROUTES) -> list[int]:

@@ -203,7 +203,8 @@ def _prepare_task(
     first, fetched = (seat.group - first_turn) & 1, cute.make_rmem_tensor(4, Int32)
     _request_tiles(maps, seat, held, first, first_turn + first)
     assign(fetched, _request_gates(variant, call, seat.lane, held, first))
-    parameters = head_parameters(variant, call, head)
+    parameters = cute.make_rmem_tensor(2, Float32)
+    assign(parameters, head_parameters(variant, call, head))
 
     for chunk in cutlass.range(first, chunks_of(task.tokens), PREPARERS, unroll=1):
         turn, tokens = first_turn + chunk, task.tokens - chunk * CHUNK
@@ -211,11 +212,13 @@ def _prepare_task(
         reads_out = chunk >= silent
         key_factors, query_factors = _await_rows(variant, here, turn, tokens, reads_out)
         product = start_key_product(here, turn, shared.keys(here, turn), dtype)
-        gates = chunk_gates(variant, call, here.lane, elements(fetched), parameters, tokens)
+        gates = chunk_gates(
+            variant, call, here.lane, elements(fetched), elements(parameters), tokens
+        )
         if cutlass.const_expr(variant.l2norm_qk and not rescales_rows(variant)):
             key_factors = key_factors_from(here, product)
-        factors = (key_factors, query_factors, call.scale)
-        publish_vectors(variant, here, shared.vectors(here, turn), gates, *factors)
+        vectors = shared.vectors(here, turn)
+        publish_vectors(variant, here, vectors, gates, key_factors, query_factors, call.scale)
         is_delicate = (is_short != 0) | (cute.arch.fmin(*gates.strength) < 0.0)
         _sync_group(here)
         is_delicate = is_delicate | store_lower(shared.afresh(seat), turn, product, 1)
@@ -232,6 +235,7 @@ def _prepare_task(
             _split_triangles(dtype, here, turn, call.scale, reads_out)
             # Again, so that they need no registers meanwhile.
             assign(fetched, _request_gates(variant, call, here.lane, held, chunk + PREPARERS))
+            assign(parameters, head_parameters(variant, call, *_recall(held, "head")))
         else:
             store_inverse(here, turn, dtype, 1)
         publish_to_async_proxy()
