@@ -14,11 +14,25 @@ from gdn_ops._runtime.device import gpu_of
 # Strides reach kernels in units of this many elements and are multiplied back there. Inductor
 # drops the divisibility hint of a symbolic stride, and 16-byte accesses would go with it.
 STRIDE_UNIT = tl.constexpr(8)
+_ROUTINE_KEYS = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+    | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+).raw_repr()
 
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether `tensor` is a tracer's stand-in, without memory."""
     return type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta
+
+
+def is_observed(tensor: Tensor) -> bool:
+    """Whether a tracer, a mode or the profiler expects to see the op that takes `tensor`."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function_unary(tensor)  # true in any function mode
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:

@@ -6,6 +6,7 @@ from torch import Tensor
 import gdn_ops.chunk.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
 from gdn_ops.chunk.arguments import DeltaRule
+from gdn_ops.chunk.hopper.launch import repeat_undispatched
 
 
 def chunk_gated_delta_rule(
@@ -61,5 +62,6 @@ def chunk_gated_delta_rule(
     call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
     call.check_types()
     op = torch.ops.gdn.chunk_gated_delta_rule.default
-    output, final_state = op(*call, backend, batch_invariant)
+    results = repeat_undispatched(call, backend, batch_invariant)
+    output, final_state = results or op(*call, backend, batch_invariant)
     return output, final_state if output_final_state else None

@@ -14,16 +14,13 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from gdn_ops._runtime import debug
+from gdn_ops._runtime.launch import is_observed
 from gdn_ops.decode.arguments import Settings, Update
 from gdn_ops.decode.steps import VECTOR_BYTES, Relaunch
 
 MOST_REMEMBERED = 4096  # far more than a server has batch sizes
 MOST_GUARDS = 8  # for one shape of q; they are tried in turn
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
-_ROUTINE_KEYS = (
-    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
-    | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-).raw_repr()
 _relaunches: dict[tuple[object, ...], Relaunch] = {}
 _guarded: dict[tuple[object, ...], list[tuple[Callable[..., bool], Relaunch]]] = {}
 
@@ -73,14 +70,7 @@ def repeat(update: Update, settings: Settings, backend: str) -> Tensor | None:
 
 
 def _is_observed(q: Tensor) -> bool:
-    """Whether a tracer, a mode, the profiler or the debug switch expects to see the op."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.overrides.has_torch_function_unary(q)  # true in any function mode
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
-        or torch.autograd._profiler_enabled()
-        or debug.enabled
-    )
+    return is_observed(q) or debug.enabled
 
 
 def repeat_undispatched(update: Update, settings: Settings, backend: str) -> Tensor | None:

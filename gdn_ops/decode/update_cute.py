@@ -308,7 +308,7 @@ def _launch(
         grid=(Int32(geometry.sequences) * (variant.HV * variant.blocks_per_head), 1, 1),
         block=(variant.tiling.threads, 1, 1),
         stream=stream,
-        min_blocks_per_mp=3,  # at most 168 registers a thread
+        min_blocks_per_mp=variant.blocks_per_sm,
         preferred_smem_carveout=25,  # per cent; left out, the DSL would ask a GPU at compile time
         use_pdl=variant.prefetches,
     )

@@ -67,6 +67,11 @@ class Variant:
         return self.V // (self.tiling.value_threads * self.tiling.columns)
 
     @property
+    def blocks_per_sm(self) -> int:
+        """Three leave a thread 168 registers."""
+        return 3 if self.K // self.tiling.key_threads * self.tiling.columns <= 64 else 2
+
+    @property
     def key_run(self) -> int:
         """How many of a thread's keys are neighbours: a vector's worth if the pool runs along K."""
         keys = self.K // self.tiling.key_threads

@@ -12,15 +12,16 @@ MODEL = {"heads": (16, 32), "dims": (128, 128), "batch": 1, "slots": 1}
 
 def compile_round(**options):
     with launching_early(), compile_only(90) as kernels:
-        run_round(**make_round("cpu", **options))
+        run_round(**make_round("cpu", **options), backend="triton")
     return kernels
 
 
 @pytest.mark.parametrize("layout", ["K", "V"])
 def test_tiles_move_in_whole_vectors_and_several_fit_on_an_sm(layout):
     _, verify, _, _, deferred, _, flush, step, _ = compile_round(layout=layout, **MODEL)
+    narrow = 4 if layout == "K" else 16
     for kernel, vectors, registers in [
-        (step, 8, 96),
+        (step, narrow, 96 if layout == "K" else 168),
         (deferred, 16, 128),
         (verify, 16, 168),
         (flush, 16, 255),
@@ -35,7 +36,7 @@ def test_tiles_move_in_whole_vectors_and_several_fit_on_an_sm(layout):
     for kernel in (step, deferred):
         # More would mean that threads repeat each other's conv.
         assert instructions(kernel)["LDG.E.U16"] <= 32
-    for kernel, vectors in [(step, 8), (deferred, 16), (verify, 16)]:
+    for kernel, vectors in [(step, narrow), (deferred, 16), (verify, 16)]:
         before_any_barrier = disassemble(kernel.asm["cubin"]).split("BAR.SYNC")[0]
         assert before_any_barrier.count("LDG.E.128") == vectors, kernel.name
 

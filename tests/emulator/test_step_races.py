@@ -16,4 +16,4 @@ def test_a_ring_fills_without_a_race_or_a_stray_access():
         engine.verify(slots, 1)
         engine.accept(slots, [1, 1])
         engine.defer(slots)
-    assert sum(launch.overlaps for launch in launches) == 7
+    assert sum(launch.overlaps for launch in launches) == 8

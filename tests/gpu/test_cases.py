@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 
 def results_and_pools(case, call, tensors):
-    return [*tensors_in(call(**tensors)), *(tensors[name] for name in mutated_names(case))]
+    return tensors_in([call(**tensors), *(tensors[name] for name in mutated_names(case))])
 
 
 @for_cases("cuda")
@@ -42,10 +42,10 @@ def test_graph_replay_equals_eager(case):
     call, tensors = as_function(case, arguments_of(case, "cuda"))
     graph, got = capture(lambda: results_and_pools(case, call, tensors))
     _, others = as_function(case, arguments_of(case, "cuda"))
-    for name, tensor in others.items():
+    for own, tensor in zip(tensors_in(tensors), tensors_in(others), strict=True):
         if tensor.is_floating_point():
             tensor *= 0.75
-        tensors[name].copy_(tensor)
+        own.copy_(tensor)
     graph.replay()
     with no_host_sync():
         want = results_and_pools(case, call, others)

@@ -43,6 +43,7 @@ def test_offsets_past_two_to_the_31(target):
     dims = (128 if target.backend == "cute" else 64, 128)
     alone = make_chunk("cuda", (1, length), (0, length), (4, 32), dims, fused=True)
     d_output, d_final = draw_cotangents(alone)
+    alone["batch_invariant"] = True
     want = everything(target, alone, (d_output, d_final))
     tiled = {x: torch.cat([alone[x]] * samples, 1) for x in ("q", "k", "v", "g", "beta")}
     tiled["initial_state"] = alone["initial_state"].repeat(samples, 1, 1, 1)

@@ -60,7 +60,7 @@ def layouts(result):
 def as_function(case, arguments):
     """The op as a function of its tensors alone; tracing would make other numbers symbolic."""
     op = op_of(case)
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    tensors = {name: x for name, x in arguments.items() if tensors_in(x)}
     constants = {name: x for name, x in arguments.items() if name not in tensors}
 
     def call(**tensors):

@@ -16,6 +16,7 @@ from tests.support.calls import (
     inductor_copies,
     launches_in,
     mutated_names,
+    tensors_in,
     trace_kernel_path,
 )
 from tests.support.pool_views import VIEWS, assert_view_is_updated_in_place, for_pool_cases
@@ -25,10 +26,14 @@ from tests.support.pool_views import VIEWS, assert_view_is_updated_in_place, for
 def test_graph_keeps_every_launch_and_writes_only_what_the_schema_says(case):
     """A host-side descriptor makes a launch vanish. A falsely written input is cloned."""
     call, tensors = as_function(case, arguments_of(case, "meta"))
-    versions = {name: x._version for name, x in tensors.items()}
+
+    def versions():
+        return {name: [x._version for x in tensors_in(held)] for name, held in tensors.items()}
+
+    before = versions()
     graph = trace_kernel_path(call, tensors)
     assert len(launches_in(graph)) == case.launches
-    assert [n for n, x in tensors.items() if x._version != versions[n]] == mutated_names(case)
+    assert [name for name, now in versions().items() if now != before[name]] == mutated_names(case)
 
 
 @for_cases("cuda", lambda case: case.launches and case.make("meta").get("cu_seqlens") is not None)

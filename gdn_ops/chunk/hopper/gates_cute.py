@@ -22,6 +22,7 @@ from gdn_ops._runtime.ptx_cute import (
     load_bits,
     load_matrices,
     log2,
+    opaque,
     pack,
     publish_to_async_proxy,
     select,
@@ -228,8 +229,9 @@ def publish_vectors(
         shared.QUERY_EXPONENT: exponents(queries, 1.0),
     }
     # Predicated stores would get a branch each, so the lanes of other warps' tokens store aside.
-    aside = shared.SPARE_WORDS + 8 * seat.warp
-    own = vectors + select(lane >> 3 == seat.warp, shared.token_offset(2 * lane), aside)
+    is_own = lane >> 3 == seat.warp
+    first = select(is_own, vectors + shared.token_offset(2 * lane), shared.spare_pair(seat))
+    step = opaque(select(is_own, Int32(1), 0))
     for vector, pair in pairs.items():
-        store_shared(own + vector, pair)
+        store_shared(first + step * vector, pair)
     store_shared(vectors + shared.STATE_GAIN, [gates.across], only_if=shared.leads(seat))

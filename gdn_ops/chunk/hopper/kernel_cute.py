@@ -10,7 +10,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, WARP, follow_last_kernel, select
 from gdn_ops._runtime.tiles_cute import tensor_map
-from gdn_ops.chunk.hopper.chain_cute import CHAIN_BLOCKS, CHAIN_THREADS, chain_kernel
+from gdn_ops.chunk.hopper.chain_cute import CHAIN_BLOCKS, CHAIN_BYTES, CHAIN_THREADS, chain_kernel
 from gdn_ops.chunk.hopper.plan_cute import PLAN_THREADS, plan_kernel
 from gdn_ops.chunk.hopper.prepare_cute import run_preparer
 from gdn_ops.chunk.hopper.scan_cute import run_scanner
@@ -91,9 +91,11 @@ def _launch(
     # A loop, because a second mention of the kernel would compile it twice.
     for is_second in cutlass.range(select(sizes.segments > 0, Int32(2), 1), unroll=1):
         if is_second == 1:
+            chains = cutlass.min(sizes.segments // FEWEST_SEGMENTS, sizes.sequences)
             chain_kernel(call).launch(
-                grid=(CHAIN_BLOCKS, sizes.value_heads, sizes.segments // FEWEST_SEGMENTS),
+                grid=(CHAIN_BLOCKS, sizes.value_heads, chains),
                 block=(CHAIN_THREADS, 1, 1),
+                smem=CHAIN_BYTES,
                 stream=stream,
                 min_blocks_per_mp=1,
                 use_pdl=True,

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gdn_ops._runtime.cute_cache import Kernel, cached_kernel
-from gdn_ops._runtime.device import Gpu
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.device import Gpu, gpu_of
+from gdn_ops._runtime.launch import is_observed, is_traced, on_device_of
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.hopper.variant import (
     CHUNK,
@@ -153,6 +153,21 @@ def repeat_hopper_forward(
     """Run a call that may be unchecked, if one with the same metadata has run before."""
     launch = _launches.get(_metadata(call, batch_invariant, gpu))
     return None if launch is None else launch.run(call.v, _addresses(call))
+
+
+def repeat_undispatched(
+    call: DeltaRule, backend: str, batch_invariant: bool
+) -> tuple[Tensor, Tensor] | None:
+    """The same in place of a call of the op, if nothing could tell the two apart."""
+    if is_observed(call.q) or backend not in ("auto", "cute") or not call.q.is_cuda:
+        return None
+    if {type(flag) for flag in (*call[-4:-1], batch_invariant)} != {bool}:
+        return None  # the op decides what else it takes
+    records = torch.is_grad_enabled()
+    for x in call:
+        if isinstance(x, Tensor) and (is_traced(x) or (records and x.requires_grad)):
+            return None
+    return repeat_hopper_forward(call, batch_invariant, gpu_of(call.q.device))
 
 
 def launch_hopper_forward(

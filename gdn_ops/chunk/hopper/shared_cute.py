@@ -20,11 +20,10 @@ STAGES = 4  # of q, k and the vectors: one being scanned, two being prepared and
 BLOCK_BYTES = 16 * 16 * 2
 LOWER_BYTES = 10 * BLOCK_BYTES  # the blocks of a chunk's triangle
 
-SPARE_WORDS = 4 * CHUNK  # after each vector, two for each warp
 # The vectors of a stage, in fp32. The gains are those of `gdn_ops.chunk.prepare_triton`. An entry
 # of a triangle is a product of rows times exp2(its row's exponent - its column's).
 KEY_GAIN, QUERY_GAIN, CARRY_GAIN, COLUMN_EXPONENT, KEY_EXPONENT, QUERY_EXPONENT, STATE_GAIN = (
-    (SPARE_WORDS + 8 * WARPS) * i for i in range(7)
+    4 * CHUNK * i for i in range(7)
 )
 IS_SPLIT = STATE_GAIN + 4  # 0 or 1
 _VECTOR_BYTES = STATE_GAIN + 16
@@ -36,7 +35,8 @@ _TRIANGLES = _VALUES + SCANNERS * 2 * TILE_BYTES
 _LOW_TRIANGLES = _TRIANGLES + PREPARERS * 2 * TILE_BYTES
 _LOWER = _LOW_TRIANGLES + 2 * TILE_BYTES
 _VECTORS = _LOWER + PREPARERS * LOWER_BYTES
-_KEYS_LOADED = _VECTORS + STAGES * _VECTOR_BYTES
+_SPARE = _VECTORS + STAGES * _VECTOR_BYTES
+_KEYS_LOADED = _SPARE + PREPARERS * WARP_GROUP * 8
 _VALUES_LOADED = _KEYS_LOADED + STAGES * 8
 _PREPARED = _VALUES_LOADED + SCANNERS * 2 * 8
 _SCANNED = _PREPARED + PREPARERS * 8
@@ -84,6 +84,11 @@ def queries(seat: Seat, turn: Int32) -> Int32:
 
 def vectors(seat: Seat, turn: Int32) -> Int32:
     return seat.shared + _VECTORS + (turn & 3) * _VECTOR_BYTES
+
+
+def spare_pair(seat: Seat) -> Int32:
+    """A preparing thread's own 8 bytes, which nothing reads."""
+    return seat.shared + _SPARE + 8 * (((seat.group & 1) * WARPS + seat.warp) * WARP + seat.lane)
 
 
 def token_offset(token: Int32) -> Int32:

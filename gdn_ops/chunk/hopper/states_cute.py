@@ -56,9 +56,12 @@ def _given(call: Call, index: Int32, head: Int32, itemsize: int) -> Int64:
 
 def _scratch_addresses(call: Call, seat: Seat, name: Int32, head: Int32) -> list[Int64]:
     """Of each four entries."""
-    first = scratch_address(call, scratch_state(name), head)
-    first += scratch_offset(WARPS * seat.group + seat.warp, 0, seat.lane)
-    return [first + 16 * WARP * keys for keys in range(DIM // 8)]
+    matrix, columns = (
+        scratch_address(call, scratch_state(name), head),
+        WARPS * seat.group + seat.warp,
+    )
+    firsts = [matrix + Int64(scratch_offset(columns, keys, seat.lane)) for keys in range(2)]
+    return [first + 16 * WARP * keys for keys in range(0, DIM // 8, 2) for first in firsts]
 
 
 def _inner_strides(call: Call) -> list[Int64]:

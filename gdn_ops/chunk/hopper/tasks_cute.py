@@ -35,9 +35,12 @@ def scratch_address(call: Call, index: Int32, head: Int32) -> Int64:
     return call.at.maps + Int64(index * call.sizes.value_heads + head) * STATE_BYTES
 
 
-def scratch_offset(columns: Int32, keys: Int32 | int, lane: Int32) -> Int64:
-    """A scratch state lies as a scanner's registers do: by 16 columns, then 8 keys, then lane."""
-    return Int64(16 * ((columns * (DIM // 8) + keys) * WARP + lane))
+def scratch_offset(columns: Int32 | int, keys: Int32 | int, lane: Int32) -> Int32:
+    """A scratch state lies as a scanner's registers do: by 16 columns, then 8 keys, then lane.
+
+    Lanes trade places within a cache line, which spares the chain kernel bank conflicts.
+    """
+    return 16 * ((columns * (DIM // 8) + keys) * WARP + (lane ^ (2 * (lane >> 3) + (keys & 1))))
 
 
 def chunks_of(tokens: Int32) -> Int32:

@@ -1,8 +1,8 @@
 """One head's state in a block's registers, and the recurrence on its products with the vectors.
 
 A warp has 16 columns. Eight lanes share four of them, and each of these holds four runs of four
-keys. The state is multiplied as it is stored: pending entries and new tokens enter through their
-overlaps with the vectors. Once the lanes have summed, each column goes on in one of them.
+keys. New tokens enter through their overlaps with the vectors, and so do pending entries unless
+they are being written. Once the lanes have summed, each column goes on in one of them.
 """
 
 from typing import Any
@@ -124,9 +124,8 @@ def _plus(products: list[Float32], overlaps: list[Float32], correction: Float32)
 
 
 @cute.jit
-def _write_pending(block: Constexpr, head: Int32, stored: list[Float32], pending: Int32) -> None:
-    state = cute.make_rmem_tensor(ELEMENTS, Float32)
-    assign(state, _scaled(stored, _fade(block, head, 0)))
+def _write_pending(block: Constexpr, head: Int32, state: cute.Tensor, pending: Int32) -> None:
+    assign(state, _scaled(elements(state), _fade(block, head, 0)))
     for entry in cutlass.range(pending, unroll=1):
         columns = _faded(block, head, entry, _corner(block)[1], 4)
         assign(state, _add_outer(block, elements(state), block.variant.vectors + entry, columns))
@@ -135,11 +134,12 @@ def _write_pending(block: Constexpr, head: Int32, stored: list[Float32], pending
 
 @cute.jit
 def _after_pending(
-    block: Constexpr, head: Int32, column: Int32, stored: list[Float32], pending: Int32
+    block: Constexpr, head: Int32, column: Int32, stored: list[Float32], cursor: Cursor
 ) -> list[Float32]:
     products = cute.make_rmem_tensor(len(stored), Float32)
-    assign(products, _scaled(stored, _fade(block, head, 0)))
-    for entry in cutlass.range(pending, unroll=2):
+    applied = cursor.pending - cursor.first
+    assign(products, _scaled(stored, _fade(block, head, applied)))
+    for entry in cutlass.range(applied, cursor.pending, unroll=2):
         overlaps = block.overlaps(block.variant.vectors + entry)
         assign(
             products, _plus(elements(products), overlaps, *_faded(block, head, entry, column, 1))
@@ -186,17 +186,18 @@ def _write_token(
 @cute.jit
 def advance_head(block: Constexpr, head: Int32, fetched: cute.Tensor, cursor: Cursor) -> None:
     """`fetched` holds this head's state, and then the next one's."""
-    state = _widened(block, elements(fetched))
-    products, column = _multiply(block, state)
+    state = cute.make_rmem_tensor(ELEMENTS, Float32)
+    assign(state, _widened(block, elements(fetched)))
     if cutlass.const_expr(block.variant.ring_size > 0):
         if cursor.is_full:
             _write_pending(block, head, state, cursor.pending)
-    else:
-        _write_token(block, head, state, *_recur(block, head, column, products, cursor))
+    products, column = _multiply(block, elements(state))
+    if cutlass.const_expr(block.variant.ring_size == 0):
+        _write_token(block, head, elements(state), *_recur(block, head, column, products, cursor))
     if head + 1 < block.variant.group:
         assign(fetched, fetch_state(block, head + 1))
     else:
         fetched.fill(0)  # or the old state would keep its registers through the writes above
     if cutlass.const_expr(block.variant.ring_size > 0):
-        products = _after_pending(block, head, column, products, cursor.pending)
+        products = _after_pending(block, head, column, products, cursor)
         _recur(block, head, column, products, cursor)
