@@ -9,7 +9,6 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from gdn_ops._runtime.ptx_cute import (
     ELEMENT_TYPES,
     any_thread,
-    arrive_as_warp,
     expect_bytes,
     publish_to_async_proxy,
     select,
@@ -239,7 +238,7 @@ def _prepare_task(
         else:
             store_inverse(here, turn, dtype, 1)
         publish_to_async_proxy()
-        arrive_as_warp(shared.prepared(here, turn))
+        cute.arch.mbarrier_arrive(shared.prepared(here, turn))
 
 
 @cute.jit

@@ -10,7 +10,6 @@ from cutlass import Constexpr, Int32, Int64
 from gdn_ops._runtime.ptx_cute import (
     ELEMENT_TYPES,
     WARP,
-    arrive_as_warp,
     expect_bytes,
     is_set,
     load_shared,
@@ -139,7 +138,7 @@ def _scan_chunks(
             _step(dtype, maps, seat, turn, position, reads_out).advance_split(state)
         else:
             _step(dtype, maps, seat, turn, position, reads_out).advance(state)
-        arrive_as_warp(shared.scanned(seat, turn))
+        cute.arch.mbarrier_arrive(shared.scanned(seat, turn))
 
 
 @cute.jit
@@ -180,7 +179,7 @@ def _sit_out(variant: Constexpr, call: Call, seat: Seat, task: Task, first_turn:
         done += chunks_of(leg_of(variant, call, task, index).tokens)
     for turn in cutlass.range(first_turn, first_turn + done, unroll=1):
         shared.wait_until_prepared(seat, turn)
-        arrive_as_warp(shared.scanned(seat, turn))
+        cute.arch.mbarrier_arrive(shared.scanned(seat, turn))
     return done
 
 

@@ -154,11 +154,12 @@ def wait_until_scanned(seat: Seat, turn: Int32) -> None:
 
 
 def initialise_barriers(shared: Int32) -> None:
+    """Every thread arrives: racecheck cannot follow one that arrives for its warp."""
     for first, number, arrivals in (
         (_KEYS_LOADED, STAGES, 1),
         (_VALUES_LOADED, SCANNERS * 2, 1),
-        (_PREPARED, PREPARERS, WARPS),
-        (_SCANNED, PREPARERS, SCANNERS * WARPS),
+        (_PREPARED, PREPARERS, WARP_GROUP),
+        (_SCANNED, PREPARERS, SCANNERS * WARP_GROUP),
     ):
         for index in range(number):
             cute.arch.mbarrier_init(mbarrier(shared + first + 8 * index), arrivals)
