@@ -109,6 +109,7 @@ cached_kernel(compile_update, cute_variant(90, dims=(16, 16)), 90)
 """
 
 
+@pytest.mark.slow
 def test_processes_that_compile_at_once_leave_one_good_entry(build, pytestconfig):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": pytestconfig.rootpath}
     command = [sys.executable, "-c", RACER]

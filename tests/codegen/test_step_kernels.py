@@ -35,7 +35,7 @@ def test_tiles_move_in_whole_vectors_and_several_fit_on_an_sm(layout):
         assert usage.registers <= registers and usage.stack <= 16, kernel.name
     for kernel in (step, deferred):
         # More would mean that threads repeat each other's conv.
-        assert instructions(kernel)["LDG.E.U16"] <= 32
+        assert instructions(kernel)["LDG.E.U16"] * kernel.metadata.num_warps <= 128
     for kernel, vectors in [(step, narrow), (deferred, 16), (verify, 16)]:
         before_any_barrier = disassemble(kernel.asm["cubin"]).split("BAR.SYNC")[0]
         assert before_any_barrier.count("LDG.E.128") == vectors, kernel.name

@@ -195,5 +195,5 @@ def assert_views_are_served_in_place(layer, limit=1e-5):
         assert_within(buffer[1], eager[1], limit, per=0)
         assert torch.equal(buffer[::2], eager[::2])
     # The pool's size is the second size of the only input of five dimensions.
-    (size,) = set(re.findall(r"assert_size_stride\(arg\w+, \(\w+, (\w+), \w+, \w+, \w+\)", code))
+    (size,) = set(re.findall(r"assert_size_stride.*?\(3, (\w+), \w+, \w+, \w+\)", code))
     assert not re.search(rf"empty_strided.*\b{size}\b", code), "a pool is copied"

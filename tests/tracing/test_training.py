@@ -29,7 +29,7 @@ def test_one_graph_trains_on_changing_sequences_under_autocast(checkpointed):
 def test_the_kernel_path_has_one_forward_and_one_backward_graph():
     """Meta tensors have no values, so a host sync would fail here."""
     with torch.device("meta"):
-        model = LanguageModel(NARROW, checkpointed=True).bfloat16()
+        model = LanguageModel(NARROW, checkpointed=True, backend="triton").bfloat16()
     graphs = AotEagerAndRecordGraphs()
     compiled = torch.compile(model.logits, backend=graphs, fullgraph=True, dynamic=True)
     with compile_only(90):

@@ -4,7 +4,7 @@ The formulas are those of `gdn_ops.chunk.steps_triton.forward_step`. As there, e
 transposed, so that the state and all that derives from it is a left operand in registers.
 
 ptxas keeps the first 24 registers from wgmma, and runs all of a kernel's products one at a time if
-any lacks room. The 176 of a scanner hold the state, two products and 16 words of an operand.
+any lacks room. A scanner's hold the state, two products and 16 words of an operand.
 """
 
 import dataclasses
