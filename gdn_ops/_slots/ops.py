@@ -1,6 +1,6 @@
 """Gather and scatter by slot. Indexing cannot skip a slot without a host sync or a pool copy.
 
-A pool is `[P, heads, rows, columns]` or `[P, rows, columns]`. The layer checks the arguments.
+A pool is `[P, heads, rows, columns]` or `[P, rows, columns]`. The arguments come checked.
 """
 
 from torch import Tensor
