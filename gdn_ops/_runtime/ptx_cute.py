@@ -133,6 +133,25 @@ def store_global(address: Int64, values: Sequence[Any], only_if: Boolean | None 
     _store("global", Int64(address), values, only_if)
 
 
+def load_global_or_zero(address: Int64, only_if: Boolean) -> list[Int32]:
+    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
+    load = f"ld.global.v4.b32 {_vector(0, 4)}, [x];"
+    text = f"{{.reg .pred p; .reg .b64 x; mov.b64 x, $4; setp.ne.b32 p, $5, 0; {zeros} @p {load}}}"
+    return asm(text, [Int32] * 4, Int64(address), select(only_if, Int32(1), 0))
+
+
+def store_or_add_global(
+    address: Int64, words: Sequence[Int32], dtype: Any, adds: Boolean, only_if: Boolean
+) -> None:
+    """Of four words. The sum is rounded to their type."""
+    operands = f"[$0], {_vector(1, 4)};"
+    text = "{.reg .pred p, q; setp.ne.b32 p, $5, 0; setp.ne.b32 q, $6, 0; "
+    text += f"@p st.global.v4.b32 {operands} "
+    text += f"@q red.global.add.noftz.v4.{_NAMES[dtype]}x2 {operands}}}"
+    flags = (select(only_if & case, Int32(1), 0) for case in (~adds, adds))
+    asm(text, [], Int64(address), *words, *flags)
+
+
 def load_bits(address: Int64, dtype: torch.dtype) -> Int32:
     """One element, for `widen`. Widening it here would make the thread wait for it."""
     return asm(f"ld.global.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]
@@ -213,7 +232,7 @@ def mbarrier(address: Int32) -> cute.Pointer:
     return cute.make_ptr(Int64, Int32(address), cutlass.AddressSpace.smem, assumed_align=8)
 
 
-def _in_one_lane(text: str, *operands: Int32) -> None:
+def _in_one_lane(text: str, *operands: Int32 | Int64) -> None:
     asm(f"{{.reg .pred p; elect.sync _|p, 0xffffffff; @p {text}}}", [], *operands)
 
 
@@ -226,3 +245,9 @@ def expect_bytes(barrier: cute.Pointer, count: Int32) -> None:
     """One warp calls this, and so arrives once."""
     text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
     _in_one_lane(text, Int32(barrier.toint()), count)
+
+
+def load_bytes(target: Int32, source: Int64, count: int, barrier: Int32) -> None:
+    """One warp calls this. The bytes go to shared memory by TMA, and count towards the barrier."""
+    copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    _in_one_lane(f"{copy} [$0], [$1], {count}, [$2];", Int32(target), Int64(source), Int32(barrier))

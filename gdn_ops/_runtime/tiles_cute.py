@@ -121,6 +121,10 @@ def left_operand(words: Sequence[Int32], dtype: Any) -> cute.Tensor:
     return cute.make_tensor(cute.recast_ptr(packed.iterator, dtype=dtype), layout)
 
 
+def _transpose(matrix: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
+
+
 def start_product(
     total: cute.Tensor,
     left: cute.Tensor | Int32,
@@ -133,28 +137,30 @@ def start_product(
     skip: int = 0,
     rows: int = SIDE,
     steps: int | None = None,
+    left_transposed: bool = False,
 ) -> None:
     """Start `total = left @ right.T`, or `left @ right`. `right` has these `rows` and `columns`.
 
-    `left` is the address of a matrix of 64 rows and those columns, or a `left_operand`. That may be
-    a part of the whole, which starts after `skip` blocks of 16 columns. With `steps`, only so many
-    of its blocks count. The caller fences before, and commits and waits after.
+    `left` is the address of a matrix of 64 rows, or of one tile to transpose, or a `left_operand`.
+    That may be a part of the whole, which starts after `skip` blocks of 16 columns. With `steps`,
+    only so many of its blocks count. The caller fences before, and commits and waits after.
     """
     matrix, major = matrix_at(right, dtype, columns, rows), OperandMajorMode.K
     if not transposed:
-        matrix = cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
-        major = OperandMajorMode.MN
+        matrix, major = _transpose(matrix), OperandMajorMode.MN
+    left_major = OperandMajorMode.MN if left_transposed else OperandMajorMode.K
     in_registers = isinstance(left, cute.Tensor)
     source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
     shape = (SIDE, rows if transposed else columns, 16)
     mma = cute.make_tiled_mma(
-        warpgroup.MmaF16BF16Op(dtype, Float32, shape, source, OperandMajorMode.K, major)
+        warpgroup.MmaF16BF16Op(dtype, Float32, shape, source, left_major, major)
     )
     group = mma.get_slice(0)
     b = mma.make_fragment_B(group.partition_B(matrix))
     a = left
     if not in_registers:
-        a = mma.make_fragment_A(group.partition_A(matrix_at(left, dtype, columns)))
+        a = matrix_at(left, dtype, columns if transposed else rows)
+        a = mma.make_fragment_A(group.partition_A(_transpose(a) if left_transposed else a))
     for step in range(steps or cute.size(a, mode=[2])):
         mma.set(warpgroup.Field.ACCUMULATE, add or step > 0)
         cute.gemm(mma, total, a[None, None, step], b[None, None, skip + step], total)

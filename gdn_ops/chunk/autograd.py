@@ -8,8 +8,10 @@ from torch.library import CustomOpDef, custom_op, triton_op
 
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.chunk.arguments import DIFFERENTIABLE, SCHEMA, DeltaRule
+from gdn_ops.chunk.hopper.backward.launch import launch_hopper_backward
+from gdn_ops.chunk.hopper.launch import hopper_obstacle
 from gdn_ops.chunk.passes import launch_backward
 from gdn_ops.chunk.reference import reference_backward
 
@@ -34,13 +36,36 @@ def _backward_op(
     sigmoid_beta: bool,
     beta_scale: float,
     backend: str,
+    batch_invariant: bool = False,
 ) -> list[Tensor]:
     inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
     call = DeltaRule(*inputs, d_final is not None, l2norm_qk, sigmoid_beta, beta_scale)
-    if choose_backend(backend, q.device) == "reference":
+    gpu = gpu_of(q.device)
+    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu), prefer_cute=True)
+    if chosen == "reference":
         return _reference_op(d_output, d_final, *call)
+    if chosen == "cute" and is_traced(q):
+        return _hopper_op(d_output, d_final, *call, batch_invariant)
     with on_device_of(q):
-        return launch_backward(call, d_output, d_final, gpu_of(q.device))
+        if chosen == "cute" and v.numel() > 0 and call.state_shape[0] > 0:  # TMA takes no less
+            return launch_hopper_backward(call, d_output, d_final, batch_invariant, gpu)
+        return launch_backward(call, d_output, d_final, gpu)
+
+
+# Opaque, because no tracer can look into a CuTe DSL launch.
+@custom_op(
+    "gdn::_delta_rule_backward_hopper",
+    mutates_args=(),
+    schema=f"(Tensor d_output, Tensor? d_final, {SCHEMA}, bool batch_invariant) -> Tensor[]",
+)
+def _hopper_op(d_output: Tensor, d_final: Tensor | None, *arguments: Any) -> list[Tensor]:
+    # Outside a `triton_op`, each of the Triton launches would go through the dispatcher.
+    return _backward_op(
+        d_output, d_final, *arguments[:10], *arguments[11:-1], "cute", arguments[-1]
+    )
+
+
+_hopper_op.register_fake(lambda _, __, *arguments: DeltaRule(*arguments[:-1]).new_gradients())
 
 
 @custom_op(
@@ -58,7 +83,7 @@ _reference_op.register_fake(lambda _, __, *arguments: DeltaRule(*arguments).new_
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     fields = len(DeltaRule._fields)
     call, backend = DeltaRule(*inputs[:fields]), inputs[fields]
-    ctx.backend = "triton" if backend == "cute" else backend
+    ctx.backend, ctx.batch_invariant = backend, all(inputs[fields + 1 :])
     ctx.other_arguments = len(inputs) - fields
     ctx.save_for_backward(*(getattr(call, name) for name in SAVED))
     ctx.options = {name: value for name, value in call._asdict().items() if name not in SAVED}
@@ -71,12 +96,17 @@ def _backward(ctx: Any, d_output: Tensor | None, d_final: Tensor | None) -> tupl
     call = DeltaRule(**dict(zip(SAVED, ctx.saved_tensors, strict=True)), **ctx.options)
     d_output = torch.zeros_like(call.v) if d_output is None else d_output
     d_final = d_final if call.output_final_state else None
-    gradients = _backward_op(d_output, d_final, *call[:10], *call[11:], ctx.backend)
+    gradients = _backward_op(
+        d_output, d_final, *call[:10], *call[11:], ctx.backend, ctx.batch_invariant
+    )
     by_name = dict(zip(DIFFERENTIABLE, gradients, strict=True))
     given = (None if x is None else by_name.get(name) for name, x in call._asdict().items())
     return *given, *[None] * ctx.other_arguments
 
 
 def register_delta_rule_autograd(op: CustomOpDef) -> None:
-    """For any op that takes the fields of DeltaRule and then `backend`, and perhaps more flags."""
+    """For any op that takes the fields of DeltaRule and then `backend` and `batch_invariant`.
+
+    An op without that flag is always batch invariant.
+    """
     op.register_autograd(_backward, setup_context=_save_inputs)

@@ -22,6 +22,7 @@ from gdn_ops.chunk.gates_triton import (
     running_sums,
     write_strengths,
 )
+from gdn_ops.chunk.hopper.backward.terms_triton import load_hopper_terms
 from gdn_ops.chunk.pair_gradients_triton import AS_READER, AS_WRITER, OWN, PAIR_TERMS, WRITE_SCALE
 from gdn_ops.chunk.plan import Plan
 from gdn_ops.chunk.prepare_triton import FACTORS, KEY_FACTOR, REPEATING
@@ -35,6 +36,27 @@ def sum_parts(
     for part in tl.static_range(1, PARTS):
         total += tl.load(terms + (part * EDGE_TERMS + ROW) * CHUNK)
     return total
+
+
+@triton.jit
+def load_terms(
+    edge_terms: tl.tensor,
+    pair_terms: tl.tensor,
+    chunk: tl.tensor,
+    PARTS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    edge_terms += chunk * (PARTS * EDGE_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    pair_terms += chunk * (PAIR_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    entering = sum_parts(edge_terms, ENTERING, PARTS, CHUNK)
+    return (
+        entering + tl.load(pair_terms + AS_READER * CHUNK),
+        tl.load(pair_terms + AS_WRITER * CHUNK),
+        tl.load(pair_terms + OWN * CHUNK),
+        tl.load(pair_terms + WRITE_SCALE * CHUNK),
+        sum_parts(edge_terms, LEAVING, PARTS, CHUNK),
+        sum_parts(edge_terms, ACROSS, PARTS, CHUNK),
+    )
 
 
 @triton.jit(
@@ -81,15 +103,11 @@ def gate_gradients_kernel(
     raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
     raw_beta = tl.load(beta + row * beta_stride + head, valid, 0.0).to(tl.float32)
     key_factor = tl.load(factors + (chunk * FACTORS + KEY_FACTOR) * CHUNK + token)
-    edge_terms += chunk * (PARTS * EDGE_TERMS * CHUNK) + token
-    entering = sum_parts(edge_terms, ENTERING, PARTS, CHUNK)
-    leaving = sum_parts(edge_terms, LEAVING, PARTS, CHUNK)
-    across = sum_parts(edge_terms, ACROSS, PARTS, CHUNK)
-    pair_terms += chunk * (PAIR_TERMS * CHUNK) + token
-    own = tl.load(pair_terms + OWN * CHUNK)
-    as_writer = tl.load(pair_terms + AS_WRITER * CHUNK)
-    as_reader = tl.load(pair_terms + AS_READER * CHUNK)
-    write_scale = tl.load(pair_terms + WRITE_SCALE * CHUNK)
+    if pair_terms is None:
+        terms = load_hopper_terms(edge_terms, chunk, CHUNK)
+    else:
+        terms = load_terms(edge_terms, pair_terms, chunk, PARTS, CHUNK)
+    as_reader, as_writer, own, write_scale, leaving, across = terms
 
     strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
     gate = log_decays(raw_g, A_log, dt_bias, head, valid)
@@ -103,7 +121,7 @@ def gate_gradients_kernel(
     tl.store(d_beta + row * HV + head, d_strength, valid)
 
     carried = tl.where(token < count - 1, leaving * strength, 0.0)
-    d_gate = tl.cumsum(entering + as_reader - as_writer * strength, 0, reverse=True)
+    d_gate = tl.cumsum(as_reader - as_writer * strength, 0, reverse=True)
     d_gate += (tl.cumsum(carried, 0) - carried) + total * across
     if repeat_shares is not None:
         if tl.load(is_split + chunk) == REPEATING:
@@ -124,14 +142,13 @@ def launch_gate_gradients(
     sequences: Sequences,
     plan: Plan,
     factors: Tensor,
-    edge_terms: Tensor,
-    pair_terms: Tensor,
+    terms: tuple[Tensor, Tensor | None],
     repeat_shares: Tensor | None,
     is_split: Tensor,
-    d_g: Tensor,
-    d_beta: Tensor,
-) -> Tensor | None:
-    """Fill `d_g` and `d_beta`. Return the gradients of A_log and dt_bias as `[2, HV]`."""
+    gradients: tuple[Tensor, Tensor, Tensor, Tensor],
+) -> None:
+    """`terms` are the edge and the pair terms, or the Hopper backward's and None."""
+    (edge_terms, pair_terms), (d_g, d_beta, d_A_log, d_dt_bias) = terms, gradients
     slots, parameter_sums = sequences.chunk_slots(plan.chunk), None
     if call.A_log is not None:
         parameter_sums = factors.new_zeros(2, plan.value_heads, slots)
@@ -160,4 +177,8 @@ def launch_gate_gradients(
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=1,
     )
-    return None if parameter_sums is None else parameter_sums.sum(2)
+    if parameter_sums is not None:
+        sums = parameter_sums.sum(2)
+        d_A_log.copy_(sums[0])
+        if call.dt_bias is not None:
+            d_dt_bias.copy_(sums[1])

@@ -13,6 +13,11 @@ def token_rows(x: Tensor) -> Tensor:
     return x if 0 < x.stride(0) < 2**24 else x.contiguous()
 
 
+def with_head_stride(rows: Tensor) -> Tensor:
+    """A tensor map that spans the heads takes no zero stride between them either."""
+    return rows if rows.stride(1) else rows.new_empty(rows.shape).copy_(rows)
+
+
 def _gate_rows(x: Tensor) -> Tensor:
     x = x.flatten(0, 1)
     return x if x.stride(1) == 1 else x.contiguous()

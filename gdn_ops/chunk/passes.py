@@ -1,6 +1,5 @@
 """The kernels in order: the forward and the backward pass."""
 
-import torch
 from torch import Tensor
 
 from gdn_ops._runtime.device import Gpu
@@ -11,7 +10,7 @@ from gdn_ops.chunk.gate_gradients_triton import launch_gate_gradients
 from gdn_ops.chunk.layout import kernel_layout, token_rows
 from gdn_ops.chunk.pair_gradients_triton import launch_pair_gradients
 from gdn_ops.chunk.plan import make_plan
-from gdn_ops.chunk.prepare_triton import FACTORS, launch_prepare
+from gdn_ops.chunk.prepare_triton import launch_prepare, new_factors
 from gdn_ops.chunk.repeat_gradients_triton import launch_repeat_gradients
 from gdn_ops.chunk.scan_triton import launch_backward_scans, launch_forward_scan
 
@@ -39,8 +38,7 @@ def launch_backward(
     d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
     call, d_output = kernel_layout(call), token_rows(d_output)
 
-    shape = (plan.value_heads, sequences.chunk_slots(plan.chunk), FACTORS.value, plan.chunk)
-    factors = d_v.new_empty(shape, dtype=torch.float32)
+    factors = new_factors(d_v, sequences, plan)
     prepared = launch_prepare(call, sequences, plan, d_v, factors)
     wanted = None if call.initial_state is None else d_initial
     scanned = launch_backward_scans(call, sequences, plan, prepared, d_output, d_final, d_v, wanted)
@@ -49,12 +47,11 @@ def launch_backward(
         call, sequences, plan, d_output, scanned, prepared.gains, d_q, d_k
     )
     pairs = launch_pair_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
-    repeats = launch_repeat_gradients(call, sequences, plan, prepared, d_output, scanned)
-    sums = launch_gate_gradients(
-        call, sequences, plan, factors, edges, pairs, repeats, prepared.is_split, d_g, d_beta
+    repeats = launch_repeat_gradients(
+        call, sequences, plan, prepared, d_output, d_final, scanned.states, scanned.d_states
     )
-    if sums is not None:
-        d_A_log.copy_(sums[0])
-        if call.dt_bias is not None:
-            d_dt_bias.copy_(sums[1])
+    results = (d_g, d_beta, d_A_log, d_dt_bias)
+    launch_gate_gradients(
+        call, sequences, plan, factors, (edges, pairs), repeats, prepared.is_split, results
+    )
     return gradients

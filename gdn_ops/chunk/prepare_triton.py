@@ -211,6 +211,11 @@ def prepare_kernel(
         tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, False), valid[:, None])
 
 
+def new_factors(like: Tensor, sequences: Sequences, plan: Plan) -> Tensor:
+    shape = (plan.value_heads, sequences.chunk_slots(plan.chunk), FACTORS.value, plan.chunk)
+    return like.new_empty(shape, dtype=torch.float32)
+
+
 def launch_prepare(
     call: DeltaRule,
     sequences: Sequences,
@@ -221,8 +226,8 @@ def launch_prepare(
 ) -> Prepared:
     """Also zeroes the rows of `output`, the coming scan's, that no sequence owns.
 
-    `factors`, `[HV, slots, FACTORS, chunk]`, is filled for the backward pass. `skipped`, `[N]`, is
-    nonzero for the sequences that no scan will read.
+    `factors`, from `new_factors`, is filled for the backward pass. `skipped`, `[N]`, is nonzero
+    for the sequences that no scan will read.
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)

@@ -24,7 +24,6 @@ from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.layout import head_strides, state_layout
 from gdn_ops.chunk.plan import Plan
 from gdn_ops.chunk.prepare_triton import GAINS, REPEATING, Prepared, in_two_rows
-from gdn_ops.chunk.scan_triton import Scanned
 from gdn_ops.chunk.steps_triton import backward_step, forward_step
 from gdn_ops.chunk.stream_triton import open_head
 from gdn_ops.chunk.tiles_triton import load_tile, open_window
@@ -49,6 +48,21 @@ def token_dots(window: tl.tensor, position: tl.tensor, transposed: tl.tensor) ->
     return tl.sum(tl.trans(load_tile(window, position, False)) * transposed, 0)
 
 
+@triton.jit
+def load_given(
+    states: tl.tensor,
+    strides: tl.tensor,
+    place: tl.tensor,
+    wanted: tl.tensor,
+    KEY_CONTIGUOUS: tl.constexpr,
+) -> tl.tensor:
+    sequence, head, column, channel = place
+    states += (sequence * strides[0] + head * strides[1]) * STRIDE_UNIT
+    pitch = tl.cast(strides[2], tl.int64) * STRIDE_UNIT
+    entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
+    return tl.load(states + entry, wanted, 0.0).to(tl.float32)
+
+
 @triton.jit(
     do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
 )
@@ -58,6 +72,7 @@ def repeat_gradients_kernel(
     v: tl.tensor,
     d_output: tl.tensor,
     initial_state: tl.tensor,
+    d_final: tl.tensor,
     triangles: tl.tensor,
     gains: tl.tensor,
     is_split: tl.tensor,
@@ -79,6 +94,9 @@ def repeat_gradients_kernel(
     state_stride: tl.tensor,
     state_head_stride: tl.tensor,
     state_row_stride: tl.tensor,
+    d_final_stride: tl.tensor,
+    d_final_head_stride: tl.tensor,
+    d_final_row_stride: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -87,6 +105,7 @@ def repeat_gradients_kernel(
     BK: tl.constexpr,
     BV: tl.constexpr,
     KEY_CONTIGUOUS: tl.constexpr,
+    D_KEY_CONTIGUOUS: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = k.dtype.element_ty
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
@@ -114,19 +133,17 @@ def repeat_gradients_kernel(
     shares += (first_chunk * BLOCKS + block) * CHUNK + tl.arange(0, CHUNK)
     column, channel = left + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
     SNAPSHOT: tl.constexpr = BLOCKS * BV * K
+    place, in_state = (sequence, head, column, channel), (column < V) & (channel < K)
 
     while tl.condition(first < chunks, disable_licm=True):
         end = next_chunk(is_split + first_chunk, first, chunks, False)
         snapshot = states + (first_chunk + first) * SNAPSHOT
-        state = tl.load(snapshot + (column * K + channel), channel < K, 0.0).to(tl.float32)
+        in_snapshot = (channel < K) & (first > 0)
+        state = tl.load(snapshot + (column * K + channel), in_snapshot, 0.0).to(tl.float32)
         if initial_state is not None:  # the run may have begun in an earlier call
-            given = (
-                initial_state + (sequence * state_stride + head * state_head_stride) * STRIDE_UNIT
-            )
-            pitch = tl.cast(state_row_stride, tl.int64) * STRIDE_UNIT
-            entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
-            is_given = (first == 0) & (column < V) & (channel < K)
-            state = tl.where(is_given, tl.load(given + entry, is_given).to(tl.float32), state)
+            strides = (state_stride, state_head_stride, state_row_stride)
+            wanted = in_state & (first == 0)
+            state += load_given(initial_state, strides, place, wanted, KEY_CONTIGUOUS)
         for chunk in tl.range(first, end, disable_licm=True):
             key = load_tile(keys, chunk * CHUNK, False)
             recalled = product(state, tl.trans(key), None, DTYPE, True)
@@ -137,8 +154,16 @@ def repeat_gradients_kernel(
             )
         tl.debug_barrier()  # other threads read those
 
-        snapshot = d_states + (first_chunk + end - 1) * SNAPSHOT
-        d_state = tl.load(snapshot + (column * K + channel), channel < K, 0.0).to(tl.float32)
+        if d_states is None:
+            snapshot = states + (first_chunk + end) * SNAPSHOT
+        else:
+            snapshot = d_states + (first_chunk + end - 1) * SNAPSHOT
+        in_snapshot = (channel < K) & (end < chunks)
+        d_state = tl.load(snapshot + (column * K + channel), in_snapshot, 0.0).to(tl.float32)
+        if d_final is not None:
+            d_strides = (d_final_stride, d_final_head_stride, d_final_row_stride)
+            wanted = in_state & (end == chunks)
+            d_state += load_given(d_final, d_strides, place, wanted, D_KEY_CONTIGUOUS)
         later = tl.sum(state * d_state)
         for step in tl.range(end - first, disable_licm=True):
             chunk = end - 1 - step
@@ -161,22 +186,30 @@ def launch_repeat_gradients(
     plan: Plan,
     prepared: Prepared,
     d_output: Tensor,
-    scanned: Scanned,
+    d_final: Tensor | None,
+    states: Tensor,
+    d_states: Tensor | None,
 ) -> Tensor | None:
-    """The shares of dg, `[HV, slots, blocks, chunk]`, set for the REPEATING chunks alone."""
+    """The shares of dg, `[HV, slots, blocks, chunk]`, set for the REPEATING chunks alone.
+
+    The snapshots are those of `Scanned`. Without `d_states`, the gradient of the state after a run
+    has replaced that state.
+    """
     if call.k.dtype == torch.float32:  # its snapshots are wide enough
         return None
     slots = sequences.chunk_slots(plan.chunk)
     shares = prepared.gains.new_empty(plan.value_heads, slots, plan.value_blocks, plan.chunk)
     state, state_strides, key_contiguous = state_layout(call.initial_state)
+    d_final, d_final_strides, d_key_contiguous = state_layout(d_final)
     rows = (call.q, call.k, call.v, d_output)
     grid = (sequences.number * plan.value_heads * plan.value_blocks,)
     wrap_triton(repeat_gradients_kernel)[grid](
         *rows,
         state,
+        d_final,
         *prepared,
-        scanned.states,
-        scanned.d_states,
+        states,
+        d_states,
         shares,
         sequences.cu_seqlens,
         sequences.length,
@@ -184,10 +217,12 @@ def launch_repeat_gradients(
         slots,
         *(stride for x in rows for stride in head_strides(x)),
         *state_strides,
+        *d_final_strides,
         **plan.constants,
         BK=plan.key_block,
         BV=plan.value_block,
         KEY_CONTIGUOUS=key_contiguous,
+        D_KEY_CONTIGUOUS=d_key_contiguous,
         num_warps=4,
         num_stages=1,
     )

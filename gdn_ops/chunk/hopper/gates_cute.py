@@ -31,7 +31,7 @@ from gdn_ops._runtime.ptx_cute import (
     unpack,
     widen,
 )
-from gdn_ops._runtime.tiles_cute import TILE_BYTES, elements, piece_offset
+from gdn_ops._runtime.tiles_cute import elements
 from gdn_ops.chunk.hopper import shared_cute as shared
 from gdn_ops.chunk.hopper.shared_cute import Seat
 from gdn_ops.chunk.hopper.variant import DIM, Call, Variant
@@ -113,12 +113,6 @@ def chunk_gates(
     return Gates(running, [exp2(x) for x in running], to_end, strength, exp2(all_coarse + all_fine))
 
 
-def _own_rows(seat: Seat, matrix: Int32, step: int) -> Int32:
-    """For `load_matrices`: the warp's 16 rows, at the columns from `16 * step`."""
-    piece = 2 * (step % 4) + (seat.lane >> 4)
-    return matrix + step // 4 * TILE_BYTES + piece_offset(16 * seat.warp + (seat.lane & 15), piece)
-
-
 def _inverse_root(square: Float32) -> Float32:
     return cute.math.rsqrt(square + 1e-6, fastmath=True)
 
@@ -127,7 +121,7 @@ def _inverse_lengths(seat: Seat, matrix: Int32, dtype: Any) -> list[Float32]:
     """Not on tensor cores, where every dependent product queues behind the scanners'."""
     squares = [Float32(0.0)] * 4
     for step in range(DIM // 16):
-        for i, x in enumerate(unpack(load_matrices(_own_rows(seat, matrix, step)), dtype)):
+        for i, x in enumerate(unpack(load_matrices(shared.own_rows(seat, matrix, step)), dtype)):
             squares[i % 4] += x * x
     sums = [squares[0] + squares[1], squares[2] + squares[3]]
     for distance in (1, 2):
@@ -147,7 +141,7 @@ def key_factors_from(seat: Seat, product: cute.Tensor) -> tuple[Float32, Float32
     return first, second
 
 
-def _power_of_two(factor: Float32) -> Float32:
+def power_of_two(factor: Float32) -> Float32:
     """1 for an ordinary factor, and else one near it that fp16 holds."""
     floor = "{.reg .b32 x; mov.b32 x, $1; and.b32 x, x, 0x7f800000; mov.b32 $0, x;}"
     power = cute.arch.fmax(asm(floor, [Float32], factor, pure=True)[0], 2.0**-14)
@@ -157,7 +151,7 @@ def _power_of_two(factor: Float32) -> Float32:
 def _scale_rows(seat: Seat, matrix: Int32, powers: list[Float32]) -> None:
     scales = [pack([power, power], cutlass.Float16)[0] for power in powers]
     for step in range(DIM // 16):
-        address = _own_rows(seat, matrix, step)
+        address = shared.own_rows(seat, matrix, step)
         words = [
             asm("mul.f16x2 $0, $1, $2;", [Int32], word, scales[i % 2], pure=True)[0]
             for i, word in enumerate(load_matrices(address))
@@ -181,7 +175,7 @@ def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32,
         dtype = ELEMENT_TYPES[variant.dtype]
         first, second = _inverse_lengths(seat, matrix, dtype)
         if cutlass.const_expr(rescales_rows(variant)):
-            powers = [_power_of_two(first), _power_of_two(second)]
+            powers = [power_of_two(first), power_of_two(second)]
             if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):
                 _scale_rows(seat, matrix, powers)
                 first, second = first / powers[0], second / powers[1]

@@ -25,7 +25,7 @@ from gdn_ops.chunk.hopper.variant import (
     Strides,
     Variant,
 )
-from gdn_ops.chunk.layout import kernel_layout
+from gdn_ops.chunk.layout import kernel_layout, with_head_stride
 
 MOST_REMEMBERED = 256
 NO_ROUTES = Routes(None, None, None)
@@ -85,14 +85,10 @@ def _metadata(call: DeltaRule, batch_invariant: bool, gpu: Gpu) -> tuple[object,
 
 
 def _readable(call: DeltaRule) -> DeltaRule:
-    """TMA takes no zero stride, and a gate's stride in bytes is a 32-bit number."""
-
-    def dense(x: Tensor) -> Tensor:
-        return x.new_empty(x.shape).copy_(x)
-
+    """A gate's stride in bytes is a 32-bit number."""
     call = kernel_layout(call)
-    q, k, v = (x if x.stride(1) else dense(x) for x in call[:3])
-    g, beta = (x if x.stride(0) < 2**29 else dense(x) for x in call[3:5])
+    q, k, v = (with_head_stride(x) for x in call[:3])
+    g, beta = (x if x.stride(0) < 2**29 else x.new_empty(x.shape).copy_(x) for x in call[3:5])
     state = None if call.initial_state is None else call.initial_state.float()
     edges = None if call.cu_seqlens is None else call.cu_seqlens.contiguous()
     return call._replace(q=q, k=k, v=v, g=g, beta=beta, initial_state=state, cu_seqlens=edges)

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from gdn_ops._runtime.ptx_cute import WARP, asm, load_shared, mbarrier, opaque
-from gdn_ops._runtime.tiles_cute import TILE_BYTES, WARP_GROUP, TensorMap
+from gdn_ops._runtime.tiles_cute import ROW_BYTES, TILE_BYTES, WARP_GROUP, TensorMap, piece_offset
 from gdn_ops.chunk.hopper.variant import CHUNK
 
 SCANNERS = PREPARERS = 2
@@ -64,6 +64,19 @@ def afresh(seat: Seat) -> Seat:
     return Seat(
         seat.shared, opaque(seat.group), opaque(seat.warp), asm("mov.u32 $0, %laneid;", [Int32])[0]
     )
+
+
+def own_rows(seat: Seat, matrix: Int32, step: int) -> Int32:
+    """For matrix loads and stores: the warp's 16 rows, at the columns from `16 * step`."""
+    piece = 2 * (step % 4) + (seat.lane >> 4)
+    return matrix + step // 4 * TILE_BYTES + piece_offset(16 * seat.warp + (seat.lane & 15), piece)
+
+
+def own_transposed_rows(seat: Seat, tile: Int32, block: int) -> Int32:
+    """For transposing ones: the warp's 16 columns, of the rows from `16 * block`."""
+    lane = seat.lane
+    token, piece = (lane & 7) + ((lane >> 4) << 3), 2 * seat.warp + ((lane >> 3) & 1)
+    return tile + piece_offset(token, piece) + 16 * block * ROW_BYTES
 
 
 def leads(seat: Seat) -> Boolean:

@@ -31,14 +31,14 @@ from gdn_ops.chunk.hopper.variant import DIM, STATE_BYTES, Call, Variant
 _ENTRIES = [(8 * (i // 4) + i % 2, 8 * (i // 2 % 2)) for i in range(DIM // 2)]
 
 
-def _first_entry(seat: Seat) -> tuple[Int32, Int32]:
+def first_entry(seat: Seat) -> tuple[Int32, Int32]:
     return 2 * (seat.lane & 3), SIDE * seat.group + 16 * seat.warp + (seat.lane >> 2)
 
 
 def _addresses(
     seat: Seat, matrix: Int64, by_key: Int64 | int, by_column: Int64 | int, itemsize: int = 4
 ) -> Iterator[Int64]:
-    key, column = _first_entry(seat)
+    key, column = first_entry(seat)
     first = matrix + itemsize * (Int64(key) * by_key + Int64(column) * by_column)
     for index, (key, column) in enumerate(_ENTRIES):
         if index > 0 and index % 4 == 0:
@@ -54,12 +54,9 @@ def _given(call: Call, index: Int32, head: Int32, itemsize: int) -> Int64:
     return call.at.initial_state + itemsize * (index * by_index + head * by_head)
 
 
-def _scratch_addresses(call: Call, seat: Seat, name: Int32, head: Int32) -> list[Int64]:
+def _scratch_addresses(seat: Seat, matrix: Int64) -> list[Int64]:
     """Of each four entries."""
-    matrix, columns = (
-        scratch_address(call, scratch_state(name), head),
-        WARPS * seat.group + seat.warp,
-    )
+    columns = WARPS * seat.group + seat.warp
     firsts = [matrix + Int64(scratch_offset(columns, keys, seat.lane)) for keys in range(2)]
     return [first + 16 * WARP * keys for keys in range(0, DIM // 8, 2) for first in firsts]
 
@@ -80,9 +77,18 @@ def _load_given(
     return [widen(bits, dtype) for bits in [load_bits(address, dtype) for address in addresses]]
 
 
-def _load_scratch(call: Call, seat: Seat, source: Int32, head: Int32) -> list[Float32]:
-    addresses = _scratch_addresses(call, seat, source, head)
+def load_dense(seat: Seat, matrix: Int64) -> list[Float32]:
+    return [load_global(address, Float32)[0] for address in _addresses(seat, matrix, DIM, 1)]
+
+
+def load_scratch(seat: Seat, matrix: Int64) -> list[Float32]:
+    addresses = _scratch_addresses(seat, matrix)
     return [x for address in addresses for x in load_global(address, Float32, 4)]
+
+
+def identity_times(seat: Seat, factor: Float32) -> list[Float32]:
+    key, column = first_entry(seat)
+    return [select(column - key == i - j, factor, 0.0) for i, j in _ENTRIES]
 
 
 @cute.jit
@@ -91,11 +97,9 @@ def load_state(
 ) -> None:
     by_key, by_column = call.strides.initial_state[2:]
     if source < IDENTITY:
-        assign(state, _load_scratch(call, seat, source, head))
+        assign(state, load_scratch(seat, scratch_address(call, scratch_state(source), head)))
     elif source < 0:
-        key, column = _first_entry(seat)
-        one = select(source == IDENTITY, Float32(1.0), 0.0)
-        assign(state, [select(column - key == i - j, one, 0.0) for i, j in _ENTRIES])
+        assign(state, identity_times(seat, select(source == IDENTITY, Float32(1.0), 0.0)))
     elif (by_key == DIM) & (by_column == 1):
         assign(state, _load_given(variant, call, seat, source, head, True))
     else:
@@ -119,8 +123,13 @@ def _store_final(
         store_rounded(address, entry, dtype)
 
 
-def _store_scratch(call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor) -> None:
-    for i, address in enumerate(_scratch_addresses(call, seat, target, head)):
+def store_dense(seat: Seat, matrix: Int64, state: cute.Tensor) -> None:
+    for address, entry in zip(_addresses(seat, matrix, DIM, 1), elements(state), strict=True):
+        store_global(address, [entry])
+
+
+def store_scratch(seat: Seat, matrix: Int64, state: cute.Tensor) -> None:
+    for i, address in enumerate(_scratch_addresses(seat, matrix)):
         store_global(address, elements(state, 4 * i, 4))
 
 
@@ -131,4 +140,4 @@ def store_state(
     if target >= 0:
         _store_final(variant, call, seat, target, head, state)
     elif target != NO_STATE:
-        _store_scratch(call, seat, target, head, state)
+        store_scratch(seat, scratch_address(call, scratch_state(target), head), state)

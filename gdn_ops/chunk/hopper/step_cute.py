@@ -26,12 +26,10 @@ from gdn_ops._runtime.ptx_cute import (
     unpack,
 )
 from gdn_ops._runtime.tiles_cute import (
-    ROW_BYTES,
     assign,
     elements,
     left_operand,
     new_product,
-    piece_offset,
     start_product,
 )
 from gdn_ops.chunk.hopper import shared_cute as shared
@@ -186,7 +184,4 @@ class Step:
         return [value - x for value, x in zip(values, known, strict=True)]
 
     def _own_values(self, block: int) -> Int32:
-        """For matrix loads and stores: the warp's 16 columns of 16 tokens."""
-        lane = self.seat.lane
-        token, piece = (lane & 7) + ((lane >> 4) << 3), 2 * self.seat.warp + ((lane >> 3) & 1)
-        return self.values + piece_offset(token, piece) + 16 * block * ROW_BYTES
+        return shared.own_transposed_rows(self.seat, self.values, block)

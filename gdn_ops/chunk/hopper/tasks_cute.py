@@ -57,7 +57,7 @@ def write_task(table: Int64, index: Int32, task: Task) -> None:
     store_global(record_address(table, index) + 16, fields[4:])
 
 
-def _uniform(address: Int64, count: int) -> list[Int32]:
+def load_uniform(address: Int64, count: int) -> list[Int32]:
     """Marked as the same in all lanes, so that they can stay out of the vector registers."""
     return [Int32(cute.arch.make_warp_uniform(x)) for x in load_global(address, Int32, count)]
 
@@ -71,19 +71,19 @@ def leg_of(variant: Variant, call: Call, task: Task, index: Int32) -> Task:
     if variant.pool is None:
         return task
     offset = 4 * Int64(task.target + index)
-    start, end = (_uniform(call.at.edges + offset + more, 1)[0] for more in (0, 4))
+    start, end = (load_uniform(call.at.edges + offset + more, 1)[0] for more in (0, 4))
     tokens = cutlass.max(end - start, Int32(0))
     return task._replace(
         start=start,
         tokens=tokens,
         silent=Int32(0),
         is_short=select(tokens < CHUNK, Int32(1), 0),
-        target=_uniform(call.at.targets + offset, 1)[0],
+        target=load_uniform(call.at.targets + offset, 1)[0],
     )
 
 
 def rounds_of_block(call: Call, table: Int64) -> Int32:
-    blocks, items = call.sizes.blocks, _uniform(table, 1)[0] * call.sizes.value_heads
+    blocks, items = call.sizes.blocks, load_uniform(table, 1)[0] * call.sizes.value_heads
     whole = Int32(Uint32(items) // Uint32(blocks))
     return whole + select(_item(call, whole) < items, Int32(1), 0)
 
@@ -98,5 +98,5 @@ def task_of_round(call: Call, table: Int64, round: Int32) -> tuple[Task, Int32]:
     """The block's task and value head."""
     item, heads = Uint32(_item(call, round)), Uint32(call.sizes.value_heads)
     record = record_address(table, Int32(item // heads))
-    task = Task(*_uniform(record, 4), *_uniform(record + 16, 4))
+    task = Task(*load_uniform(record, 4), *load_uniform(record + 16, 4))
     return task, Int32(cute.arch.make_warp_uniform(Int32(item % heads)))

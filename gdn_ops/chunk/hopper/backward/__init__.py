@@ -1,0 +1,1 @@
+"""The delta rule's backward on Hopper, in CuTe DSL."""

@@ -1,0 +1,79 @@
+"""The Hopper backward's kernels in order, between the Triton ones that it shares."""
+
+import torch
+from torch import Tensor
+
+from gdn_ops._runtime.cute_cache import Kernel, cached_kernel
+from gdn_ops._runtime.device import Gpu
+from gdn_ops._runtime.sequences import Sequences
+from gdn_ops.chunk.arguments import DeltaRule
+from gdn_ops.chunk.gate_gradients_triton import launch_gate_gradients
+from gdn_ops.chunk.hopper.backward.plan_triton import launch_plan, segments_for
+from gdn_ops.chunk.hopper.backward.terms_triton import HOPPER_TERMS
+from gdn_ops.chunk.hopper.backward.variant import Addresses, Sizes, Strides, Variant
+from gdn_ops.chunk.hopper.variant import CHUNK, DIM
+from gdn_ops.chunk.layout import kernel_layout, token_rows, with_head_stride
+from gdn_ops.chunk.plan import make_plan
+from gdn_ops.chunk.prepare_triton import launch_prepare, new_factors
+from gdn_ops.chunk.repeat_gradients_triton import launch_repeat_gradients
+
+
+def _load_kernel(call: DeltaRule) -> Kernel:
+    from gdn_ops.chunk.hopper.backward.kernel_cute import compile_backward
+
+    return cached_kernel(compile_backward, Variant(call.q.dtype, call.l2norm_qk), 90)
+
+
+def _dense_state(state: Tensor | None) -> Tensor | None:
+    return None if state is None else state.float().contiguous()
+
+
+def launch_hopper_backward(
+    call: DeltaRule, d_output: Tensor, d_final: Tensor | None, batch_invariant: bool, gpu: Gpu
+) -> list[Tensor]:
+    """As `gdn_ops.chunk.passes.launch_backward`, for at least one sequence and one token."""
+    gradients = call.new_gradients()
+    d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
+    plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
+    call, d_output = kernel_layout(call), token_rows(d_output)
+    factors = new_factors(d_v, sequences, plan)
+    prepared = launch_prepare(call, sequences, plan, d_v, factors)
+    segments = 0 if batch_invariant else segments_for(sequences, plan, gpu.sm_count)
+    tasks = launch_plan(sequences, plan, segments, d_q, d_k)
+
+    heads, slots, fp32 = plan.value_heads, factors.shape[1], factors.new_empty
+    snapshots = d_v.new_empty(heads, slots, DIM, DIM)
+    terms = fp32(heads, slots, HOPPER_TERMS.value, CHUNK)
+    wide_d_initial = d_initial if d_initial.dtype == torch.float32 else fp32(d_initial.shape)
+    rows = [with_head_stride(x) for x in (call.q, call.k, call.v, d_output)]
+    tensors = (
+        *(*rows, _dense_state(call.initial_state), _dense_state(d_final)),
+        *(*prepared, factors, tasks, *fp32(2, segments, heads, DIM, DIM), snapshots, terms),
+        *(d_q, d_k, d_v, None if call.initial_state is None else wide_d_initial),
+    )
+    chains = min(segments // 3, sequences.number)
+    _load_kernel(call)(
+        Addresses._make(0 if x is None else x.data_ptr() for x in tensors),
+        Sizes(len(call.v), slots, plan.key_heads, heads, len(tasks), segments, chains),
+        Strides._make(x.stride()[:2] for x in rows),
+        float(call.query_scale),
+        torch._C._cuda_getCurrentRawStream(d_v.get_device()),
+    )
+    del tensors, rows  # what follows can have their memory
+    if wide_d_initial is not d_initial:
+        d_initial.copy_(wide_d_initial)
+
+    repeats = launch_repeat_gradients(
+        call, sequences, plan, prepared, d_output, d_final, snapshots, None
+    )
+    launch_gate_gradients(
+        call,
+        sequences,
+        plan,
+        factors,
+        (terms, None),
+        repeats,
+        prepared.is_split,
+        (d_g, d_beta, d_A_log, d_dt_bias),
+    )
+    return gradients

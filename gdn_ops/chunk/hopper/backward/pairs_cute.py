@@ -1,0 +1,91 @@
+"""Weighs the products between a chunk's tokens, as `gdn_ops.chunk.pair_gradients_triton` does."""
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from gdn_ops._runtime.ptx_cute import exp2, load_shared, select
+from gdn_ops._runtime.tiles_cute import assign, elements
+from gdn_ops.chunk.hopper.backward import shared_cute as shared
+from gdn_ops.chunk.hopper.backward.steps_cute import load_columns
+from gdn_ops.chunk.hopper.backward.variant import Variant
+from gdn_ops.chunk.hopper.gates_cute import power_of_two
+from gdn_ops.chunk.hopper.shared_cute import Seat
+
+
+class PairSums(NamedTuple):
+    as_reader: list[Float32]  # the thread's parts, for its two rows
+    diagonal: list[Float32]  # likewise: OWN in the first group, WRITE_SCALE in the second
+    as_writer: list[Float32]  # the warp's parts, for tokens 2 lane and 2 lane + 1
+
+
+def own_row(seat: Seat) -> Int32:
+    """The first of a thread's two in a product."""
+    return 16 * seat.warp + (seat.lane >> 2)
+
+
+def load_rows(seat: Seat, vector: Int32) -> list[Float32]:
+    return [load_shared(vector + 4 * own_row(seat) + more, Float32)[0] for more in (0, 32)]
+
+
+def after_rescaling(variant: Variant, factors: list[Float32]) -> list[Float32]:
+    """What is left of the l2norm's factors for the rows as they lie in shared memory."""
+    return [x / power_of_two(x) for x in factors] if variant.rescales_rows else factors
+
+
+def _sum_columns(lane: Int32, sums: list[Float32]) -> list[Float32]:
+    """Over the warp's rows. At each level a lane passes on half of its columns."""
+    for distance in (16, 8, 4):
+        is_upper, half = (lane & distance) != 0, len(sums) // 2
+        sums = [
+            select(is_upper, upper, lower)
+            + cute.arch.shuffle_sync_bfly(select(is_upper, lower, upper), distance)
+            for lower, upper in zip(sums[:half], sums[half:], strict=True)
+        ]
+    return sums
+
+
+def weigh_pairs(
+    variant: Variant,
+    seat: Seat,
+    slopes: cute.Tensor,
+    overlaps: cute.Tensor,
+    row_factors: list[Float32],
+) -> PairSums:
+    """Turn `slopes` into the gradient of `overlaps`.
+
+    They are `do u.T` and `q k.T` in the first group, and `dv u.T` and `k k.T` in the second, where
+    the diagonal has no gradient.
+    """
+    factors, zero = shared.factors(seat), Float32(0.0)
+    running = load_rows(seat, factors + shared.RUNNING)
+    diagonal = own_row(seat) - 2 * (seat.lane & 3)  # from the thread's first column
+    last = diagonal - seat.group
+    as_reader, as_writer = [zero] * 2, [zero] * 16
+    own_slopes, own_pairs = [zero] * 2, [zero] * 2
+    for block in range(4):
+        columns = load_columns(seat, factors + shared.RUNNING, block)
+        strengths = load_columns(seat, factors + shared.STRENGTH, block)
+        if variant.l2norm_qk:
+            keys = after_rescaling(variant, load_columns(seat, factors + shared.KEY_FACTOR, block))
+        entries = zip(elements(slopes, 8 * block, 8), elements(overlaps, 8 * block, 8), strict=True)
+        for i, (slope, overlap) in enumerate(entries):
+            right, half = i // 4, i // 2 % 2
+            column = 16 * block + 8 * (right - half) + i % 2
+            weight = exp2(running[half] - columns[i]) * row_factors[half]
+            if variant.l2norm_qk:
+                weight *= keys[i]
+            weighted = select(last >= column, slope * weight, 0.0)
+            pair = weighted * overlap
+            if right == half:
+                is_own = diagonal == column
+                own_slopes[half] = select(is_own, slope, own_slopes[half])
+                own_pairs[half] = select(is_own, pair, own_pairs[half])
+                pair = select(is_own, zero, pair)
+            as_reader[half] += pair * strengths[i]
+            index = 4 * block + 2 * right + i % 2
+            as_writer[index] = pair if half == 0 else as_writer[index] + pair
+            assign(slopes, [weighted * strengths[i]], 8 * block + i)
+    own = [select(seat.group == 0, *both) for both in zip(own_pairs, own_slopes, strict=True)]
+    return PairSums(as_reader, own, _sum_columns(seat.lane, as_writer))

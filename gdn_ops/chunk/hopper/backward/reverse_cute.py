@@ -1,0 +1,109 @@
+"""The scan in reverse: it carries the state's gradient, and takes the others on its way."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Int32, Int64
+
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, is_set, pack, select, store_global
+from gdn_ops._runtime.tiles_cute import elements
+from gdn_ops.chunk import prepare_triton
+from gdn_ops.chunk.hopper.backward import shared_cute as shared
+from gdn_ops.chunk.hopper.backward import stages_cute as stages
+from gdn_ops.chunk.hopper.backward.gradients_cute import take_gradients
+from gdn_ops.chunk.hopper.backward.rows_cute import fetch_rows, window_of
+from gdn_ops.chunk.hopper.backward.shared_cute import REVERSE_STAGES, TensorMaps
+from gdn_ops.chunk.hopper.backward.steps_cute import Step
+from gdn_ops.chunk.hopper.backward.tasks_cute import Job, chunk_number, tokens_from, top_of
+from gdn_ops.chunk.hopper.backward.variant import Call, Variant
+from gdn_ops.chunk.hopper.shared_cute import Seat, afresh
+from gdn_ops.chunk.hopper.states_cute import first_entry
+from gdn_ops.chunk.hopper.tasks_cute import chunks_of
+from gdn_ops.chunk.hopper.variant import CHUNK, DIM
+
+REPEATING = prepare_triton.REPEATING.value
+
+
+def _step(
+    variant: Variant, call: Call, seat: Seat, job: Job, chunk: Int32, turn: Int32, parts: int
+) -> Step:
+    seat = afresh(seat)
+    stage = shared.reverse_stage(seat, turn)
+    if parts > 1:
+        stages.unpack_split_chunk(variant, call, seat, job, chunk, stage, reverse=True)
+    return Step(
+        seat,
+        stage,
+        ELEMENT_TYPES[variant.dtype],
+        parts,
+        job.is_silent,
+        snapshot=shared.d_snapshot(seat),
+        results=shared.d_values(seat),
+        hand_over=shared.hand_over,
+    )
+
+
+def _mend_last_chunk(call: Call, seat: Seat, job: Job, chunk: Int32, turn: Int32) -> None:
+    """No silent job reads u, which has yet to be written."""
+    tokens, size = tokens_from(job, chunk), shared.REVERSE_STAGE_BYTES
+    stages.zero_rows_past(seat, shared.reverse_stage(seat, turn).keys, size, tokens)
+    rows = (top_of(job, chunk), select(job.is_silent, Int32(0), tokens))
+    window = window_of(call.at.d_v, *rows, job.head, call.sizes.value_heads)
+    fetch_rows(seat, shared.corrections(seat), window)
+    shared.hand_over()
+
+
+def _replace_snapshot(
+    call: Call, seat: Seat, job: Job, chunk: Int32, d_state: cute.Tensor, dtype: Any
+) -> None:
+    """A run of repeating keys ends before this chunk, and its own kernel will start from here."""
+    key, column = first_entry(seat)
+    first = call.at.snapshots + chunk_number(call, job, chunk) * shared.SNAPSHOT_BYTES
+    first += Int64(2 * (column * DIM + key))
+    for i, word in enumerate(pack(elements(d_state), dtype)):
+        store_global(first + 16 * (i // 2) + 16 * DIM * (i % 2), [word])
+
+
+@cute.jit
+def begin_backwards(call: Call, maps: TensorMaps, seat: Seat, job: Job, first_turn: Int32) -> None:
+    last = chunks_of(job.task.tokens) - 1
+    for step in cutlass.range(REVERSE_STAGES, unroll=1):
+        stages.request_reverse(call, maps, seat, job, last - step, first_turn + step)
+    stages.request_replay(call, maps, seat, job, select(job.is_silent, Int32(-1), last))
+
+
+@cute.jit
+def scan_backwards(
+    variant: Constexpr,
+    call: Call,
+    maps: TensorMaps,
+    seat: Seat,
+    job: Job,
+    first_turn: Int32,
+    adds: Boolean,
+    d_state: cute.Tensor,
+) -> None:
+    """`adds` tells whether an earlier value head has begun dq and dk."""
+    chunks, earlier_kind = chunks_of(job.task.tokens), Int32(0)
+    earliest = select(job.task.place > 0, Int32(-1), 0)  # that the sequence has
+    if chunks > 0:
+        earlier_kind = stages.load_kind(call, job, chunks - 1)
+    for step in cutlass.range(chunks, unroll=1):
+        chunk, turn, kind = chunks - 1 - step, first_turn + step, earlier_kind
+        is_split, stage = is_set(kind), shared.reverse_stage(seat, turn)
+        earlier_kind = stages.load_kind(call, job, Int32(cutlass.max(chunk - 1, earliest)))
+        shared.wait_for(stage.loaded, stage.phase)
+        if tokens_from(job, chunk) < CHUNK:
+            _mend_last_chunk(call, afresh(seat), job, chunk, turn)
+        if is_split:
+            _step(variant, call, seat, job, chunk, turn, 2).backwards(d_state)
+        else:
+            _step(variant, call, seat, job, chunk, turn, 1).backwards(d_state)
+        if ~job.is_silent:
+            take_gradients(variant, call, maps, seat, job, chunk, turn, is_split, adds)
+            if cute.arch.vote_any_sync((earlier_kind == REPEATING) & (kind != REPEATING)):
+                dtype = ELEMENT_TYPES[variant.dtype]
+                _replace_snapshot(call, afresh(seat), job, chunk, d_state, dtype)
+        shared.hand_over()
+        stages.request_reverse(call, maps, seat, job, chunk - REVERSE_STAGES, turn + REVERSE_STAGES)

@@ -1,0 +1,170 @@
+"""One chunk of a scan, either way, for a warp group that holds 64 columns of the state.
+
+The formulas are those of `gdn_ops.chunk.steps_triton`. As there, everything is held transposed, so
+that the state and all that derives from it is a left operand in registers.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from gdn_ops._runtime.ptx_cute import (
+    load_matrices,
+    load_shared,
+    multiply_here,
+    pack,
+    part_pairs,
+    split,
+    store_matrices,
+    unpack,
+)
+from gdn_ops._runtime.tiles_cute import (
+    TILE_BYTES,
+    assign,
+    elements,
+    left_operand,
+    new_product,
+    start_product,
+)
+from gdn_ops.chunk.hopper.backward import shared_cute as shared
+from gdn_ops.chunk.hopper.backward.shared_cute import Stage
+from gdn_ops.chunk.hopper.shared_cute import Seat, own_rows, own_transposed_rows
+from gdn_ops.chunk.hopper.variant import DIM
+
+Parts = list[list[Int32]]
+
+
+def load_columns(seat: Seat, vector: Int32, block: int) -> list[Float32]:
+    """A vector at the columns of a thread's 8 entries in a block of 16 of a product."""
+    first = vector + 8 * (seat.lane & 3) + 64 * block
+    pairs = [load_shared(first + more, Float32, 2) for more in (0, 32)]
+    return [pairs[i // 4][i % 2] for i in range(8)]
+
+
+@cute.jit
+def _keep_words(
+    address_of: Constexpr, seat: Seat, tiles: Int32, words: list[Int32], is_silent: Boolean
+) -> None:
+    if ~is_silent:
+        for block in cutlass.range_constexpr(len(words) // 4):
+            four = words[4 * block : 4 * block + 4]
+            store_matrices(address_of(seat, tiles, block), four, address_of is own_transposed_rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Plain Python that unrolls as it is traced."""
+
+    seat: Seat
+    stage: Stage
+    dtype: Any
+    parts: int  # of each operand: 2 in a split chunk
+    is_silent: Boolean
+    snapshot: Int32  # where the state goes as it comes in, unless the step is silent
+    results: Int32  # and where u or dv goes
+    hand_over: Callable[[], None]  # called when both are there, under the last product
+
+    def forwards(self, state: cute.Tensor) -> None:
+        recalled = self._recall(state)
+        warpgroup.commit_group()
+        values, gains = unpack(self._values(), self.dtype), self._gains(shared.KEY_GAIN)
+        self._keep_and_decay(state)
+        warpgroup.wait_group(0)
+
+        known = zip(values, elements(recalled), gains, strict=True)
+        residual = self._split([value - x * gain for value, x, gain in known])
+        corrections = self._times_triangle(residual, 0, transposed=True)
+        warpgroup.commit_group()
+        gains = self._gains(shared.CARRY_GAIN)
+        warpgroup.wait_group(0)
+        self._finish(state, corrections, gains)
+
+    def backwards(self, d_state: cute.Tensor) -> None:
+        d_outputs = self._values()
+        recalled = self._recall(d_state)
+        direct = self._times_triangle([d_outputs], 1, transposed=False)
+        warpgroup.commit_group()
+        self._keep_and_decay(d_state)
+        if self.parts > 1:  # which leaves no registers for a third product
+            warpgroup.wait_group(0)
+        read = _times(unpack(d_outputs, self.dtype), self._gains(shared.QUERY_GAIN))
+        self._start_update(d_state, read, self.stage.queries)
+        warpgroup.wait_group(2 - self.parts)
+
+        paths = zip(
+            elements(direct), elements(recalled), self._gains(shared.CARRY_GAIN), strict=True
+        )
+        d_corrections = self._split([first + x * gain for first, x, gain in paths])
+        d_values = self._times_triangle(d_corrections, 0, transposed=False)
+        warpgroup.commit_group()
+        gains = [-gain for gain in self._gains(shared.KEY_GAIN)]
+        warpgroup.wait_group(0)
+        if self.parts > 1:
+            shared.hand_over()  # dv takes the room of the low parts
+        self._finish(d_state, d_values, gains)
+
+    def _recall(self, state: cute.Tensor) -> cute.Tensor:
+        """Start k S."""
+        recalled, parts = new_product(), self._split(elements(state))
+        operands = [left_operand(words, self.dtype) for words in parts]
+        warpgroup.fence()
+        for part, left in enumerate(operands):
+            start_product(recalled, left, self.stage.keys, self.dtype, columns=DIM, add=part > 0)
+        return recalled
+
+    def _keep_and_decay(self, state: cute.Tensor) -> None:
+        half = self.snapshot + self.seat.group * shared.ROWS_BYTES
+        _keep_words(own_rows, self.seat, half, pack(elements(state), self.dtype), self.is_silent)
+        gain = load_shared(self.stage.gains + shared.STATE_GAIN, Float32)[0]
+        assign(state, [multiply_here(x, gain) for x in elements(state)])
+
+    def _times_triangle(self, parts: Parts, which: int, transposed: bool) -> cute.Tensor:
+        """Start a product with the inverse (0) or the scores (1)."""
+        total, operands = new_product(), [left_operand(words, self.dtype) for words in parts]
+        tiles = [self.stage.inverse + which * TILE_BYTES, shared.low_triangles(self.seat)[which]]
+        pairs = [(i, j) for i, j in part_pairs(self.parts) if i < len(parts)]
+        warpgroup.fence()
+        for count, (i, j) in enumerate(pairs):
+            flipped = transposed != (j == 1)
+            start_product(
+                total, operands[i], tiles[j], self.dtype, transposed=flipped, add=count > 0
+            )
+        return total
+
+    def _start_update(self, state: cute.Tensor, entries: list[Float32], rows: Int32) -> None:
+        operands = [left_operand(words, self.dtype) for words in self._split(entries)]
+        warpgroup.fence()
+        for left in operands:
+            start_product(state, left, rows, self.dtype, columns=DIM, transposed=False, add=True)
+        warpgroup.commit_group()
+
+    def _finish(self, state: cute.Tensor, results: cute.Tensor, gains: list[Float32]) -> None:
+        self._start_update(state, _times(elements(results), gains), self.stage.keys)
+        half, words = self._half_of(self.results), pack(elements(results), self.dtype)
+        _keep_words(own_transposed_rows, self.seat, half, words, self.is_silent)
+        self.hand_over()
+        warpgroup.wait_group(0)
+
+    def _split(self, entries: list[Float32]) -> Parts:
+        return split(entries, self.dtype, self.parts)
+
+    def _half_of(self, rows: Int32) -> Int32:
+        return rows + self.seat.group * TILE_BYTES
+
+    def _values(self) -> list[Int32]:
+        half = self._half_of(self.stage.values)
+        addresses = [own_transposed_rows(self.seat, half, block) for block in range(4)]
+        return [word for address in addresses for word in load_matrices(address, transposed=True)]
+
+    def _gains(self, vector: int) -> list[Float32]:
+        address = self.stage.gains + vector
+        return [x for block in range(4) for x in load_columns(self.seat, address, block)]
+
+
+def _times(xs: list[Float32], ys: list[Float32]) -> list[Float32]:
+    return [x * y for x, y in zip(xs, ys, strict=True)]
