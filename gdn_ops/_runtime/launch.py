@@ -35,6 +35,10 @@ def is_observed(tensor: Tensor) -> bool:
     )
 
 
+def is_on_current_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
+
+
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
     """Triton launches on the current device, whatever its arguments are on."""
     if tensor.is_cuda and not is_traced(tensor):

@@ -20,7 +20,7 @@ from gdn_ops.decode.steps import VECTOR_BYTES, Relaunch
 
 MOST_REMEMBERED = 4096  # far more than a server has batch sizes
 MOST_GUARDS = 8  # for one shape of q; they are tried in turn
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 _relaunches: dict[tuple[object, ...], Relaunch] = {}
 _guarded: dict[tuple[object, ...], list[tuple[Callable[..., bool], Relaunch]]] = {}
 
@@ -78,7 +78,7 @@ def repeat_undispatched(update: Update, settings: Settings, backend: str) -> Ten
 
     A mutating op crosses between Python and C++ three times, which is most of an eager call.
     """
-    if _is_observed(update.q) or not _PLAIN_TYPES.issuperset(map(type, update)):
+    if _is_observed(update.q) or not PLAIN_TYPES.issuperset(map(type, update)):
         return None
     if (relaunch := _recall(update, settings, backend)) is None:
         return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._library.triton import set_wrap_triton_enabled
 
-from gdn_ops._runtime.launch import is_traced
+from gdn_ops._runtime.launch import is_on_current_gpu, is_traced
 from gdn_ops.decode.repeat import MOST_REMEMBERED, _is_observed
 from gdn_ops.norm.formula import Formula, Inputs, Outputs
 from gdn_ops.norm.forward_triton import Relaunch, launch_forward
@@ -16,10 +16,6 @@ from gdn_ops.norm.functions import rms_norm
 
 # None after a first call, which has passed the op's checks.
 _relaunches: dict[tuple[object, ...], Relaunch | None] = {}
-
-
-def _is_on_current_gpu(x: Tensor) -> bool:
-    return x.is_cuda and x.get_device() == torch._C._cuda_getDevice()
 
 
 def _facts(x: Tensor) -> tuple[object, ...]:
@@ -33,7 +29,7 @@ def repeated_rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool
         or is_traced(x)
         or is_traced(weight)
         or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
-        or not _is_on_current_gpu(x)
+        or not is_on_current_gpu(x)
     ):
         key = (_facts(x), _facts(weight), eps, zero_centered)
     if key is None or key not in _relaunches:

@@ -17,6 +17,7 @@ from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, early_launch, next_power_
 from gdn_ops.conv.window_triton import activate, apply_filter, load_filter, logistic
 from gdn_ops.step.arguments import Step
 from gdn_ops.step.layout import Sizes
+from gdn_ops.step.repeat import Launched
 from gdn_ops.step.tiles_triton import (
     RING_GEOMETRY,
     STATE_GEOMETRY,
@@ -188,14 +189,15 @@ def _advance_kernel(
     tl.store(staged + own_columns, o, has_column)
 
 
-def launch_advance(step: Step, sizes: Sizes) -> Tensor:
+def launch_advance(step: Step, sizes: Sizes) -> tuple[Tensor, Launched]:
     """Return `[N, 1, width]`: an entry's front, with the output where its correction would be."""
     (qkv, _, a, b), weights, (conv_pool, pool, ring) = step.tokens, step.weights, step.pools
     width = sizes.keys_at if ring is None else sizes.inputs_at
     staged = qkv.new_empty(*qkv.shape[:2], width, dtype=torch.float32)
     state = state_arguments(pool, sizes, "step" if ring is None else "deferred")
     strides = (qkv.stride(0), a.stride(0), a.stride(2), b.stride(0), b.stride(2))
-    wrap_triton(_advance_kernel)[(qkv.shape[0] * sizes.HV * cdiv(sizes.V, state["BLOCK_V"]),)](
+    programs = qkv.shape[0] * sizes.HV * cdiv(sizes.V, state["BLOCK_V"])
+    arguments = dict(
         qkv=qkv,
         a=a,
         b=b,
@@ -217,4 +219,5 @@ def launch_advance(step: Step, sizes: Sizes) -> Tensor:
         **ring_arguments(ring, sizes),
         **early_launch(pool),
     )
-    return staged
+    kernel = wrap_triton(_advance_kernel)[(programs,)](**arguments)
+    return staged, Launched(kernel, programs, arguments)

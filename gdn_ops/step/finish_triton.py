@@ -14,6 +14,7 @@ from gdn_ops._runtime.launch import STRIDE_UNIT, early_launch, next_power_of_2
 from gdn_ops.conv.window_triton import logistic
 from gdn_ops.step.arguments import Step
 from gdn_ops.step.layout import MAX_DRAFTS, Sizes
+from gdn_ops.step.repeat import Launched
 from gdn_ops.step.tiles_triton import (
     RING_GEOMETRY,
     below,
@@ -153,11 +154,12 @@ def _finish_kernel(
             tl.store(conv_pool + at, slid[part], (channels < C) & live)
 
 
-def launch_finish(step: Step, sizes: Sizes, staged: Tensor) -> Tensor:
+def launch_finish(step: Step, sizes: Sizes, staged: Tensor) -> tuple[Tensor, Launched]:
     """Return the result, `[N, T, HV * V]`."""
     (qkv, z, _, _), (conv_pool, pool, ring) = step.tokens, step.pools
     y = qkv.new_empty(z.shape)
-    wrap_triton(_finish_kernel)[(qkv.shape[0] * sizes.HV,)](
+    programs = qkv.shape[0] * sizes.HV
+    arguments = dict(
         staged=staged,
         qkv=qkv,
         z=z,
@@ -180,4 +182,5 @@ def launch_finish(step: Step, sizes: Sizes, staged: Tensor) -> Tensor:
         **ring_arguments(ring, sizes),
         **early_launch(pool),
     )
-    return y
+    kernel = wrap_triton(_finish_kernel)[(programs,)](**arguments)
+    return y, Launched(kernel, programs, arguments)

@@ -13,6 +13,7 @@ from gdn_ops._runtime.checks import (
 )
 from gdn_ops.norm.execute import ACTIVATIONS
 from gdn_ops.step.arguments import Pools, Tokens, check_pools, check_ring_size
+from gdn_ops.step.repeat import repeat_step
 
 _STEP_TENSORS = (*Tokens._fields, "conv_weight", "A_log", "dt_bias", "norm_weight", *Pools._fields)
 
@@ -73,6 +74,10 @@ def decode_step(
     tensors = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_pool, pool)
     _check_step("decode_step", tensors, indices, conv_bias, gate_activation, backend)
     seed, options = _draw_seed(stochastic_rounding, pool), (scale, beta_scale, norm_eps)
+    if seed is None and not torch.compiler.is_compiling():
+        y = repeat_step((*tensors, indices, conv_bias), (*options, gate_activation, backend))
+        if y is not None:
+            return y
     op = torch.ops.gdn.decode_step.default
     return op(*tensors, indices, conv_bias, seed, *options, gate_activation, backend)
 

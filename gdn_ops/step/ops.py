@@ -33,6 +33,7 @@ from gdn_ops.step.opaque_ops import (
     run_step_reference,
     trace_hopper_step,
 )
+from gdn_ops.step.repeat import remember
 from gdn_ops.step.verify_triton import launch_verify
 
 
@@ -44,6 +45,7 @@ def _run_step(step: Step, backend: str) -> Tensor:
     chosen = choose_backend(backend, pool.device, obstacle, prefer_cute)
     if debug.is_checking(step.indices):
         debug.check_slots(step.indices, pool.shape[0])
+    given = step
     if not step.drafts:
         step = step._replace(tokens=Tokens(*(x.unsqueeze(1) for x in step.tokens)))
     if chosen == "reference":
@@ -58,9 +60,11 @@ def _run_step(step: Step, backend: str) -> Tensor:
     with on_device_of(pool):
         if step.drafts:
             staged = launch_verify(step, sizes, launch_mix(step, sizes))
-        else:
-            staged = launch_advance(step, sizes)
-        return launch_finish(step, sizes, staged).view(shape)
+            return launch_finish(step, sizes, staged)[0].view(shape)
+        staged, advance = launch_advance(step, sizes)
+        y, finish = launch_finish(step, sizes, staged)
+        remember(given, backend, (advance, finish))
+    return y.view(shape)
 
 
 @triton_op("gdn::decode_step", mutates_args=("conv_pool", "pool"))

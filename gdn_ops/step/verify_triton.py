@@ -184,7 +184,7 @@ def _verify_kernel(
 
 
 def launch_verify(step: Step, sizes: Sizes, mixed: Tensor) -> Tensor:
-    """Return what `launch_advance` does, for T tokens."""
+    """Return what `launch_advance` stages, for T tokens."""
     (_, _, a, b), (_, pool, ring) = step.tokens, step.pools
     staged = mixed.new_empty(*mixed.shape[:2], sizes.inputs_at, dtype=torch.float32)
     state = state_arguments(pool, sizes, "verify")

@@ -34,7 +34,7 @@ def launches(monkeypatch):
         return lambda *args: seen.append(("repeated", grid, args))
 
     monkeypatch.setattr(repeat, "_relaunches", {})
-    monkeypatch.setattr(repeat, "_is_on_current_gpu", lambda _: True)
+    monkeypatch.setattr(repeat, "is_on_current_gpu", lambda _: True)
     monkeypatch.setattr(CompiledKernel, "__getitem__", repeated)
     with compile_only(90), monkeypatch.context() as patch:
         compile_kernel = JITFunction.run
