@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import triton
+import triton.testing
 from torch._inductor.utils import clear_caches
 from triton.runtime.autotuner import Autotuner
 
@@ -62,3 +63,12 @@ def compiling_only(keep_graphs: bool = False) -> Iterator[None]:
         if not keep_graphs:
             torch.compiler.reset()
             clear_caches()
+
+
+def tuning_briefly() -> contextlib.AbstractContextManager[object]:
+    """Autotuners inside time a configuration for 10 ms, not 125: still dozens of launches."""
+
+    def bench(_: Autotuner, launch: Any, quantiles: tuple[float, ...]) -> list[float]:
+        return triton.testing.do_bench(launch, warmup=2, rep=8, quantiles=quantiles)
+
+    return mock.patch.object(Autotuner, "do_bench", bench)

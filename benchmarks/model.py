@@ -7,6 +7,7 @@ import argparse
 import copy
 import gc
 import importlib
+import inspect
 import statistics
 import sys
 import time
@@ -17,9 +18,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.utils import counters
 
 from benchmarks.__main__ import show
-from benchmarks.autotuning import compiling_only
+from benchmarks.autotuning import compiling_only, tuning_briefly
 from benchmarks.results import DEFAULT_FOLDER, Entry, Results
 from benchmarks.row import OURS
 from benchmarks.runner import run_jobs
@@ -46,6 +48,7 @@ QWEN3_5_2B = {
 STAND_IN = {"vocab_size": 1024, "num_hidden_layers": 4}
 CONTENDERS = [f"{name}{mode}" for name in (OURS, "stock", "fla") for mode in ("", " compiled")]
 MOST_DECODE_STEPS = 128
+ROUNDS = 7
 
 
 class Setup(NamedTuple):
@@ -59,11 +62,6 @@ class Setup(NamedTuple):
         return self.contender.endswith("compiled")
 
     def new_model(self) -> Any:
-        # transformers takes fla's kernels if it can import them when a model's module is loaded.
-        if self.contender.startswith("fla"):
-            importlib.import_module("fla.ops.gated_delta_rule")
-        else:
-            sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
         from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
 
         from gdn_ops.adapters.transformers import patch
@@ -80,6 +78,26 @@ class Setup(NamedTuple):
 
     def draw_tokens(self, *shape: int) -> torch.Tensor:
         return torch.randint(self.config["vocab_size"], shape, device=self.device)
+
+
+def choose_delta_rule(with_fla: bool) -> None:
+    """For the whole process: transformers looks for fla when a model's module is first loaded."""
+    if with_fla:
+        importlib.import_module("fla.ops.gated_delta_rule")
+    else:
+        sys.modules["fla"] = None  # type: ignore[assignment]
+    from transformers.integrations import hub_kernels
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+
+    # It falls back to its own code, whatever went wrong with fla.
+    package = "fla" if with_fla else "transformers"
+    for rule in (modeling.torch_chunk_gated_delta_rule, modeling.torch_recurrent_gated_delta_rule):
+        chosen = inspect.getclosurevars(rule).nonlocals["implementation"].__module__
+        if chosen.partition(".")[0] != package:
+            raise RuntimeError(f"transformers must run the delta rule of {package}, got {chosen}")
+    # Under torch 2.11's compile, `is_exporting()` is true. transformers would then leave fla out,
+    # and replace its own triangular solve by a loop over rows.
+    hub_kernels.is_torchdynamo_exporting = modeling.is_torchdynamo_exporting = lambda: False
 
 
 def _compile_layer(layer: Any, index: int) -> None:
@@ -182,9 +200,9 @@ TASKS: dict[str, Callable[[Setup], Call]] = {
 
 
 def wall_us(call: Call, repeats: int) -> float:
-    """The median of five rounds."""
+    """The median of several rounds."""
     times = []
-    for _ in range(5):
+    for _ in range(ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
@@ -200,42 +218,47 @@ def _free_memory() -> None:
 
 
 def work(job: Job, runner: Connection) -> None:
-    """As `worker.work`."""
+    """As `worker.work`, for one row."""
     sys.stdout = sys.stderr
-    setup = Setup(job.contender)
-    entries: dict[str, Entry] = {row: {} for row in job.rows}
-    with compiling_only(keep_graphs=True):
-        for row, entry in entries.items():
-            with recording_errors(entry, f"{row} {job.contender}"):
-                TASKS[row](setup._replace(config=QWEN3_5_2B | STAND_IN))()
-            _free_memory()
+    (row,), setup = job.rows, Setup(job.contender)
+    task, label = TASKS[row], f"{row}, {job.contender}"
+    if job.contender == "stock compiled" and task is not decode:
+        # Its loop over chunks unrolls into hundreds of kernels.
+        torch._inductor.config.compile_threads = 8
+    if task is decode and not setup.is_compiled:
+        # cuDNN would plan anew for every length of the cache, at the peers' expense.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    entry: Entry = {}
+    with compiling_only(keep_graphs=True), recording_errors(entry, label):
+        choose_delta_rule(with_fla=job.contender.startswith("fla"))
+        task(setup._replace(config=setup.config | STAND_IN))()
+        torch.cuda.synchronize()
+    if not entry:  # after a fault on the card, this would raise again
+        _free_memory()
     runner.send("warm")
     runner.recv()
-    for row, entry in entries.items():
-        if not entry:
-            with recording_errors(entry, f"{row} {job.contender}"):
-                entry.update(_measure(row, TASKS[row](setup)))
-        _free_memory()
-        runner.send(entry)
+    if not entry:
+        with tuning_briefly(), recording_errors(entry, label):
+            entry.update(_measure(task(setup), 8 if task is decode else 1))
+    runner.send(entry)
 
 
-def _measure(row: str, call: Any) -> Entry:
-    for _ in range(2):
+def _measure(call: Any, repeats: int) -> Entry:
+    for _ in range(3):
         if not call().isfinite().all():
             raise FloatingPointError("the result is not finite")
-    return {
-        "device_us": wall_us(call, 8 if TASKS[row] is decode else 1),
-        "peak_mib": peak_mib(call),
-    }
+    entry: Entry = {"device_us": wall_us(call, repeats), "peak_mib": peak_mib(call)}
+    if graphs := counters["stats"]["unique_graphs"]:
+        entry["extras"] = {"graphs": graphs}
+    return entry
 
 
 def plan(tasks: list[str], patterns: list[str]) -> list[Job]:
-    """A process for each compiled task, and one for all of a contender's eager ones."""
-    rows = tuple(row for row in TASKS if not tasks or row.split()[0] in tasks)
+    """A process for each figure, so that one that fails or never compiles costs no other."""
+    rows = [row for row in TASKS if not tasks or row.split()[0] in tasks]
     chosen = [name for name in CONTENDERS if any(fnmatchcase(name, each) for each in patterns)]
-    compiled = [name for name in chosen if Setup(name).is_compiled]
-    jobs = [Job(SUITE, name, (row,)) for row in rows for name in compiled]
-    return jobs + [Job(SUITE, name, rows) for name in chosen if name not in compiled]
+    return [Job(SUITE, name, (row,)) for row in rows for name in chosen]
 
 
 def main() -> None:
@@ -244,7 +267,7 @@ def main() -> None:
     add("--tasks", nargs="+", default=[], choices=known)
     add("--contenders", nargs="+", default=["*"], metavar="PATTERN", help=f"of {CONTENDERS}")
     add("--results", type=Path, default=DEFAULT_FOLDER / "model", metavar="FOLDER")
-    add("--workers", type=int, default=12, help="processes that compile at once")
+    add("--workers", type=int, default=18, help="processes that compile at once")
     add("--timeout", type=float, default=900, help="seconds for compiling, and for each row")
     options = parser.parse_args()
     if not (jobs := plan(options.tasks, options.contenders)):
@@ -254,10 +277,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("timing needs a CUDA device")
     results = Results.of_card(options.results, torch.cuda.get_device_name())
-    run = results.begin_run()
+    run, start = results.begin_run(), time.monotonic()
     for job, row, entry in run_jobs(jobs, options.workers, options.timeout, work):
         results.record(run, job.suite, row, job.contender, entry)
-        print(f"{row}, {job.contender}: {entry}", file=sys.stderr)
+        elapsed = time.monotonic() - start
+        print(f"{elapsed:5.0f} s  {row}, {job.contender}: {entry}", file=sys.stderr)
     show(results, [SUITE])
 
 

@@ -20,7 +20,8 @@ def run_jobs(
 ) -> Iterator[tuple[Job, str, Entry]]:
     """Yield each row's entry as it comes. `timeout` bounds warming, and each measurement."""
     os.environ.update(ENVIRONMENT)
-    multiprocessing.set_forkserver_preload([work.__module__])  # import torch once for all
+    # Import torch once for all. The server cannot preload a module that runs as `__main__`.
+    multiprocessing.set_forkserver_preload(["benchmarks.worker", work.__module__])
     for first in range(0, len(jobs), workers):
         wave = [_Worker(job, work) for job in jobs[first : first + workers]]
         try:

@@ -60,4 +60,4 @@ def recording_errors(entry: Entry, label: str) -> Iterator[None]:
     except Exception as error:
         summary = str(error).strip().partition("\n")[0]
         entry["failed"] = f"{type(error).__name__}: {summary}"[:200]
-        print(f"{label} failed:\n{traceback.format_exc(-3)[-1000:]}", file=sys.stderr)
+        print(f"{label} failed:\n{traceback.format_exc(-12)[-4000:]}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """The model benchmark's steps, on a tiny model on the CPU."""
 
 import functools
-import sys
 
 import pytest
 import torch
@@ -21,11 +20,8 @@ def test_patched_and_stock_do_the_same_work(row, mode, monkeypatch):
     results = []
     for contender in (OURS + mode, "stock"):
         torch.manual_seed(0)
-        had_fla = "fla" in sys.modules
         step = model.TASKS[row](model.Setup(contender, TINY, tokens=9, device="cpu"))
         results.append(torch.stack([step(), step()]))
-        if not had_fla:
-            del sys.modules["fla"]
     assert_within(*results, 2e-2)
     assert counters["stats"]["unique_graphs"] == (2 if mode else 0)
 
@@ -33,4 +29,4 @@ def test_patched_and_stock_do_the_same_work(row, mode, monkeypatch):
 def test_every_contender_runs_every_task_once():
     pairs = [(job.contender, row) for job in model.plan([], ["*"]) for row in job.rows]
     assert sorted(pairs) == sorted((name, row) for name in model.CONTENDERS for row in model.TASKS)
-    assert [job.contender for job in model.plan(["train"], ["fla*"])] == ["fla compiled", "fla"]
+    assert [job.contender for job in model.plan(["train"], ["fla*"])] == ["fla", "fla compiled"]
