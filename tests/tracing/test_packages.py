@@ -1,5 +1,6 @@
 """A layer's AOTInductor package, run by a process of its own, against fp64."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -16,8 +17,17 @@ from tests.support.compare import assert_within
 from tests.support.layer import NARROW, expected_layer, integers, make_layer, tokens_for
 from tests.support.offline import compile_only
 
+# Otherwise Inductor builds a probe for each of the CPU's vector extensions, and loads each in a new
+# Python, both when it makes a package and when it loads one.
+TRUST_THE_CPU = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+QUICK_BUILD = {
+    "cpp.vec_isa_ok": True,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
 RUN = """
-import sys
+import faulthandler, sys
+faulthandler.dump_traceback_later(150, exit=True)
 if sys.argv[1] == "True":
     import gdn_ops
 else:
@@ -60,7 +70,7 @@ def build_package(layer, folder):
     return torch._inductor.aoti_compile_and_package(
         torch.export.load(folder / "program.pt2"),
         package_path=str(folder / "serve.pt2"),
-        inductor_configs={"aot_inductor.precompile_headers": False},
+        inductor_configs=dict(QUICK_BUILD),
     )
 
 
@@ -99,6 +109,8 @@ def test_what_aot_inductor_is_given_on_the_kernel_path(backend, tmp_path):
 )
 def test_only_a_package_of_triton_kernels_runs_without_gdn_ops(device, backend, tmp_path):
     layer = make_layer(device, torch.bfloat16, NARROW, backend=backend)
+    if backend == "cute":  # the layer would leave its prefill to "auto", which exports Triton
+        layer._rule_backend = lambda _: "cute"
     path = build_package(layer, tmp_path)
     needs_gdn_ops = backend != "triton"
     with zipfile.ZipFile(path) as files:
@@ -108,7 +120,8 @@ def test_only_a_package_of_triton_kernels_runs_without_gdn_ops(device, backend, 
     calls = [make_inputs(layer, edges, 9) for edges in ([0, 1, 1, 131, 133, 200], [0, 300])]
     torch.save(calls, tmp_path / "calls.pt")
     (tmp_path / "gdn_ops").symlink_to(sys.modules["gdn_ops"].__path__[0])
-    subprocess.run([sys.executable, "-c", RUN, str(needs_gdn_ops)], check=True, cwd=tmp_path)
+    command = [sys.executable, "-c", RUN, str(needs_gdn_ops)]
+    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | TRUST_THE_CPU)
 
     for (prefilled, decoded), inputs in torch.load(tmp_path / "results.pt"):
         x, cu_seqlens, step, slots, conv, recurrent = inputs
