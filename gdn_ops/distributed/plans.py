@@ -1,24 +1,31 @@
 """The plans that `torch.distributed.tensor.parallel.parallelize_module` applies to the layer."""
 
-from typing import cast
+import functools
+import inspect
+from typing import Any, cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from gdn_ops.distributed.collectives import check_mesh
 from gdn_ops.distributed.heads import LocalProjection, QkvProjection, qkv_widths
 from gdn_ops.distributed.layer import ParallelGatedDeltaNet
-from gdn_ops.nn import GatedDeltaNet
+from gdn_ops.nn import GatedDeltaNet, GatedRMSNorm
 
 _PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
-# The other parameters are cut along their first dimension.
 _PLACEMENTS = {
+    **{f"{name}.weight": Shard(0) for name in _PROJECTIONS[:4]},
+    "A_log": Shard(0),
+    "dt_bias": Shard(0),
     "out_proj.weight": Shard(1),
     "conv1d.weight": Replicate(),
     "norm.weight": Replicate(),
 }
+_ENTRIES = ("forward", "new_pool", "prefill", "decode", "verify", "accept", "flush")
+_STAGES = ("_project", "_split_heads", "_gate_and_project", "_state_shape")
 
 
 class HeadParallel(ParallelStyle):
@@ -41,9 +48,12 @@ class HeadParallel(ParallelStyle):
             projection = getattr(layer, name)
             if type(projection) is not nn.Linear or projection.bias is not None:
                 raise TypeError(f"{name} must be an nn.Linear without bias, got {projection}")
+        if type(layer.norm).forward is not GatedRMSNorm.forward:
+            raise TypeError(f"norm must be a GatedRMSNorm with its own forward, got {layer.norm}")
 
-        for path, whole in list(layer.named_parameters()):
-            placements = [_PLACEMENTS.get(path, Shard(0))]
+        # Any others are a subclass's, which sees whole inputs and outputs.
+        for path, whole in [(path, layer.get_parameter(path)) for path in _PLACEMENTS]:
+            placements = [_PLACEMENTS[path]]
             parts = distribute_tensor(
                 whole.detach(), device_mesh, placements, src_data_rank=self.src_data_rank
             )
@@ -53,7 +63,7 @@ class HeadParallel(ParallelStyle):
             getattr(layer, name).__class__ = LocalProjection
         layer.in_proj_qkv.__class__ = QkvProjection
         cast(QkvProjection, layer.in_proj_qkv).widths = qkv_widths(layer)
-        layer.__class__, layer.head_mesh = ParallelGatedDeltaNet, device_mesh
+        layer.__class__, layer.head_mesh = _parallel_class(type(layer)), device_mesh
         return layer
 
 
@@ -68,17 +78,44 @@ class ContextParallel(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         _check_target("ContextParallel", module, device_mesh, "context_mesh", "head_mesh")
         layer = cast(ParallelGatedDeltaNet, module)
-        layer.__class__, layer.context_mesh = ParallelGatedDeltaNet, device_mesh
+        layer.__class__, layer.context_mesh = _parallel_class(type(layer)), device_mesh
         return layer
+
+
+@functools.cache
+def _parallel_class(cls: Any) -> Any:
+    """A subclass stays in front, so that its `super()` calls reach the parallel methods."""
+    if cls is GatedDeltaNet:
+        return ParallelGatedDeltaNet
+    if issubclass(cls, ParallelGatedDeltaNet):
+        return cls
+    return type(f"Parallel{cls.__name__}", (cls, ParallelGatedDeltaNet), {})
+
+
+def _check_overrides(cls: type) -> None:
+    """A method that went round the parallel one would take this rank's part for the whole."""
+    for base in cls.__mro__[: cls.__mro__.index(GatedDeltaNet)]:
+        if base is ParallelGatedDeltaNet:
+            continue
+        for name in (name for name in _ENTRIES + _STAGES if name in vars(base)):
+            if name in _STAGES:
+                raise TypeError(f"module must keep the layer's {name}, got {base.__name__}'s")
+            code = getattr(inspect.unwrap(vars(base)[name]), "__code__", None)
+            if code is None or "super" not in code.co_names:
+                raise TypeError(
+                    f"module's {name} must call super().{name}, which the plan replaces, got "
+                    f"{base.__name__}.{name}, which does not"
+                )
 
 
 def _check_target(plan: str, module: nn.Module, mesh: DeviceMesh, own: str, other: str) -> None:
     """`own` and `other` name the attributes in which this plan and the other keep their meshes."""
-    if type(module) not in (GatedDeltaNet, ParallelGatedDeltaNet):
+    if not isinstance(module, GatedDeltaNet) or isinstance(module, FSDPModule):
         raise TypeError(
-            f"module must be a GatedDeltaNet, not of a subclass and not yet given to fully_shard, "
-            f"got {type(module).__name__}"
+            "module must be a GatedDeltaNet of gdn_ops.nn, not yet given to fully_shard, got "
+            f"{type(module).__name__}"
         )
+    _check_overrides(type(module))
     check_mesh("device_mesh", mesh)
     if getattr(module, own, None) is not None:
         raise ValueError(f"module is already {plan}")

@@ -45,6 +45,33 @@ def _conv_on_pool(arguments: Arguments) -> Layouts:
     return {"x": x, "pool": ".h", "weight": "h", "bias": "h"}, [x]
 
 
+def _attention_layouts(arguments: Arguments) -> dict[str, Layout]:
+    pages = TOKENS if arguments["page_table"] is None else "..h"
+    layouts = {
+        **dict.fromkeys(("q", "gate", "output", "d_output"), TOKENS),
+        **dict.fromkeys(("key_lengths", "key_starts", "page_table"), "b"),
+        **{"k": pages, "v": pages, "lse": STATES},
+    }
+    if arguments["cu_seqlens"] is not None:
+        return {name: layout.replace("b", ".") for name, layout in layouts.items()}
+    return layouts
+
+
+def _attention(arguments: Arguments) -> Layouts:
+    layouts = _attention_layouts(arguments)
+    return layouts, [layouts["output"], layouts["lse"]]
+
+
+def _attention_backward(arguments: Arguments) -> Layouts:
+    layouts = _attention_layouts(arguments)
+    return layouts, [layouts[name] for name in "qkv"]
+
+
+def _whole_step(arguments: Arguments) -> Layouts:
+    """A head's channels lie in three places of qkv and conv_pool, and a slot may be any row's."""
+    return {}, [""]
+
+
 def _last(ndim: int) -> Layout:
     return "h".rjust(ndim, ".")
 
@@ -101,6 +128,13 @@ RULES: dict[str, Rule] = {
     "gated_delta_rule_prefill": _delta_rule_on_pool,
     "causal_conv1d_update": _conv_on_pool,
     "causal_conv1d_prefill": _conv_on_pool,
+    "decode_step": _whole_step,
+    "deferred_decode_step": _whole_step,
+    "verify_drafts": _whole_step,
+    "accept_drafts": _whole_step,
+    "flush_ring": _whole_step,
+    "gqa_attention": _attention,
+    "_gqa_attention_backward": _attention_backward,
     "l2norm": _one_norm,
     "_l2norm_backward": _one_norm,
     "gated_rms_norm": _one_norm,

@@ -73,6 +73,12 @@ def _strategy(rule: Rule, call: OpSchema) -> OpStrategy:
                 [generate_redistribute_costs(tensors[name], wanted[name]) for name in tensors],
             )
         )
+    if not choices and not letters:
+        name = next(name for name in pools if not current[name].is_replicated())
+        raise ValueError(
+            f"{name} must be replicated, got {current[name].placements}: {call.op._opname} cannot "
+            "be sharded. To decode by head, give it each rank's own tensors, as HeadParallel does"
+        )
     if not choices:
         raise ValueError(
             f"{pools[0]} must be replicated, or sharded along dimension 1 in whole groups of "

@@ -137,6 +137,47 @@ def test_heads_and_context(order):
     assert_step_matches(layer, parallel_copy(layer, *plans), [26, 5], [0, 4, 31], context)
 
 
+class Scaled(GatedDeltaNet):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.gain = torch.nn.Parameter(torch.rand(self.hidden_size))
+
+    def forward(self, x, cu_seqlens=None):
+        return super().forward(x, cu_seqlens) * self.gain
+
+
+@on_ranks
+def test_a_subclass_wraps_the_parallel_layer():
+    layer, context = Scaled(*SIZES), grid()["outer"]
+    layer.load_state_dict(long_memory_layer().state_dict(), strict=False)
+    plans = [(HeadParallel(), grid()["inner"]), (ContextParallel(), context)]
+    parallel, x = parallel_copy(layer, *plans), tokens_for(layer, 2, 8)
+    inner = piece_of(expected_layer(layer, x)[0], 4, context)
+    y = parallel(piece_of(x, 4, context))
+    y.sum().backward()
+    assert isinstance(parallel, Scaled)
+    assert_within(y, inner * layer.gain.detach(), 2e-5)
+    assert_within(parallel.gain.grad, inner.sum((0, 1)), 2e-5)
+
+
+@on_ranks
+def test_a_subclass_that_goes_round_the_plan_is_refused():
+    class Direct(Scaled):
+        def forward(self, x):
+            return GatedDeltaNet.forward(self, x)
+
+    class Staged(GatedDeltaNet):
+        def _gate_and_project(self, o, z):
+            return o
+
+    with pytest.raises(TypeError, match=r"must call super\(\).forward.*Direct.forward"):
+        parallelize_module(Direct(*SIZES), line(2), ContextParallel())
+    with pytest.raises(TypeError, match="must keep the layer's _gate_and_project"):
+        parallelize_module(Staged(*SIZES), line(2), HeadParallel())
+    with pytest.raises(TypeError, match="not yet given to fully_shard"):
+        parallelize_module(fully_shard(Scaled(*SIZES), mesh=line(2)), line(2), HeadParallel())
+
+
 @pytest.mark.parametrize("plan", ["two-ranks", "four-ranks", "bf16", "heads", "context"])
 @on_ranks
 def test_fsdp2_takes_the_step_of_the_whole_batch(plan):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 import gdn_ops
 from gdn_ops.distributed.rules import RULES
-from tests.support.compare import assert_within
+from tests.support.compare import assert_same_bits, assert_within
 from tests.support.parallel import Traffic, whole
 from tests.support.ranks import grid, line, on_ranks
+from tests.support.step import make_round, run_round
 
 # The tests spell each tensor's dimensions: batch, tokens, key heads, value heads, sequences, slots.
 SIZES = {"B": 4, "T": 5, "H": 4, "G": 8, "N": 4, "P": 6, "K": 16, "V": 32, "W": 3, "C": 16}
@@ -26,6 +28,8 @@ FUSED_NORM = dict.fromkeys(("x", "x1", "residual"), "BTGV") | {"rowscale": "BTG"
 FUSED_NORM |= dict.fromkeys(("weight", "bias", "weight1", "bias1"), "V")
 POOLED = {"q": "BTHK", "k": "BTHK", "v": "BTGV", "a": "BTG", "b": "BTG", "pool": "PGKV"} | GATES
 POOLED_CONV = {"x": "BTG", "pool": "PGW", "weight": "GW", "bias": "G"}
+ATTENTION = {"q": "BTGK", "k": "BTHK", "v": "BTHK", "gate": "BTGK"}
+STEPS = {"decode_step", "deferred_decode_step", "verify_drafts", "accept_drafts", "flush_ring"}
 FINAL = {"output_final_state": True}
 SLOTS = {"indices": torch.tensor([5, -1, 0, 2])}
 
@@ -38,6 +42,7 @@ CALLS = {
     "chunk_gate_cumsum": ({"g": "BTG"}, {}),
     "wy_inverse": (KEYED, {"chunk_size": 16}),
     "recompute_w_u": (KEYED | {"v": "BTGV", "A": "BTGC"}, {}),
+    "gqa_attention": (ATTENTION, {"causal": True}),
     "l2norm": ({"x": "BTHK"}, {}),
     "gated_rms_norm": ({"x": "BTGV", "gate": "BTGV", "weight": "V"}, {}),
     "rms_norm": ({"x": "BTGV"}, {}),
@@ -83,14 +88,15 @@ def assert_same_sharded(name, mesh, axes, sizes=None, moves=False, wrap=None, ca
         with traffic:
             got = tensors_in(function(**sharded))
     if trains:
-        seeds = [torch.randn_like(x) for x in want]
+        outputs, results = ([x for x in side if x.requires_grad] for side in (want, got))
+        seeds = [torch.randn_like(x) for x in outputs]
         spread = [
             distribute_tensor(seed, mesh, x.placements, src_data_rank=None)
-            for seed, x in zip(seeds, got, strict=True)
+            for seed, x in zip(seeds, results, strict=True)
         ]
-        want += torch.autograd.grad(want, [plain[key] for key in tensors], seeds)
+        want += torch.autograd.grad(outputs, [plain[key] for key in tensors], seeds)
         with contextlib.nullcontext() if wrap else traffic:
-            got += torch.autograd.grad(got, [sharded[key] for key in tensors], spread)
+            got += torch.autograd.grad(results, [sharded[key] for key in tensors], spread)
     else:
         want, got = [*want, plain["pool"]], [*got, sharded["pool"]]
     assert moves or not traffic.sent, (name, traffic.sent)
@@ -98,9 +104,11 @@ def assert_same_sharded(name, mesh, axes, sizes=None, moves=False, wrap=None, ca
         assert_within(whole(result), expected, 1e-5, name=f"{name} by {axes}, result {n}")
 
 
-def test_every_rule_is_tested():
-    tested = {name.split("/")[0] for name in CALLS | POOL_CALLS}
+def test_every_op_has_a_rule_and_every_rule_is_tested():
+    tested = {name.split("/")[0] for name in CALLS | POOL_CALLS} | STEPS
     assert {name for name in RULES if not name.startswith("_")} == tested
+    public = re.findall(r"gdn::([a-z]\w*)", " ".join(torch._C._dispatch_get_all_op_names()))
+    assert set(public) == tested | {"gated_delta_core"}  # which is made of three others
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -138,6 +146,33 @@ def test_cuts_that_would_be_wrong_are_redistributed(name):
     check(line(2), ["heads"], {"H": 3, "G": 3})
     check(line(4), ["heads"], {"H": 5, "G": 5}, moves=True)  # the last rank would have none
     check(line(2), ["batch"], {"B": 3, "N": 3})
+
+
+@on_ranks
+def test_attention_on_packed_cached_and_paged_keys():
+    check = functools.partial(assert_same_sharded, "gqa_attention")
+    check(line(2), ["heads"], {"B": 1}, cu_seqlens=torch.tensor([0, 2, 2, 5]))
+    check(line(4), ["heads"], {"H": 2}, moves=True)  # fewer KV heads than ranks
+    lengths = torch.tensor([5, 1, 3, 4])
+    check(grid(), ["batch", "heads"], causal=False, key_lengths=lengths, key_starts=lengths // 2)
+    paged = (ATTENTION | {"k": "PTHK", "v": "PTHK"}, {"key_lengths": 2 * lengths})
+    check(grid(), ["batch", "heads"], call=paged, page_table=torch.arange(8).view(4, 2) % 6)
+
+
+@on_ranks
+def test_the_steps_take_replicated_pools_only():
+    def spread(x, placement):
+        return distribute_tensor(x.clone(), line(2), [placement], src_data_rank=None)
+
+    plain = make_round("cpu", batch=2, slots=4)
+    sharded = {name: spread(x, Replicate()) for name, x in plain.items()}
+    sharded["qkv"] = spread(plain["qkv"], Shard(0))
+    pools = ("conv_pool", "pool", "ring")
+    got, want = ([*run_round(**x), *(x[name] for name in pools)] for x in (sharded, plain))
+    for result, expected in zip(got, want, strict=True):
+        assert_same_bits(whole(result), expected)
+    with pytest.raises(Exception, match="pool must be replicated.*verify_drafts cannot be sharded"):
+        run_round(**sharded | {"pool": spread(plain["pool"], Shard(1))})
 
 
 @on_ranks
