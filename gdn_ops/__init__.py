@@ -1,6 +1,6 @@
 """Gated DeltaNet kernels as PyTorch custom ops. Importing registers every `torch.ops.gdn.*` op."""
 
-from gdn_ops import _slots, nn  # noqa: F401
+from gdn_ops import _slots, adapters, nn  # noqa: F401
 from gdn_ops._runtime.debug import debug_indices
 from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_compile_caches
 from gdn_ops._warmup import warmup
