@@ -1,11 +1,10 @@
-"""The package as a user gets it: built, installed in a new venv, and run outside the checkout.
+"""The package as a user gets it: built, installed in a clean venv, and run outside the checkout.
 
-To save gigabytes of downloads, the venv borrows this Python's dependencies.
+Each install takes its dependencies from pip's index, which is several gigabytes.
 """
 
 import os
 import shutil
-import site
 import subprocess
 import sys
 import zipfile
@@ -50,14 +49,18 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel, repository):
     assert "gdn_ops/py.typed" in names
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
-def test_it_installs_and_runs(source, wheel, repository, tmp_path):
+@pytest.fixture
+def venv(tmp_path):
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    python = tmp_path / "venv/bin/python"
-    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    yield tmp_path / "venv"
+    shutil.rmtree(tmp_path / "venv")  # pytest would keep it
+
+
+@pytest.mark.parametrize("source", ["wheel", "git URL"])
+def test_it_installs_and_runs(source, wheel, repository, venv, tmp_path):
+    python = venv / "bin/python"
     target = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    run(python, "-m", "pip", "install", "--force-reinstall", "--no-deps", target, cwd=tmp_path)
+    run(python, "-m", "pip", "install", "--no-compile", target, cwd=tmp_path)
     origin = run(python, "-c", "import gdn_ops; print(gdn_ops.__file__)", cwd=tmp_path)
-    assert origin.startswith(str(packages))
+    assert origin.startswith(str(venv))
     assert "Relative error" in run(python, "-m", "gdn_ops", cwd=tmp_path)
