@@ -63,7 +63,7 @@ class HeadParallel(ParallelStyle):
             getattr(layer, name).__class__ = LocalProjection
         layer.in_proj_qkv.__class__ = QkvProjection
         cast(QkvProjection, layer.in_proj_qkv).widths = qkv_widths(layer)
-        layer.__class__, layer.head_mesh = _parallel_class(type(layer)), device_mesh
+        layer.__class__, layer.head_mesh = _parallel_class(cast(type, type(layer))), device_mesh
         return layer
 
 
@@ -78,7 +78,7 @@ class ContextParallel(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         _check_target("ContextParallel", module, device_mesh, "context_mesh", "head_mesh")
         layer = cast(ParallelGatedDeltaNet, module)
-        layer.__class__, layer.context_mesh = _parallel_class(type(layer)), device_mesh
+        layer.__class__, layer.context_mesh = _parallel_class(cast(type, type(layer))), device_mesh
         return layer
 
 
