@@ -22,18 +22,28 @@ ELEMENT_TYPES = {
     torch.int64: Int64,
 }
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
-_NAMES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
+PTX_NAMES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
 
 
-def asm(text: str, results: Sequence[Any], *operands: Any, pure: bool = False) -> list[Any]:
-    """Inline PTX whose `$n` count the results and then the operands."""
+def asm(
+    text: str,
+    results: Sequence[Any],
+    *operands: Any,
+    pure: bool = False,
+    updates: Sequence[Any] = (),
+) -> list[Any]:
+    """Inline PTX whose `$n` count the results and then the operands.
+
+    `updates` are the values that the results have before it.
+    """
     constraints = [f"={_CONSTRAINTS[kind]}" for kind in results]
     constraints += [_CONSTRAINTS[type(operand)] for operand in operands]
+    constraints += [str(index) for index in range(len(updates))]
     types = [kind.mlir_type for kind in results]
     returned = types[0] if len(types) == 1 else None
     if len(types) > 1:
         returned = ir.Type.parse(f"!llvm.struct<({', '.join(map(str, types))})>")
-    values = [operand.ir_value() for operand in operands]
+    values = [operand.ir_value() for operand in (*operands, *updates)]
     result = llvm.inline_asm(
         returned, values, text, ",".join(constraints), has_side_effects=not pure
     )
@@ -42,7 +52,7 @@ def asm(text: str, results: Sequence[Any], *operands: Any, pure: bool = False) -
     return [kind(llvm.extractvalue(types[i], result, [i])) for i, kind in enumerate(results)]
 
 
-def _vector(first: int, count: int) -> str:
+def vector(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
@@ -77,7 +87,7 @@ def multiply_here(x: Float32, y: Float32) -> Float32:
 
 
 def pack(values: Sequence[Float32], dtype: Any) -> list[Int32]:
-    convert = f"cvt.rn.{_NAMES[dtype]}x2.f32 $0, $2, $1;"
+    convert = f"cvt.rn.{PTX_NAMES[dtype]}x2.f32 $0, $2, $1;"
     pairs = zip(values[::2], values[1::2], strict=True)
     return [asm(convert, [Int32], low, high, pure=True)[0] for low, high in pairs]
 
@@ -104,14 +114,14 @@ def part_pairs(parts: int) -> list[tuple[int, int]]:
 
 
 def load_shared(address: Int32, kind: Any, count: int = 1) -> list[Any]:
-    text = f"ld.shared{_width(count)}.b32 {_vector(0, count)}, [${count}];"
+    text = f"ld.shared{_width(count)}.b32 {vector(0, count)}, [${count}];"
     return asm(text, [kind] * count, Int32(address))
 
 
 def _store(
     space: str, address: Any, values: Sequence[Any], only_if: Boolean | None, bits: int = 32
 ) -> None:
-    text = f"st.{space}{_width(len(values))}.b{bits} [$0], {_vector(1, len(values))};"
+    text = f"st.{space}{_width(len(values))}.b{bits} [$0], {vector(1, len(values))};"
     if only_if is None:
         asm(text, [], address, *values)
     else:
@@ -125,7 +135,7 @@ def store_shared(address: Int32, values: Sequence[Any], only_if: Boolean | None 
 
 
 def load_global(address: Int64, kind: Any, count: int = 1) -> list[Any]:
-    text = f"ld.global{_width(count)}.b32 {_vector(0, count)}, [${count}];"
+    text = f"ld.global{_width(count)}.b32 {vector(0, count)}, [${count}];"
     return asm(text, [kind] * count, Int64(address))
 
 
@@ -135,7 +145,7 @@ def store_global(address: Int64, values: Sequence[Any], only_if: Boolean | None 
 
 def load_global_or_zero(address: Int64, only_if: Boolean) -> list[Int32]:
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
-    load = f"ld.global.v4.b32 {_vector(0, 4)}, [x];"
+    load = f"ld.global.v4.b32 {vector(0, 4)}, [x];"
     text = f"{{.reg .pred p; .reg .b64 x; mov.b64 x, $4; setp.ne.b32 p, $5, 0; {zeros} @p {load}}}"
     return asm(text, [Int32] * 4, Int64(address), select(only_if, Int32(1), 0))
 
@@ -144,10 +154,10 @@ def store_or_add_global(
     address: Int64, words: Sequence[Int32], dtype: Any, adds: Boolean, only_if: Boolean
 ) -> None:
     """Of four words. The sum is rounded to their type."""
-    operands = f"[$0], {_vector(1, 4)};"
+    operands = f"[$0], {vector(1, 4)};"
     text = "{.reg .pred p, q; setp.ne.b32 p, $5, 0; setp.ne.b32 q, $6, 0; "
     text += f"@p st.global.v4.b32 {operands} "
-    text += f"@q red.global.add.noftz.v4.{_NAMES[dtype]}x2 {operands}}}"
+    text += f"@q red.global.add.noftz.v4.{PTX_NAMES[dtype]}x2 {operands}}}"
     flags = (select(only_if & case, Int32(1), 0) for case in (~adds, adds))
     asm(text, [], Int64(address), *words, *flags)
 
@@ -176,13 +186,13 @@ def store_rounded(
 def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
     """Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l // 8."""
     shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
-    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_vector(0, 4)}, [$4];"
+    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {vector(0, 4)}, [$4];"
     return asm(text, [Int32] * 4, Int32(address))
 
 
 def store_matrices(address: Int32, words: Sequence[Int32], transposed: bool = False) -> None:
     shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
-    text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_vector(1, 4)};"
+    text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {vector(1, 4)};"
     asm(text, [], Int32(address), *words)
 
 
@@ -194,8 +204,8 @@ def warp_product(
     a: Sequence[Int32], b: Sequence[Int32], total: Sequence[Float32], dtype: Any
 ) -> list[Float32]:
     """`total + a @ b`, for a of 16 x 16 and b of 16 x 8."""
-    name = _NAMES[dtype]
-    operands = ", ".join(_vector(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    name = PTX_NAMES[dtype]
+    operands = ", ".join(vector(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
     return asm(text, [Float32] * 4, *a, *b, *total)
 

@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
-from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from gdn_ops._runtime.ptx_cute import PTX_NAMES, asm, vector
 
 SIDE = 64
 ROW_BYTES = 2 * SIDE
 TILE_BYTES = SIDE * ROW_BYTES
 WARP_GROUP = 128
+_SWIZZLE_128 = 1  # as a matrix descriptor names it
 
 
 def piece_offset(row: Int32, piece: Int32) -> Int32:
@@ -114,20 +117,20 @@ def assign(registers: cute.Tensor, values: Sequence[Any], first: int = 0) -> Non
         registers[first + i] = value
 
 
-def left_operand(words: Sequence[Int32], dtype: Any) -> cute.Tensor:
-    packed = cute.make_rmem_tensor(len(words), Int32)
-    assign(packed, words)
-    layout = cute.make_layout(((2, 2, 2), 1, len(words) // 4))
-    return cute.make_tensor(cute.recast_ptr(packed.iterator, dtype=dtype), layout)
+def _descriptor(name: str, operand: int, offset: int, tile_bytes: int) -> str:
+    """PTX for that of the matrix at this offset from an operand, which is an address over 16."""
+    low, high = (offset >> 4) + (tile_bytes << 12), _SWIZZLE_128 << 30 | 8 * ROW_BYTES >> 4
+    return f"add.s32 x, ${operand}, {low}; mov.b64 {name}, {{x, {high}}}; "
 
 
-def _transpose(matrix: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
+def _step_offset(step: int, along_rows: bool, tile_bytes: int) -> int:
+    """Of the block of 16 that a product sums over in this step."""
+    return 16 * ROW_BYTES * step if along_rows else step // 4 * tile_bytes + step % 4 * 32
 
 
 def start_product(
     total: cute.Tensor,
-    left: cute.Tensor | Int32,
+    left: Sequence[Int32] | Int32,
     right: Int32,
     dtype: Any,
     *,
@@ -141,26 +144,27 @@ def start_product(
 ) -> None:
     """Start `total = left @ right.T`, or `left @ right`. `right` has these `rows` and `columns`.
 
-    `left` is the address of a matrix of 64 rows, or of one tile to transpose, or a `left_operand`.
-    That may be a part of the whole, which starts after `skip` blocks of 16 columns. With `steps`,
+    `left` is the address of a matrix of 64 rows, or of one tile to transpose, or a thread's words.
+    Those may be a part of the whole, which starts after `skip` blocks of 16 columns. With `steps`,
     only so many of its blocks count. The caller fences before, and commits and waits after.
+
+    This is one piece of inline PTX, because `cute.gemm` takes 60 ms to compile for each block.
     """
-    matrix, major = matrix_at(right, dtype, columns, rows), OperandMajorMode.K
-    if not transposed:
-        matrix, major = _transpose(matrix), OperandMajorMode.MN
-    left_major = OperandMajorMode.MN if left_transposed else OperandMajorMode.K
-    in_registers = isinstance(left, cute.Tensor)
-    source = warpgroup.OperandSource.RMEM if in_registers else warpgroup.OperandSource.SMEM
-    shape = (SIDE, rows if transposed else columns, 16)
-    mma = cute.make_tiled_mma(
-        warpgroup.MmaF16BF16Op(dtype, Float32, shape, source, left_major, major)
-    )
-    group = mma.get_slice(0)
-    b = mma.make_fragment_B(group.partition_B(matrix))
-    a = left
-    if not in_registers:
-        a = matrix_at(left, dtype, columns if transposed else rows)
-        a = mma.make_fragment_A(group.partition_A(_transpose(a) if left_transposed else a))
-    for step in range(steps or cute.size(a, mode=[2])):
-        mma.set(warpgroup.Field.ACCUMULATE, add or step > 0)
-        cute.gemm(mma, total, a[None, None, step], b[None, None, skip + step], total)
+    width, depth = (rows, columns) if transposed else (columns, rows)
+    in_registers, count, name = isinstance(left, Sequence), width // 2, PTX_NAMES[dtype]
+    lefts = left if isinstance(left, Sequence) else [Int32(left >> 4)]
+    text = "{.reg .b32 x; .reg .b64 a, b; .reg .pred p; "
+    for step in range(steps or (len(lefts) // 4 if in_registers else depth // 16)):
+        offset = _step_offset(skip + step, not transposed, rows * ROW_BYTES)
+        text += _descriptor("b", count, offset, rows * ROW_BYTES)
+        if in_registers:
+            a, majors = vector(count + 1 + 4 * step, 4), f"{int(not transposed)}"
+        else:
+            offset = _step_offset(step, left_transposed, TILE_BYTES)
+            text += _descriptor("a", count + 1, offset, TILE_BYTES)
+            a, majors = "a", f"{int(left_transposed)}, {int(not transposed)}"
+        text += f"setp.ne.b32 p, {int(add or step > 0)}, 0; "
+        text += f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{name}.{name} "
+        text += f"{vector(0, count)}, {a}, b, p, 1, 1, {majors}; "
+    olds = elements(total) if add else []
+    assign(total, asm(text + "}", [Float32] * count, Int32(right >> 4), *lefts, updates=olds))

@@ -23,7 +23,6 @@ from gdn_ops._runtime.tiles_cute import (
     WARP_GROUP,
     assign,
     elements,
-    left_operand,
     new_product,
     start_product,
 )
@@ -83,7 +82,7 @@ def _start_scores(variant: Variant, seat: Seat, keys: Stage) -> cute.Tensor:
 
 def _start_mixing(variant: Variant, registers: Registers, values: Stage) -> None:
     dtype = ELEMENT_TYPES[variant.dtype]
-    weights = left_operand(elements(registers.weights), dtype)
+    weights = elements(registers.weights)
     warpgroup.fence()
     start_product(
         registers.output,

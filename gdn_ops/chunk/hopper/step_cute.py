@@ -28,7 +28,6 @@ from gdn_ops._runtime.ptx_cute import (
 from gdn_ops._runtime.tiles_cute import (
     assign,
     elements,
-    left_operand,
     new_product,
     start_product,
 )
@@ -102,12 +101,12 @@ class Step:
             high_words, low_words = split(self._residual(recalled, block), self.dtype, 2)
             store_matrices(self._own_values(block), high_words, transposed=True)
             low += low_words
-        self._start(corrections, [left_operand(low, self.dtype)], inverse, add=False)
+        self._start(corrections, [low], inverse, add=False)
         warpgroup.wait_group(0)
         cute.arch.sync_warp()
         high = [x for i in range(4) for x in load_matrices(self._own_values(i), transposed=True)]
         for triangle in reversed(inverse):
-            self._start(corrections, [left_operand(high, self.dtype)], [triangle])
+            self._start(corrections, [high], [triangle])
         warpgroup.wait_group(0)
         return corrections
 
@@ -130,7 +129,7 @@ class Step:
     def _start(
         self,
         total: cute.Tensor,
-        operands: list[cute.Tensor],
+        operands: list[list[Int32]],
         triangle: list[Int32],
         first_block: int = 0,
         add: bool = True,
@@ -156,8 +155,8 @@ class Step:
             start_product(state, left, keys, self.dtype, **options)
         warpgroup.commit_group()
 
-    def _operands(self, entries: list[Float32], parts: int) -> list[cute.Tensor]:
-        return [left_operand(words, self.dtype) for words in split(entries, self.dtype, parts)]
+    def _operands(self, entries: list[Float32], parts: int) -> list[list[Int32]]:
+        return split(entries, self.dtype, parts)
 
     def _weigh_reading(self, output: cute.Tensor) -> None:
         for block in range(4 if self.reads_out else 0):

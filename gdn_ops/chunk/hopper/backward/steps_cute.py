@@ -27,7 +27,6 @@ from gdn_ops._runtime.tiles_cute import (
     TILE_BYTES,
     assign,
     elements,
-    left_operand,
     new_product,
     start_product,
 )
@@ -110,8 +109,7 @@ class Step:
 
     def _recall(self, state: cute.Tensor) -> cute.Tensor:
         """Start k S."""
-        recalled, parts = new_product(), self._split(elements(state))
-        operands = [left_operand(words, self.dtype) for words in parts]
+        recalled, operands = new_product(), self._split(elements(state))
         warpgroup.fence()
         for part, left in enumerate(operands):
             start_product(recalled, left, self.stage.keys, self.dtype, columns=DIM, add=part > 0)
@@ -125,19 +123,17 @@ class Step:
 
     def _times_triangle(self, parts: Parts, which: int, transposed: bool) -> cute.Tensor:
         """Start a product with the inverse (0) or the scores (1)."""
-        total, operands = new_product(), [left_operand(words, self.dtype) for words in parts]
+        total = new_product()
         tiles = [self.stage.inverse + which * TILE_BYTES, shared.low_triangles(self.seat)[which]]
         pairs = [(i, j) for i, j in part_pairs(self.parts) if i < len(parts)]
         warpgroup.fence()
         for count, (i, j) in enumerate(pairs):
             flipped = transposed != (j == 1)
-            start_product(
-                total, operands[i], tiles[j], self.dtype, transposed=flipped, add=count > 0
-            )
+            start_product(total, parts[i], tiles[j], self.dtype, transposed=flipped, add=count > 0)
         return total
 
     def _start_update(self, state: cute.Tensor, entries: list[Float32], rows: Int32) -> None:
-        operands = [left_operand(words, self.dtype) for words in self._split(entries)]
+        operands = self._split(entries)
         warpgroup.fence()
         for left in operands:
             start_product(state, left, rows, self.dtype, columns=DIM, transposed=False, add=True)
