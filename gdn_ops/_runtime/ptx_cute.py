@@ -118,15 +118,19 @@ def load_shared(address: Int32, kind: Any, count: int = 1) -> list[Any]:
     return asm(text, [kind] * count, Int32(address))
 
 
+def _run(text: str, operands: Sequence[Any], only_if: Boolean | None) -> None:
+    if only_if is None:
+        asm(text, [], *operands)
+    else:
+        text = f"{{.reg .pred p; setp.ne.b32 p, ${len(operands)}, 0; @p {text}}}"
+        asm(text, [], *operands, select(only_if, Int32(1), 0))
+
+
 def _store(
     space: str, address: Any, values: Sequence[Any], only_if: Boolean | None, bits: int = 32
 ) -> None:
     text = f"st.{space}{_width(len(values))}.b{bits} [$0], {vector(1, len(values))};"
-    if only_if is None:
-        asm(text, [], address, *values)
-    else:
-        text = f"{{.reg .pred p; setp.ne.b32 p, ${len(values) + 1}, 0; @p {text}}}"
-        asm(text, [], address, *values, select(only_if, Int32(1), 0))
+    _run(text, [address, *values], only_if)
 
 
 def store_shared(address: Int32, values: Sequence[Any], only_if: Boolean | None = None) -> None:
@@ -190,10 +194,13 @@ def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
     return asm(text, [Int32] * 4, Int32(address))
 
 
-def store_matrices(address: Int32, words: Sequence[Int32], transposed: bool = False) -> None:
+def store_matrices(
+    address: Int32, words: Sequence[Int32], transposed: bool = False, only_if: Boolean | None = None
+) -> None:
+    """All lanes must agree on `only_if`."""
     shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
     text = f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {vector(1, 4)};"
-    asm(text, [], Int32(address), *words)
+    _run(text, [Int32(address), *words], only_if)
 
 
 def transpose_matrix(word: Int32) -> Int32:

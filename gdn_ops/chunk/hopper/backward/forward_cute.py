@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
-from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, is_set
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, store_tile
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import stages_cute as stages
@@ -68,12 +68,12 @@ def begin_forwards(call: Call, maps: TensorMaps, seat: Seat, job: Job) -> None:
 def scan_forwards(
     variant: Constexpr, call: Call, maps: TensorMaps, seat: Seat, job: Job, state: cute.Tensor
 ) -> None:
-    chunks, kind = chunks_of(job.task.tokens), Int32(0)
+    chunks, kinds = chunks_of(job.task.tokens), Int32(0)
     if chunks > 0:
-        kind = stages.load_kind(call, job, Int32(0))
+        kinds = stages.load_kinds(call, seat, job, Int32(0))
     for chunk in cutlass.range(chunks, unroll=1):
-        is_split, stage = is_set(kind), shared.forward_stage(seat, chunk)
-        kind = stages.load_kind(call, job, Int32(cutlass.min(chunk + 1, chunks - 1)))
+        is_split, stage = stages.is_split_chunk(kinds), shared.forward_stage(seat, chunk)
+        kinds = stages.load_kinds(call, afresh(seat), job, cutlass.min(chunk + 1, chunks - 1))
         shared.wait_for(stage.loaded, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
             size = shared.FORWARD_STAGE_BYTES

@@ -26,6 +26,7 @@ from gdn_ops._runtime.ptx_cute import (
     store_global,
     store_matrices,
     unpack,
+    warp_product,
 )
 from gdn_ops._runtime.tiles_cute import (
     TILE_BYTES,
@@ -38,7 +39,6 @@ from gdn_ops._runtime.tiles_cute import (
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import terms_triton as terms
 from gdn_ops.chunk.hopper.backward.pairs_cute import (
-    PairSums,
     after_rescaling,
     load_rows,
     own_row,
@@ -109,49 +109,40 @@ def _whole_rows(parts: list[Float32]) -> list[Float32]:
     return parts
 
 
-def _scatter_sums(lane: Int32, parts: list[Float32]) -> Float32:
-    """Sum each of four parts over a row's four lanes. Lane l gets sum l % 4."""
-    for distance in (2, 1):
-        is_upper, half = (lane & distance) != 0, len(parts) // 2
-        parts = [
-            select(is_upper, upper, lower)
-            + cute.arch.shuffle_sync_bfly(select(is_upper, lower, upper), distance)
-            for lower, upper in zip(parts[:half], parts[half:], strict=True)
-        ]
-    return parts[0]
-
-
 def _scale_rows(product: cute.Tensor, factors: list[Float32]) -> None:
     assign(product, [x * factors[i // 2 % 2] for i, x in enumerate(elements(product))])
 
 
 def _store_across(call: Call, seat: Seat, job: Job, chunk: Int32, dtype: Any) -> None:
-    thread, sums = seat.warp * WARP + seat.lane, [Float32(0.0)] * 4
-    for offset in range(0, shared.SNAPSHOT_BYTES, 16 * WARP_GROUP):
+    """On tensor cores: the diagonal of a product pairs up the words that a lane gives it."""
+    thread, sums = seat.warp * WARP + seat.lane, [[Float32(0.0)] * 4] * 4
+    for index, offset in enumerate(range(0, shared.SNAPSHOT_BYTES, 16 * WARP_GROUP)):
         state, d_state = (
-            unpack(load_shared(tiles + 16 * thread + offset, Int32, 4), dtype)
+            load_shared(tiles + 16 * thread + offset, Int32, 4)
             for tiles in (shared.snapshot(seat), shared.d_snapshot(seat))
         )
-        for i, (x, y) in enumerate(zip(state, d_state, strict=True)):
-            sums[i % 4] += x * y
-    total = (sums[0] + sums[1]) + (sums[2] + sums[3])
+        for half in range(2):
+            which = 2 * (index % 2) + half
+            sums[which] = warp_product(state, d_state[half::2], sums[which], dtype)
+    even, odd = (sums[0][i] + sums[2][i] + sums[1][2 + i] + sums[3][2 + i] for i in range(2))
+    column = (seat.lane >> 2) - 2 * (seat.lane & 3)
+    total = select(column == 0, even, select(column == 1, odd, 0.0))
     total += cute.arch.shuffle_sync_bfly(total, 1)
     address = _term(call, job, chunk, terms.ACROSS_ROW.value, thread >> 1)
     store_global(address, [total], only_if=(thread & 1) == 0)
 
 
-def _store_sums(
-    call: Call, seat: Seat, job: Job, chunk: Int32, entering: list[Float32], sums: PairSums
+def _plus(xs: list[Float32], ys: list[Float32]) -> list[Float32]:
+    return [x + y for x, y in zip(xs, ys, strict=True)]
+
+
+def _store_rows(
+    call: Call, seat: Seat, job: Job, chunk: Int32, row: Int32 | int, parts: list[Float32]
 ) -> None:
-    as_reader = [x + y for x, y in zip(entering, sums.as_reader, strict=True)]
-    row = (
-        select((seat.lane & 2) == 0, Int32(terms.AS_READER_ROW.value), terms.OWN_ROW.value)
-        + seat.group
-    )
+    """A term, from each thread's parts for its two rows."""
     address = _term(call, job, chunk, row, own_row(seat) + 8 * (seat.lane & 1))
-    store_global(address, [_scatter_sums(seat.lane, as_reader + sums.diagonal)])
-    row = terms.AS_WRITER_ROW.value + WARPS * seat.group + seat.warp
-    store_global(_term(call, job, chunk, row, 2 * seat.lane), sums.as_writer)
+    total = select((seat.lane & 1) == 0, *_whole_rows(parts))
+    store_global(address, [total], only_if=(seat.lane & 2) == 0)
 
 
 def _store_words(seat: Seat, tiles: Int32, words: list[Int32]) -> None:
@@ -159,7 +150,28 @@ def _store_words(seat: Seat, tiles: Int32, words: list[Int32]) -> None:
         store_matrices(own_rows(seat, tiles, step), words[4 * step : 4 * step + 4])
 
 
-def _add_carried(
+def _start_queries(
+    call: Call,
+    seat: Seat,
+    job: Job,
+    chunk: Int32,
+    stage: Stage,
+    d_queries: cute.Tensor,
+    as_reader: list[Float32],
+    dtype: Any,
+) -> None:
+    """dq through the entering state."""
+    warpgroup.fence()
+    _start_state_product(d_queries, stage.values, shared.snapshot(seat), dtype)
+    _store_across(call, seat, job, chunk, dtype)
+    gains = load_rows(seat, stage.gains + shared.QUERY_GAIN)
+    warpgroup.wait_group(0)
+    _scale_rows(d_queries, gains)
+    entering = _row_dots(seat, d_queries, stage.queries, dtype)
+    _store_rows(call, seat, job, chunk, terms.AS_READER_ROW.value, _plus(as_reader, entering))
+
+
+def _start_keys(
     variant: Variant,
     call: Call,
     seat: Seat,
@@ -167,20 +179,31 @@ def _add_carried(
     chunk: Int32,
     stage: Stage,
     d_keys: cute.Tensor,
+    as_reader: list[Float32],
 ) -> None:
+    """dk through the entering state, and through the leaving one."""
     dtype, carried = ELEMENT_TYPES[variant.dtype], new_product(DIM)
     warpgroup.fence()
+    _start_state_product(d_keys, shared.d_values(seat), shared.snapshot(seat), dtype)
     _start_state_product(carried, shared.corrections(seat), shared.d_snapshot(seat), dtype)
-    gains = load_rows(seat, stage.gains + shared.CARRY_GAIN)
+    key_gains = load_rows(seat, stage.gains + shared.KEY_GAIN)
+    carry_gains = load_rows(seat, stage.gains + shared.CARRY_GAIN)
     warpgroup.wait_group(0)
-    leaving = _whole_rows(_row_dots(seat, carried, stage.keys, dtype))
+    entering, leaving = [Float32(0.0)] * 2, [Float32(0.0)] * 2
+    for step in range(DIM // 16):
+        both = zip(elements(d_keys, 8 * step, 8), elements(carried, 8 * step, 8), strict=True)
+        keys = _own_entries(seat, stage.keys, step, dtype)
+        for i, (recalled, written) in enumerate(both):
+            half = i // 2 % 2
+            erased = recalled * -key_gains[half]
+            entering[half] += erased * keys[i]
+            leaving[half] += written * keys[i]
+            assign(d_keys, [erased + written * carry_gains[half]], 8 * step + i)
     if variant.rescales_rows:
         factors = load_rows(seat, shared.factors(seat) + shared.KEY_FACTOR)
         leaving = [x / power_of_two(factor) for x, factor in zip(leaving, factors, strict=True)]
-    address = _term(call, job, chunk, terms.LEAVING_ROW.value, own_row(seat) + 8 * (seat.lane & 1))
-    store_global(address, [select((seat.lane & 1) == 0, *leaving)], only_if=(seat.lane & 2) == 0)
-    paths = zip(elements(d_keys), elements(carried), strict=True)
-    assign(d_keys, [x + y * gains[i // 2 % 2] for i, (x, y) in enumerate(paths)])
+    _store_rows(call, seat, job, chunk, terms.AS_READER_ROW.value + 1, _plus(as_reader, entering))
+    _store_rows(call, seat, job, chunk, terms.LEAVING_ROW.value, leaving)
 
 
 def _add_pairs(
@@ -220,36 +243,29 @@ def _l2norm_factors(variant: Variant, seat: Seat) -> list[Float32]:
     return load_rows(seat, shared.factors(seat) + vector)
 
 
-def _begin(
+def _find_slopes(
     variant: Variant,
     call: Call,
     seat: Seat,
     job: Job,
     chunk: Int32,
     stage: Stage,
-    gradient: cute.Tensor,
     slopes: cute.Tensor,
-) -> None:
-    """The gradient through the entering state, and the slopes."""
+) -> list[Float32]:
+    """Store them and their terms, but return the thread's parts of AS_READER."""
     dtype, side, overlaps = ELEMENT_TYPES[variant.dtype], _own_side(seat, stage), new_product()
     warpgroup.fence()
-    _start_state_product(gradient, side.source, shared.snapshot(seat), dtype)
     start_product(slopes, side.source, shared.corrections(seat), dtype, columns=DIM)
     start_product(overlaps, side.rows, stage.keys, dtype, columns=DIM)
     warpgroup.commit_group()
-    is_first = seat.group == 0
-    gains = load_rows(
-        seat, stage.gains + select(is_first, Int32(shared.QUERY_GAIN), shared.KEY_GAIN)
-    )
-    warpgroup.wait_group(1)
-    _scale_rows(gradient, [select(is_first, gain, -gain) for gain in gains])
-    entering = _row_dots(seat, gradient, side.rows, dtype)
-    sign = select(is_first, call.scale, -1.0)
+    sign = select(seat.group == 0, call.scale, -1.0)
     factors = [x * sign for x in after_rescaling(variant, _l2norm_factors(variant, seat))]
-    warpgroup.wait_group(0)
     sums = weigh_pairs(variant, seat, slopes, overlaps, factors)
     _store_words(seat, side.slopes, pack(elements(slopes), dtype))
-    _store_sums(call, seat, job, chunk, entering, sums)
+    _store_rows(call, seat, job, chunk, terms.OWN_ROW.value + seat.group, sums.diagonal)
+    row = terms.AS_WRITER_ROW.value + WARPS * seat.group + seat.warp
+    store_global(_term(call, job, chunk, row, 2 * seat.lane), sums.as_writer)
+    return sums.as_reader
 
 
 def _send_d_values(call: Call, seat: Seat, job: Job, chunk: Int32) -> None:
@@ -292,15 +308,19 @@ def take_gradients(
     shared.wait_for(shared.replay_loaded(seat), turn & 1)
     if seat.group == 0:
         _send_d_values(call, afresh(seat), job, chunk)
-    _begin(variant, call, afresh(seat), job, chunk, stage, gradient, slopes)
-    if is_split:  # among similar keys the sums over these cancel
+    as_reader = _find_slopes(variant, call, afresh(seat), job, chunk, stage, slopes)
+    low = cute.make_rmem_tensor(cute.size(slopes) // 2, Int32)
+    low.fill(0)
+    if is_split:  # among similar keys the sums over the slopes cancel
+        assign(low, split(elements(slopes), dtype, 2)[1])
+    if seat.group == 0:
+        _start_queries(call, afresh(seat), job, chunk, stage, gradient, as_reader, dtype)
+    else:
+        _start_keys(variant, call, afresh(seat), job, chunk, stage, gradient, as_reader)
+    if is_split:
         shared.hand_over()
         here = afresh(seat)
-        _store_words(here, _own_side(here, stage).source, split(elements(slopes), dtype, 2)[1])
-    if seat.group == 0:
-        _store_across(call, afresh(seat), job, chunk, dtype)
-    else:
-        _add_carried(variant, call, afresh(seat), job, chunk, stage, gradient)
+        _store_words(here, _own_side(here, stage).source, elements(low))
     factors = _l2norm_factors(variant, afresh(seat))
     shared.hand_over()
     request_replay(call, maps, seat, job, chunk - 1)

@@ -6,9 +6,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64
 
-from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, is_set, pack, select, store_global
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, pack, select, store_global
 from gdn_ops._runtime.tiles_cute import elements
-from gdn_ops.chunk import prepare_triton
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import stages_cute as stages
 from gdn_ops.chunk.hopper.backward.gradients_cute import take_gradients
@@ -21,8 +20,6 @@ from gdn_ops.chunk.hopper.shared_cute import Seat, afresh
 from gdn_ops.chunk.hopper.states_cute import first_entry
 from gdn_ops.chunk.hopper.tasks_cute import chunks_of
 from gdn_ops.chunk.hopper.variant import CHUNK, DIM
-
-REPEATING = prepare_triton.REPEATING.value
 
 
 def _step(
@@ -85,14 +82,14 @@ def scan_backwards(
     d_state: cute.Tensor,
 ) -> None:
     """`adds` tells whether an earlier value head has begun dq and dk."""
-    chunks, earlier_kind = chunks_of(job.task.tokens), Int32(0)
-    earliest = select(job.task.place > 0, Int32(-1), 0)  # that the sequence has
+    chunks, kinds = chunks_of(job.task.tokens), Int32(0)
     if chunks > 0:
-        earlier_kind = stages.load_kind(call, job, chunks - 1)
+        kinds = stages.load_kinds(call, seat, job, chunks - 1)
     for step in cutlass.range(chunks, unroll=1):
-        chunk, turn, kind = chunks - 1 - step, first_turn + step, earlier_kind
-        is_split, stage = is_set(kind), shared.reverse_stage(seat, turn)
-        earlier_kind = stages.load_kind(call, job, Int32(cutlass.max(chunk - 1, earliest)))
+        chunk, turn = chunks - 1 - step, first_turn + step
+        is_split, ends_run = stages.is_split_chunk(kinds), stages.follows_repeating_keys(kinds)
+        kinds = stages.load_kinds(call, afresh(seat), job, chunk - 1)
+        stage = shared.reverse_stage(seat, turn)
         shared.wait_for(stage.loaded, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
             _mend_last_chunk(call, afresh(seat), job, chunk, turn)
@@ -102,7 +99,7 @@ def scan_backwards(
             _step(variant, call, seat, job, chunk, turn, 1).backwards(d_state)
         if ~job.is_silent:
             take_gradients(variant, call, maps, seat, job, chunk, turn, is_split, adds)
-            if cute.arch.vote_any_sync((earlier_kind == REPEATING) & (kind != REPEATING)):
+            if ends_run:
                 dtype = ELEMENT_TYPES[variant.dtype]
                 _replace_snapshot(call, afresh(seat), job, chunk, d_state, dtype)
         shared.hand_over()

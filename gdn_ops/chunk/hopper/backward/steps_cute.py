@@ -8,9 +8,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32
+from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._runtime.ptx_cute import (
@@ -38,21 +37,10 @@ from gdn_ops.chunk.hopper.variant import DIM
 Parts = list[list[Int32]]
 
 
-def load_columns(seat: Seat, vector: Int32, block: int) -> list[Float32]:
-    """A vector at the columns of a thread's 8 entries in a block of 16 of a product."""
-    first = vector + 8 * (seat.lane & 3) + 64 * block
-    pairs = [load_shared(first + more, Float32, 2) for more in (0, 32)]
-    return [pairs[i // 4][i % 2] for i in range(8)]
-
-
-@cute.jit
-def _keep_words(
-    address_of: Constexpr, seat: Seat, tiles: Int32, words: list[Int32], is_silent: Boolean
-) -> None:
-    if ~is_silent:
-        for block in cutlass.range_constexpr(len(words) // 4):
-            four = words[4 * block : 4 * block + 4]
-            store_matrices(address_of(seat, tiles, block), four, address_of is own_transposed_rows)
+def load_columns(seat: Seat, vector: Int32) -> list[Float32]:
+    """A vector at the column of each of a thread's entries of a product."""
+    pairs = [load_shared(vector + 8 * (seat.lane & 3) + 32 * i, Float32, 2) for i in range(8)]
+    return [x for pair in pairs for x in pair * 2]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,38 +57,32 @@ class Step:
     hand_over: Callable[[], None]  # called when both are there, under the last product
 
     def forwards(self, state: cute.Tensor) -> None:
-        recalled = self._recall(state)
-        warpgroup.commit_group()
         values, gains = unpack(self._values(), self.dtype), self._gains(shared.KEY_GAIN)
+        recalled = self._recall(state)
         self._keep_and_decay(state)
         warpgroup.wait_group(0)
 
         known = zip(values, elements(recalled), gains, strict=True)
         residual = self._split([value - x * gain for value, x, gain in known])
         corrections = self._times_triangle(residual, 0, transposed=True)
-        warpgroup.commit_group()
         gains = self._gains(shared.CARRY_GAIN)
         warpgroup.wait_group(0)
         self._finish(state, corrections, gains)
 
     def backwards(self, d_state: cute.Tensor) -> None:
-        d_outputs = self._values()
+        # Loads come first: while products run, one takes over 100 cycles.
+        d_outputs, query_gains = self._values(), self._gains(shared.QUERY_GAIN)
+        carry_gains = self._gains(shared.CARRY_GAIN)
         recalled = self._recall(d_state)
         direct = self._times_triangle([d_outputs], 1, transposed=False)
-        warpgroup.commit_group()
         self._keep_and_decay(d_state)
-        if self.parts > 1:  # which leaves no registers for a third product
-            warpgroup.wait_group(0)
-        read = _times(unpack(d_outputs, self.dtype), self._gains(shared.QUERY_GAIN))
+        read = _times(unpack(d_outputs, self.dtype), query_gains)
         self._start_update(d_state, read, self.stage.queries)
-        warpgroup.wait_group(2 - self.parts)
+        warpgroup.wait_group(1)
 
-        paths = zip(
-            elements(direct), elements(recalled), self._gains(shared.CARRY_GAIN), strict=True
-        )
+        paths = zip(elements(direct), elements(recalled), carry_gains, strict=True)
         d_corrections = self._split([first + x * gain for first, x, gain in paths])
         d_values = self._times_triangle(d_corrections, 0, transposed=False)
-        warpgroup.commit_group()
         gains = [-gain for gain in self._gains(shared.KEY_GAIN)]
         warpgroup.wait_group(0)
         if self.parts > 1:
@@ -113,11 +95,16 @@ class Step:
         warpgroup.fence()
         for part, left in enumerate(operands):
             start_product(recalled, left, self.stage.keys, self.dtype, columns=DIM, add=part > 0)
+        warpgroup.commit_group()
+        if self.parts > 1:  # which leave no registers for anything else
+            warpgroup.wait_group(0)
         return recalled
 
     def _keep_and_decay(self, state: cute.Tensor) -> None:
         half = self.snapshot + self.seat.group * shared.ROWS_BYTES
-        _keep_words(own_rows, self.seat, half, pack(elements(state), self.dtype), self.is_silent)
+        for step in range(DIM // 16):
+            words = pack(elements(state, 8 * step, 8), self.dtype)
+            store_matrices(own_rows(self.seat, half, step), words, only_if=~self.is_silent)
         gain = load_shared(self.stage.gains + shared.STATE_GAIN, Float32)[0]
         assign(state, [multiply_here(x, gain) for x in elements(state)])
 
@@ -130,6 +117,7 @@ class Step:
         for count, (i, j) in enumerate(pairs):
             flipped = transposed != (j == 1)
             start_product(total, parts[i], tiles[j], self.dtype, transposed=flipped, add=count > 0)
+        warpgroup.commit_group()
         return total
 
     def _start_update(self, state: cute.Tensor, entries: list[Float32], rows: Int32) -> None:
@@ -141,8 +129,10 @@ class Step:
 
     def _finish(self, state: cute.Tensor, results: cute.Tensor, gains: list[Float32]) -> None:
         self._start_update(state, _times(elements(results), gains), self.stage.keys)
-        half, words = self._half_of(self.results), pack(elements(results), self.dtype)
-        _keep_words(own_transposed_rows, self.seat, half, words, self.is_silent)
+        for block in range(4):
+            address = own_transposed_rows(self.seat, self._half_of(self.results), block)
+            words = pack(elements(results, 8 * block, 8), self.dtype)
+            store_matrices(address, words, transposed=True, only_if=~self.is_silent)
         self.hand_over()
         warpgroup.wait_group(0)
 
@@ -158,8 +148,7 @@ class Step:
         return [word for address in addresses for word in load_matrices(address, transposed=True)]
 
     def _gains(self, vector: int) -> list[Float32]:
-        address = self.stage.gains + vector
-        return [x for block in range(4) for x in load_columns(self.seat, address, block)]
+        return load_columns(self.seat, self.stage.gains + vector)
 
 
 def _times(xs: list[Float32], ys: list[Float32]) -> list[Float32]:
