@@ -154,18 +154,6 @@ def load_global_or_zero(address: Int64, only_if: Boolean) -> list[Int32]:
     return asm(text, [Int32] * 4, Int64(address), select(only_if, Int32(1), 0))
 
 
-def store_or_add_global(
-    address: Int64, words: Sequence[Int32], dtype: Any, adds: Boolean, only_if: Boolean
-) -> None:
-    """Of four words. The sum is rounded to their type."""
-    operands = f"[$0], {vector(1, 4)};"
-    text = "{.reg .pred p, q; setp.ne.b32 p, $5, 0; setp.ne.b32 q, $6, 0; "
-    text += f"@p st.global.v4.b32 {operands} "
-    text += f"@q red.global.add.noftz.v4.{PTX_NAMES[dtype]}x2 {operands}}}"
-    flags = (select(only_if & case, Int32(1), 0) for case in (~adds, adds))
-    asm(text, [], Int64(address), *words, *flags)
-
-
 def load_bits(address: Int64, dtype: torch.dtype) -> Int32:
     """One element, for `widen`. Widening it here would make the thread wait for it."""
     return asm(f"ld.global.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]

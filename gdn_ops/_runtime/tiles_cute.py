@@ -54,6 +54,7 @@ def tensor_map(
     strides: tuple[Any, ...],
     store: bool = False,
     rows: int = SIDE,
+    add: bool = False,
 ) -> TensorMap:
     """The tensor's rows must start on 16-byte boundaries. It may have two dimensions of heads."""
     tokens, *heads, dim = shape
@@ -61,6 +62,7 @@ def tensor_map(
     pointer = cute.make_ptr(first.dtype, first.toint(), cutlass.AddressSpace.gmem, assumed_align=16)
     layout = cute.make_layout((tokens, dim, *heads), stride=(by_token, 1, *by_head))
     op = cpasync.CopyBulkTensorTileS2GOp() if store else cpasync.CopyBulkTensorTileG2SOp()
+    op = cpasync.CopyReduceBulkTensorTileS2GOp() if add else op
     atom, coordinates = cpasync.make_tiled_tma_atom(
         op, cute.make_tensor(pointer, layout), _layout(first.dtype, SIDE, rows), (rows, SIDE)
     )
@@ -85,14 +87,14 @@ def load_tile(
     barrier: cute.Pointer,
     rows: int = SIDE,
 ) -> None:
-    """One whole warp calls this and the two below. `corner` is (token, head, column)."""
+    """One whole warp calls this and the three below. `corner` is (token, head, column)."""
     tile, box = _ends(tensor, corner, address, rows)
     cute.copy(tensor.atom, box, tile, tma_bar_ptr=barrier)
 
 
 @cute.jit
 def prefetch_tile(tensor: TensorMap, corner: tuple[Any, Any, Any]) -> None:
-    with cute.arch.elect_one():  # the DSL elects a lane only for loads
+    with cute.arch.elect_one():  # the DSL elects a lane only for loads and sums
         cute.prefetch(tensor.atom, _ends(tensor, corner, Int32(0))[1])
 
 
@@ -100,6 +102,12 @@ def prefetch_tile(tensor: TensorMap, corner: tuple[Any, Any, Any]) -> None:
 def store_tile(tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32) -> None:
     with cute.arch.elect_one():
         cute.copy(tensor.atom, *_ends(tensor, corner, address))
+    cute.arch.cp_async_bulk_commit_group()
+
+
+def add_tile(tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32) -> None:
+    """The sums are rounded to the tensor's type."""
+    cute.copy(tensor.atom, *_ends(tensor, corner, address))
     cute.arch.cp_async_bulk_commit_group()
 
 

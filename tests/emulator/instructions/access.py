@@ -175,31 +175,8 @@ def store(op):
     return run
 
 
-def _reduce_vector(op):
-    """Checked as a store, which is stricter: sums whose order could vary count as a race."""
-    kind, update = op.types[0], UPDATES[op.choice(UPDATES)]
-    op.allow_only(*UPDATES, "global", "noftz", "v4")
-    address, reads = (
-        op.address(op.operands[0]),
-        [op.bits(x, kind) for x in op.elements(op.operands[1])],
-    )
-    decode, encode = formats.decoder(kind), formats.encoder(kind)
-
-    def run(warp, r):
-        values = np.array([read(r) for read in reads])
-        for region, addresses, lanes in resolve(warp, "global", address(r)[warp.lanes], warp.lanes):
-            indices = region.indices(addresses, 4, len(reads))
-            olds, news = (decode(x.ravel()) for x in (region.views[4][indices], values[:, lanes]))
-            sums = encode(update(olds, news)).reshape(indices.shape)
-            _store_global(warp, region, addresses, indices, sums)
-
-    return run
-
-
 @translates("atom", "red")
 def atomic(op):
-    if "v4" in op:
-        return _reduce_vector(op)
     kind, space, update = op.types[0], space_of(op), UPDATES[op.choice(UPDATES)]
     target, location, *sources = op.operands if op.name == "atom" else ("_", *op.operands)
     op.allow_only(*UPDATES, *_ORDERED, "global", "shared", "shared::cta", "cta", "gpu", "sys")

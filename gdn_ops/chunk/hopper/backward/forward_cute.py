@@ -10,40 +10,48 @@ from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, store_tile
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import stages_cute as stages
-from gdn_ops.chunk.hopper.backward.rows_cute import send_rows, window_of
+from gdn_ops.chunk.hopper.backward.rows_cute import await_departure, send_rows
 from gdn_ops.chunk.hopper.backward.shared_cute import FORWARD_STAGES, TensorMaps
 from gdn_ops.chunk.hopper.backward.steps_cute import Step
-from gdn_ops.chunk.hopper.backward.tasks_cute import Job, tokens_from, top_of
+from gdn_ops.chunk.hopper.backward.tasks_cute import Job, d_v_window, tokens_from
 from gdn_ops.chunk.hopper.backward.variant import Call, Variant
 from gdn_ops.chunk.hopper.shared_cute import Seat, afresh
 from gdn_ops.chunk.hopper.tasks_cute import chunks_of
 from gdn_ops.chunk.hopper.variant import CHUNK
 
+_AHEAD = FORWARD_STAGES - 1
+
 
 @cute.jit
-def _hand_over(call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32) -> None:
+def _hand_over(
+    call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32, turn: Int32
+) -> None:
     """Past this barrier the chunk before is done with, and this one's results can leave."""
-    stores = (seat.group == 1) & (seat.warp == 0)
-    if stores:
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+    await_departure(seat)
     shared.hand_over()
-    stages.request_forward(call, maps, seat, job, chunk + FORWARD_STAGES - 1)
+    stages.request_forward(call, maps, seat, job, chunk + _AHEAD, turn + _AHEAD)
     if ~job.is_silent:
-        if stores:
+        if shared.is_mover(seat):
             corners = stages.snapshot_corners(job, chunk)
             for i in cutlass.range_constexpr(4):
-                tile = shared.leaving_snapshot(seat, chunk) + i * TILE_BYTES
+                tile = shared.leaving_snapshot(seat, turn) + i * TILE_BYTES
                 store_tile(maps.new_snapshots, corners[i], tile)
-        rows = (top_of(job, chunk), tokens_from(job, chunk), job.head, call.sizes.value_heads)
-        corrections = shared.forward_stage(seat, chunk).values
-        send_rows(seat, corrections, window_of(call.at.d_v, *rows), by_block=True)
+        corrections = shared.forward_stage(seat, turn).values
+        send_rows(seat, corrections, d_v_window(call, job, chunk), maps.d_v)
 
 
 def _step(
-    variant: Variant, call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32, parts: int
+    variant: Variant,
+    call: Call,
+    maps: TensorMaps,
+    seat: Seat,
+    job: Job,
+    chunk: Int32,
+    turn: Int32,
+    parts: int,
 ) -> Step:
     seat = afresh(seat)
-    stage = shared.forward_stage(seat, chunk)
+    stage = shared.forward_stage(seat, turn)
     if parts > 1:
         stages.unpack_split_chunk(variant, call, seat, job, chunk, stage, reverse=False)
     return Step(
@@ -52,27 +60,34 @@ def _step(
         ELEMENT_TYPES[variant.dtype],
         parts,
         job.is_silent,
-        snapshot=shared.leaving_snapshot(seat, chunk),
+        snapshot=shared.leaving_snapshot(seat, turn),
         results=stage.values,
-        hand_over=functools.partial(_hand_over, call, maps, seat, job, chunk),
+        hand_over=functools.partial(_hand_over, call, maps, seat, job, chunk, turn),
     )
 
 
 @cute.jit
-def begin_forwards(call: Call, maps: TensorMaps, seat: Seat, job: Job) -> None:
-    for chunk in cutlass.range(FORWARD_STAGES - 1, unroll=1):
-        stages.request_forward(call, maps, seat, job, chunk)
+def begin_forwards(call: Call, maps: TensorMaps, seat: Seat, job: Job, first_turn: Int32) -> None:
+    for chunk in cutlass.range(_AHEAD, unroll=1):
+        stages.request_forward(call, maps, seat, job, chunk, first_turn + chunk)
 
 
 @cute.jit
 def scan_forwards(
-    variant: Constexpr, call: Call, maps: TensorMaps, seat: Seat, job: Job, state: cute.Tensor
+    variant: Constexpr,
+    call: Call,
+    maps: TensorMaps,
+    seat: Seat,
+    job: Job,
+    first_turn: Int32,
+    state: cute.Tensor,
 ) -> None:
     chunks, kinds = chunks_of(job.task.tokens), Int32(0)
     if chunks > 0:
         kinds = stages.load_kinds(call, seat, job, Int32(0))
     for chunk in cutlass.range(chunks, unroll=1):
-        is_split, stage = stages.is_split_chunk(kinds), shared.forward_stage(seat, chunk)
+        turn = first_turn + chunk
+        is_split, stage = stages.is_split_chunk(kinds), shared.forward_stage(seat, turn)
         kinds = stages.load_kinds(call, afresh(seat), job, cutlass.min(chunk + 1, chunks - 1))
         shared.wait_for(stage.loaded, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
@@ -80,7 +95,7 @@ def scan_forwards(
             stages.zero_rows_past(afresh(seat), stage.keys, size, tokens_from(job, chunk))
             shared.hand_over()
         if is_split:
-            _step(variant, call, maps, seat, job, chunk, 2).forwards(state)
+            _step(variant, call, maps, seat, job, chunk, turn, 2).forwards(state)
         else:
-            _step(variant, call, maps, seat, job, chunk, 1).forwards(state)
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
+            _step(variant, call, maps, seat, job, chunk, turn, 1).forwards(state)
+    await_departure(seat)

@@ -5,7 +5,7 @@ first warp group makes dq from do, and the second dk from dv, by the same code:
 
     gradient = gain (source S^T) + weigh(source u^T) k
 
-The second then adds what only dk has, while the first sends dv out and takes <S, dS>.
+The second then adds what only dk has, while the first takes <S, dS>.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from cutlass.cute.nvgpu import warpgroup
 from gdn_ops._runtime.ptx_cute import (
     ELEMENT_TYPES,
     WARP,
+    asm,
     load_matrices,
     load_shared,
     pack,
@@ -25,12 +26,14 @@ from gdn_ops._runtime.ptx_cute import (
     split,
     store_global,
     store_matrices,
+    sync_threads,
     unpack,
     warp_product,
 )
 from gdn_ops._runtime.tiles_cute import (
     TILE_BYTES,
     WARP_GROUP,
+    TensorMap,
     assign,
     elements,
     new_product,
@@ -44,28 +47,37 @@ from gdn_ops.chunk.hopper.backward.pairs_cute import (
     own_row,
     weigh_pairs,
 )
-from gdn_ops.chunk.hopper.backward.rows_cute import accumulate_rows, send_rows, window_of
+from gdn_ops.chunk.hopper.backward.rows_cute import Window, await_departure, send_rows
 from gdn_ops.chunk.hopper.backward.shared_cute import VECTOR_BYTES, Stage, TensorMaps
 from gdn_ops.chunk.hopper.backward.stages_cute import request_replay
-from gdn_ops.chunk.hopper.backward.tasks_cute import Job, chunk_number, tokens_from, top_of
+from gdn_ops.chunk.hopper.backward.tasks_cute import (
+    Job,
+    chunk_number,
+    d_v_window,
+    tokens_from,
+    top_of,
+)
 from gdn_ops.chunk.hopper.backward.variant import Call, Variant
 from gdn_ops.chunk.hopper.gates_cute import power_of_two
 from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat, afresh, own_rows
 from gdn_ops.chunk.hopper.variant import DIM
 
+_PAIRS_ADDED = 1  # a barrier
+
 
 class Side(NamedTuple):
     """A group's tiles."""
 
-    source: Int32  # do or dv. Its room then takes the low part of `slopes`, and the gradient
+    source: Int32  # do or dv. Its room then takes the low part of `slopes`
     rows: Int32  # q or k
     slopes: Int32  # the gradient of `rows k.T`, in the room of the scores or the inverse
+    gradient: Int32  # where dq or dk waits for TMA
 
 
 def _sides(seat: Seat, stage: Stage) -> tuple[Side, Side]:
     return (
-        Side(stage.values, stage.queries, stage.scores),
-        Side(shared.d_values(seat), stage.keys, stage.inverse),
+        Side(stage.values, stage.queries, stage.scores, stage.values),
+        Side(shared.d_values(seat), stage.keys, stage.inverse, stage.inverse),
     )
 
 
@@ -268,26 +280,14 @@ def _find_slopes(
     return sums.as_reader
 
 
-def _send_d_values(call: Call, seat: Seat, job: Job, chunk: Int32) -> None:
-    rows = (top_of(job, chunk), tokens_from(job, chunk), job.head, call.sizes.value_heads)
-    send_rows(seat, shared.d_values(seat), window_of(call.at.d_v, *rows))
-
-
 def _send(
-    call: Call,
-    seat: Seat,
-    job: Job,
-    chunk: Int32,
-    tiles: Int32,
-    gradient: cute.Tensor,
-    adds: Boolean,
-    dtype: Any,
+    call: Call, seat: Seat, job: Job, chunk: Int32, stage: Stage, maps: list[TensorMap], sums: Any
 ) -> None:
-    _store_words(seat, tiles, pack(elements(gradient), dtype))
-    cute.arch.sync_warp()
-    rows = (top_of(job, chunk), tokens_from(job, chunk), job.key_head, call.sizes.key_heads)
-    window = window_of(select(seat.group == 0, call.at.d_q, call.at.d_k), *rows)
-    accumulate_rows(seat, tiles, window, adds, dtype)
+    rows = (call.sizes.key_heads, job.key_head, top_of(job, chunk), tokens_from(job, chunk))
+    for side, address, tensor in zip(
+        _sides(seat, stage), (call.at.d_q, call.at.d_k), maps, strict=True
+    ):
+        send_rows(seat, side.gradient, Window(address, *rows), tensor, sums)
 
 
 @cute.jit
@@ -306,8 +306,7 @@ def take_gradients(
     dtype, stage = ELEMENT_TYPES[variant.dtype], shared.reverse_stage(seat, turn)
     gradient, slopes = new_product(DIM), new_product()
     shared.wait_for(shared.replay_loaded(seat), turn & 1)
-    if seat.group == 0:
-        _send_d_values(call, afresh(seat), job, chunk)
+    send_rows(seat, shared.d_values(seat), d_v_window(call, job, chunk), maps.d_v)
     as_reader = _find_slopes(variant, call, afresh(seat), job, chunk, stage, slopes)
     low = cute.make_rmem_tensor(cute.size(slopes) // 2, Int32)
     low.fill(0)
@@ -317,6 +316,7 @@ def take_gradients(
         _start_queries(call, afresh(seat), job, chunk, stage, gradient, as_reader, dtype)
     else:
         _start_keys(variant, call, afresh(seat), job, chunk, stage, gradient, as_reader)
+    await_departure(seat)
     if is_split:
         shared.hand_over()
         here = afresh(seat)
@@ -330,10 +330,18 @@ def take_gradients(
             _add_pairs(seat, stage, gradient, part == 1, 0, dtype)
         else:
             _add_pairs(seat, stage, gradient, part == 1, 1, dtype)
-    if is_split:
-        shared.hand_over()  # the gradient takes the room of the low parts
+    # The gradients take the room of operands: dk always, and dq if there were low parts.
+    if is_split | (seat.group == 1):
+        sync_threads(_PAIRS_ADDED, shared.THREADS)
+    else:
+        asm(f"bar.arrive {_PAIRS_ADDED}, {shared.THREADS};", [])
     here = afresh(seat)
     side = _own_side(here, stage)
     if cutlass.const_expr(variant.l2norm_qk):
         _through_l2norm(variant, here, gradient, side.rows, factors)
-    _send(call, here, job, chunk, side.source, gradient, adds, dtype)
+    _store_words(here, side.gradient, pack(elements(gradient), dtype))
+    shared.hand_over()
+    if adds:
+        _send(call, seat, job, chunk, stage, [maps.more_d_q, maps.more_d_k], dtype)
+    else:
+        _send(call, seat, job, chunk, stage, [maps.d_q, maps.d_k], None)

@@ -7,6 +7,9 @@ A segment maps its entering state S to `M S + B`, and the gradient of its leavin
                 the true state and gradient instead. The chain kernel then applies the maps in turn
     REPLAY      stores the state before each chunk, and u
     GRADIENTS   takes a key head's value heads one after another, and adds up their dq and dk
+
+Maps change the results' bits. A batch-invariant call has none: in its first pass two blocks go
+through all of a head's segments *in turn*, one each way.
 """
 
 from typing import Any
@@ -70,7 +73,7 @@ def _load_state(
     given = select(is_reversed, at.d_final, at.initial_state)
     if is_outermost & (given != 0):
         assign(state, states.load_dense(seat, state_at(call, given, task.sequence, job.head)))
-    elif is_outermost | job.is_silent:
+    elif is_outermost | (job.is_silent & (call.sizes.in_turn == 0)):
         assign(state, states.identity_times(seat, select(is_transition, Float32(1.0), 0.0)))
     else:
         chained = select(is_reversed, at.d_leaving, at.entering)
@@ -96,12 +99,13 @@ def _store_state(
         states.store_dense(seat, state_at(call, at.d_initial, task.sequence, job.head), state)
 
 
-def _is_needed(
-    task: Task, is_silent: Boolean, is_reversed: Boolean, is_transition: Boolean
-) -> Boolean:
+def _silent_rounds(call: Call, task: Task, is_reversed: Boolean, is_transition: Boolean) -> Int32:
+    """How many segments a block of the first pass takes, from this one on."""
     is_first, is_last = task.place == 0, task.place == task.number - 1
+    is_outermost = select(is_reversed, is_last, is_first)
     leads_nowhere = (is_first & (is_reversed | is_transition)) | (is_last & ~is_reversed)
-    return (task.number > 0) & ~(is_silent & leads_nowhere)
+    in_turn = select(is_outermost, task.number - 1, 0)
+    return select(leads_nowhere, Int32(0), select(call.sizes.in_turn != 0, in_turn, 1))
 
 
 def _uniform(x: Uint32) -> Int32:
@@ -120,30 +124,33 @@ def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, which: Int32)
 
     is_silent, group = which == MAPS, Uint32(sizes.value_heads) // Uint32(sizes.key_heads)
     heads = Uint32(select(which == GRADIENTS, sizes.key_heads, sizes.value_heads))
-    rounds = select(which == GRADIENTS, _uniform(group), 1)
-    first_head, item = _uniform(block % heads) * rounds, block // heads
-    key_head = _uniform(Uint32(first_head) // group)
+    value_heads = select(which == GRADIENTS, _uniform(group), 1)
+    head, item = _uniform(block % heads) * value_heads, block // heads
+    key_head = _uniform(Uint32(head) // group)
     record = select(is_silent, _uniform(item // FINDINGS), _uniform(item))
     finding = select(is_silent, _uniform(item % FINDINGS), -1)
     is_reversed = (which == GRADIENTS) | (finding == FIND_D_OFFSET)
     is_transition = finding == FIND_TRANSITION
     follow_last_kernel()
-    task = load_task(call, record)
-    rounds = select(_is_needed(task, is_silent, is_reversed, is_transition), rounds, 0)
+    first, turn = load_task(call, record), Int32(0)
+    rounds = select(is_silent, _silent_rounds(call, first, is_reversed, is_transition), value_heads)
 
-    for round in cutlass.range(rounds, unroll=1):
-        head, state, turn = first_head + round, new_product(DIM), round * chunks_of(task.tokens)
+    for round in cutlass.range(select(first.number > 0, rounds, 0), unroll=1):
+        task, state = load_task(call, record), new_product(DIM)
         job = Job(task, head, key_head, select(is_transition, sizes.value_heads, head), is_silent)
         if is_reversed:
             begin_backwards(call, maps, seat, job, turn)
         else:
-            begin_forwards(call, maps, seat, job)
+            begin_forwards(call, maps, seat, job, turn)
         _load_state(call, afresh(seat), job, record, is_reversed, is_transition, state)
         if is_reversed:
             scan_backwards(variant, call, maps, seat, job, turn, round > 0, state)
         else:
-            scan_forwards(variant, call, maps, seat, job, state)
+            scan_forwards(variant, call, maps, seat, job, turn, state)
         _store_state(call, afresh(seat), job, record, is_reversed, is_transition, state)
+        turn += chunks_of(task.tokens)
+        head += select(is_silent, Int32(0), 1)
+        record += select(is_silent, select(is_reversed, Int32(-1), 1), 0)
 
 
 @cute.kernel
@@ -169,21 +176,24 @@ def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
     at, sizes, strides = call.at, call.sizes, call.strides
     heads, rows = sizes.value_heads, sizes.slots * DIM
 
-    def of(address: Int64, shape: tuple[Any, Any], strides: Any, store: bool = False) -> Any:
+    def of(address: Int64, shape: tuple[Any, Any], strides: Any, **options: bool) -> Any:
         first = cute.make_ptr(ELEMENT_TYPES[variant.dtype], address, cutlass.AddressSpace.gmem)
-        return tensor_map(first, (*shape, DIM), strides, store)
+        return tensor_map(first, (*shape, DIM), strides, **options)
 
     keys, values = (sizes.tokens, sizes.key_heads), (sizes.tokens, heads)
     snapshots = (at.snapshots, (rows, heads), (DIM, Int64(rows) * DIM))
+    d_v = (at.d_v, values, (heads * DIM, DIM))
+    d_q, d_k = ((address, keys, (sizes.key_heads * DIM, DIM)) for address in (at.d_q, at.d_k))
     return TensorMaps(
         of(at.q, keys, strides.q),
         of(at.k, keys, strides.k),
         of(at.v, values, strides.v),
         of(at.d_output, values, strides.d_output),
         of(at.triangles, values, (DIM, Int64(sizes.tokens) * DIM)),
-        of(at.d_v, values, (heads * DIM, DIM)),
+        of(*d_v),
         of(*snapshots),
-        of(*snapshots, store=True),
+        *(of(*written, store=True) for written in (snapshots, d_v, d_q, d_k)),
+        *(of(*summed, add=True) for summed in (d_q, d_k)),
     )
 
 
@@ -195,7 +205,7 @@ def _launch(
     maps = _tensor_maps(variant, call)
     # A loop, because a second mention of the kernel would compile it twice.
     for which in cutlass.range(select(sizes.segments > 0, Int32(MAPS), REPLAY), PASSES, unroll=1):
-        if (which == REPLAY) & (sizes.segments > 2):
+        if (which == REPLAY) & (sizes.chains > 0):
             _chain_kernel(call).launch(
                 grid=(CHAIN_BLOCKS, sizes.value_heads, 2 * sizes.chains),
                 block=(CHAIN_THREADS, 1, 1),

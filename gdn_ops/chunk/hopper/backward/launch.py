@@ -38,7 +38,7 @@ def launch_hopper_backward(
     call, d_output = kernel_layout(call), token_rows(d_output)
     factors = new_factors(d_v, sequences, plan)
     prepared = launch_prepare(call, sequences, plan, d_v, factors)
-    segments = 0 if batch_invariant else segments_for(sequences, plan, gpu.sm_count)
+    segments = segments_for(sequences, plan, gpu.sm_count)
     tasks = launch_plan(sequences, plan, segments, d_q, d_k)
 
     heads, slots, fp32 = plan.value_heads, factors.shape[1], factors.new_empty
@@ -51,10 +51,19 @@ def launch_hopper_backward(
         *(*prepared, factors, tasks, *fp32(2, segments, heads, DIM, DIM), snapshots, terms),
         *(d_q, d_k, d_v, None if call.initial_state is None else wide_d_initial),
     )
-    chains = min(segments // 3, sequences.number)
+    chains = 0 if batch_invariant else min(segments // 3, sequences.number)
     _load_kernel(call)(
         Addresses._make(0 if x is None else x.data_ptr() for x in tensors),
-        Sizes(len(call.v), slots, plan.key_heads, heads, len(tasks), segments, chains),
+        Sizes(
+            len(call.v),
+            slots,
+            plan.key_heads,
+            heads,
+            len(tasks),
+            segments,
+            chains,
+            int(batch_invariant),
+        ),
         Strides._make(x.stride()[:2] for x in rows),
         float(call.query_scale),
         torch._C._cuda_getCurrentRawStream(d_v.get_device()),

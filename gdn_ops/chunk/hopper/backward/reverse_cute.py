@@ -11,10 +11,10 @@ from gdn_ops._runtime.tiles_cute import elements
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import stages_cute as stages
 from gdn_ops.chunk.hopper.backward.gradients_cute import take_gradients
-from gdn_ops.chunk.hopper.backward.rows_cute import fetch_rows, window_of
+from gdn_ops.chunk.hopper.backward.rows_cute import await_departure, fetch_rows
 from gdn_ops.chunk.hopper.backward.shared_cute import REVERSE_STAGES, TensorMaps
 from gdn_ops.chunk.hopper.backward.steps_cute import Step
-from gdn_ops.chunk.hopper.backward.tasks_cute import Job, chunk_number, tokens_from, top_of
+from gdn_ops.chunk.hopper.backward.tasks_cute import Job, chunk_number, d_v_window, tokens_from
 from gdn_ops.chunk.hopper.backward.variant import Call, Variant
 from gdn_ops.chunk.hopper.shared_cute import Seat, afresh
 from gdn_ops.chunk.hopper.states_cute import first_entry
@@ -45,8 +45,7 @@ def _mend_last_chunk(call: Call, seat: Seat, job: Job, chunk: Int32, turn: Int32
     """No silent job reads u, which has yet to be written."""
     tokens, size = tokens_from(job, chunk), shared.REVERSE_STAGE_BYTES
     stages.zero_rows_past(seat, shared.reverse_stage(seat, turn).keys, size, tokens)
-    rows = (top_of(job, chunk), select(job.is_silent, Int32(0), tokens))
-    window = window_of(call.at.d_v, *rows, job.head, call.sizes.value_heads)
+    window = d_v_window(call, job, chunk)._replace(tokens=select(job.is_silent, Int32(0), tokens))
     fetch_rows(seat, shared.corrections(seat), window)
     shared.hand_over()
 
@@ -97,10 +96,14 @@ def scan_backwards(
             _step(variant, call, seat, job, chunk, turn, 2).backwards(d_state)
         else:
             _step(variant, call, seat, job, chunk, turn, 1).backwards(d_state)
-        if ~job.is_silent:
+        if job.is_silent:
+            shared.hand_over()
+            stages.request_reverse(call, maps, seat, job, chunk - 2, turn + 2)
+        else:
+            await_departure(seat)  # the last dq and dk left from the other stage
+            stages.request_reverse(call, maps, seat, job, select(step > 0, chunk - 1, -1), turn + 1)
             take_gradients(variant, call, maps, seat, job, chunk, turn, is_split, adds)
             if ends_run:
                 dtype = ELEMENT_TYPES[variant.dtype]
                 _replace_snapshot(call, afresh(seat), job, chunk, d_state, dtype)
-        shared.hand_over()
-        stages.request_reverse(call, maps, seat, job, chunk - REVERSE_STAGES, turn + REVERSE_STAGES)
+    cute.arch.cp_async_bulk_wait_group(0)  # so that the next head's sums come after these

@@ -1,66 +1,91 @@
-"""Moves rows of 128 numbers between tiles and global memory, and stops at a sequence's end.
+"""Moves a chunk's rows of 128 numbers out of shared memory, and stops at a sequence's end.
 
-TMA would go on into the next sequence's rows. Half a warp takes a row.
+TMA moves a whole chunk. It would take the last one on into the next sequence's rows, so there the
+block's threads do the work, half a warp to a row.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Int64
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Int32, Int64
 
 from gdn_ops._runtime.ptx_cute import (
     load_global_or_zero,
     load_shared,
+    pack,
     store_global,
-    store_or_add_global,
     store_shared,
+    unpack,
 )
-from gdn_ops._runtime.tiles_cute import TILE_BYTES, piece_offset
-from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat
-from gdn_ops.chunk.hopper.variant import DIM
+from gdn_ops._runtime.tiles_cute import (
+    SIDE,
+    TILE_BYTES,
+    TensorMap,
+    add_tile,
+    piece_offset,
+    store_tile,
+)
+from gdn_ops.chunk.hopper.backward.shared_cute import THREADS, hand_over, is_mover
+from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat, afresh
+from gdn_ops.chunk.hopper.variant import CHUNK, DIM
+
+_ROWS_AT_ONCE = THREADS // 16
 
 
 class Window(NamedTuple):
     """One head's rows of a chunk, in a dense `[tokens, heads, 128]` tensor."""
 
-    first: Int64
-    pitch: Int32
-    tokens: Int32
+    tensor: Int64
+    heads: Int32
+    head: Int32
+    top: Int32
+    tokens: Int32  # from there to the task's end
 
 
-def window_of(tensor: Int64, top: Int32, tokens: Int32, head: Int32, heads: Int32) -> Window:
-    return Window(tensor + (Int64(top) * heads + head) * (2 * DIM), heads * (2 * DIM), tokens)
+def _piece(seat: Seat, matrix: Int32, window: Window, first: Int32) -> tuple[Int32, Int64, Boolean]:
+    """A thread's addresses in shared and global memory, and whether the sequence has their row."""
+    row = first + 2 * (WARPS * seat.group + seat.warp) + (seat.lane >> 4)
+    tile = matrix + ((seat.lane >> 3) & 1) * TILE_BYTES
+    offset = (Int64(window.top + row) * window.heads + window.head) * (2 * DIM)
+    address = window.tensor + offset + Int64(16 * (seat.lane & 15))
+    return tile + piece_offset(row, seat.lane & 7), address, row < window.tokens
 
 
-def _pieces(
-    seat: Seat, matrix: Int32, window: Window, by_block: bool
-) -> Iterator[tuple[Int32, Int64, Boolean]]:
-    """A group's warp has its 16 rows of a product. If the block shares the work, a warp has 8."""
-    rows, warp = (8, WARPS * seat.group + seat.warp) if by_block else (16, seat.warp)
-    first, tile = rows * warp + (seat.lane >> 4), matrix + ((seat.lane >> 3) & 1) * TILE_BYTES
-    start = window.first + Int64(first * window.pitch + 16 * (seat.lane & 15))
-    for more in range(0, rows, 2):
-        row = first + more
-        address = start + Int64(more * window.pitch)
-        yield tile + piece_offset(row, seat.lane & 7), address, row < window.tokens
+def _send_piece(seat: Seat, matrix: Int32, window: Window, first: Int32, sums: Any) -> None:
+    source, target, is_owned = _piece(afresh(seat), matrix, window, first)
+    words = load_shared(source, Int32, 4)
+    if sums is not None:
+        olds = unpack(load_global_or_zero(target, is_owned), sums)
+        words = pack([x + y for x, y in zip(olds, unpack(words, sums), strict=True)], sums)
+    store_global(target, words, only_if=is_owned)
 
 
-def send_rows(seat: Seat, matrix: Int32, window: Window, by_block: bool = False) -> None:
-    pieces = list(_pieces(seat, matrix, window, by_block))
-    loaded = [load_shared(source, Int32, 4) for source, _, _ in pieces]
-    for words, (_, target, is_owned) in zip(loaded, pieces, strict=True):
-        store_global(target, words, only_if=is_owned)
+@cute.jit
+def send_rows(
+    seat: Seat, matrix: Int32, window: Window, tensor: TensorMap, sums: Constexpr = None
+) -> None:
+    """Store them, or add them if `sums` is their type and `tensor` a map that adds."""
+    if window.tokens < CHUNK:
+        for first in cutlass.range(0, window.tokens, _ROWS_AT_ONCE, unroll=1):
+            _send_piece(seat, matrix, window, first, sums)
+        hand_over()
+    elif is_mover(seat):
+        for half in cutlass.range_constexpr(2):
+            corner, tile = (window.top, window.head, half * SIDE), matrix + half * TILE_BYTES
+            (store_tile if cutlass.const_expr(sums is None) else add_tile)(tensor, corner, tile)
 
 
-def accumulate_rows(seat: Seat, matrix: Int32, window: Window, adds: Boolean, dtype: Any) -> None:
-    """A thread always has the same pieces, so its additions to them keep their order."""
-    pieces = list(_pieces(seat, matrix, window, False))
-    loaded = [load_shared(source, Int32, 4) for source, _, _ in pieces]
-    for words, (_, target, is_owned) in zip(loaded, pieces, strict=True):
-        store_or_add_global(target, words, dtype, adds, is_owned)
+@cute.jit
+def await_departure(seat: Seat) -> None:
+    """Until TMA has read all that was sent. Other warps know it after the next barrier."""
+    if is_mover(seat):
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
 
 
+@cute.jit
 def fetch_rows(seat: Seat, matrix: Int32, window: Window) -> None:
-    """By the whole block. Rows past the end become zero."""
-    for target, source, is_owned in _pieces(seat, matrix, window, True):
+    """Rows past the end become zero."""
+    for first in cutlass.range(0, CHUNK, _ROWS_AT_ONCE, unroll=1):
+        target, source, is_owned = _piece(afresh(seat), matrix, window, first)
         store_shared(target, load_global_or_zero(source, is_owned))

@@ -1,12 +1,12 @@
 """The backward kernel's shared memory. A block scans one way only, so both ways share the room.
 
-A block counts its chunks in *turns*, from 0 and across heads.
+A block counts its chunks in *turns*, from 0 and across heads or segments.
 """
 
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Int32, Uint32
+from cutlass import Boolean, Int32, Uint32
 
 from gdn_ops._runtime.ptx_cute import mbarrier, publish_to_async_proxy
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, WARP_GROUP, TensorMap
@@ -56,7 +56,12 @@ class TensorMaps(NamedTuple):
     triangles: TensorMap
     corrections: TensorMap
     snapshots: TensorMap
-    new_snapshots: TensorMap
+    new_snapshots: TensorMap  # this and the next three are written
+    d_v: TensorMap
+    d_q: TensorMap
+    d_k: TensorMap
+    more_d_q: TensorMap  # these two add
+    more_d_k: TensorMap
 
 
 class Stage(NamedTuple):
@@ -70,6 +75,11 @@ class Stage(NamedTuple):
     inverse: Int32
     scores: Int32
     queries: Int32
+
+
+def is_mover(seat: Seat) -> Boolean:
+    """Whether this is the warp that drives TMA. Its group has the less to do."""
+    return (seat.group == 0) & (seat.warp == 0)
 
 
 def _stage(seat: Seat, turn: Int32, stages: int, size: int) -> Stage:

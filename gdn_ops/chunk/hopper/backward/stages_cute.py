@@ -25,17 +25,13 @@ from gdn_ops._runtime.tiles_cute import (
     prefetch_tile,
 )
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
-from gdn_ops.chunk.hopper.backward.shared_cute import Stage, TensorMaps
+from gdn_ops.chunk.hopper.backward.shared_cute import Stage, TensorMaps, is_mover
 from gdn_ops.chunk.hopper.backward.tasks_cute import Job, chunk_number, tokens_from, top_of
 from gdn_ops.chunk.hopper.backward.variant import Call, Variant
 from gdn_ops.chunk.hopper.gates_cute import power_of_two
 from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat
 from gdn_ops.chunk.hopper.variant import CHUNK, DIM
 from gdn_ops.chunk.prepare_triton import REPEATING
-
-
-def is_loader(seat: Seat) -> Boolean:
-    return (seat.group == 0) & (seat.warp == 0)
 
 
 def _load_rows(tensor: TensorMap, top: Int32, head: Int32, matrix: Int32, barrier: Int32) -> None:
@@ -55,9 +51,11 @@ def _request_gains(call: Call, job: Job, chunk: Int32, stage: Stage, tile_bytes:
 
 
 @cute.jit
-def request_forward(call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32) -> None:
-    if is_loader(seat) & (tokens_from(job, chunk) > 0):
-        stage, top = shared.forward_stage(seat, chunk), top_of(job, chunk)
+def request_forward(
+    call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32, turn: Int32
+) -> None:
+    if is_mover(seat) & (tokens_from(job, chunk) > 0):
+        stage, top = shared.forward_stage(seat, turn), top_of(job, chunk)
         _request_gains(call, job, chunk, stage, shared.FORWARD_STAGE_BYTES)
         _load_rows(maps.k, top, job.key_head, stage.keys, stage.loaded)
         _load_rows(maps.v, top, job.value_head, stage.values, stage.loaded)
@@ -68,7 +66,7 @@ def request_forward(call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: I
 def request_reverse(
     call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32, turn: Int32
 ) -> None:
-    if is_loader(seat) & (chunk >= 0):
+    if is_mover(seat) & (chunk >= 0):
         stage, top = shared.reverse_stage(seat, turn), top_of(job, chunk)
         _request_gains(call, job, chunk, stage, shared.REVERSE_STAGE_BYTES)
         _load_rows(maps.k, top, job.key_head, stage.keys, stage.loaded)
@@ -80,7 +78,7 @@ def request_reverse(
 @cute.jit
 def request_replay(call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32) -> None:
     """What the replay left. It has one stage, so the chunk before this one should wait in L2."""
-    if is_loader(seat) & (chunk >= 0):
+    if is_mover(seat) & (chunk >= 0):
         barrier, is_whole = shared.replay_loaded(seat), tokens_from(job, chunk) >= CHUNK
         size = select(is_whole, Int32(shared.ROWS_BYTES), 0)
         expect_bytes(mbarrier(barrier), size + shared.SNAPSHOT_BYTES + shared.FACTORS_BYTES)

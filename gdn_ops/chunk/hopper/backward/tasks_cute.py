@@ -5,6 +5,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32, Int64
 
 from gdn_ops.chunk.hopper.backward import plan_triton
+from gdn_ops.chunk.hopper.backward.rows_cute import Window
 from gdn_ops.chunk.hopper.backward.variant import Call
 from gdn_ops.chunk.hopper.tasks_cute import load_uniform
 from gdn_ops.chunk.hopper.variant import CHUNK, STATE_BYTES
@@ -53,3 +54,8 @@ def top_of(job: Job, chunk: Int32) -> Int32:
 def tokens_from(job: Job, chunk: Int32) -> Int32:
     """To the task's end."""
     return job.task.tokens - chunk * CHUNK
+
+
+def d_v_window(call: Call, job: Job, chunk: Int32) -> Window:
+    rows = (top_of(job, chunk), tokens_from(job, chunk))
+    return Window(call.at.d_v, call.sizes.value_heads, job.head, *rows)

@@ -56,7 +56,8 @@ class Sizes(NamedTuple):
     value_heads: Any
     tasks: Any  # how many the table has room for
     segments: Any  # how many the scratch has room for
-    chains: Any  # how many sequences can have segments
+    chains: Any  # how many sequences can have maps to chain
+    in_turn: Any  # 1 if the states between segments are found without maps
 
 
 class Strides(NamedTuple):
