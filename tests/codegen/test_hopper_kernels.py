@@ -1,4 +1,4 @@
-"""The Hopper forward's registers. One too many, and ptxas runs every product alone."""
+"""The Hopper kernels' registers. One too many, and ptxas runs every product alone."""
 
 import re
 
@@ -7,12 +7,24 @@ import torch
 
 from gdn_ops._runtime.cute_cache import compile_options
 from gdn_ops._runtime.device import KNOWN_GPUS
+from gdn_ops.chunk.hopper.backward import shared_cute as backward_shared
+from gdn_ops.chunk.hopper.backward.kernel_cute import compile_backward
+from gdn_ops.chunk.hopper.backward.variant import Variant as BackwardVariant
 from gdn_ops.chunk.hopper.kernel_cute import compile_forward
 from gdn_ops.chunk.hopper.shared_cute import SHARED_BYTES
 from gdn_ops.chunk.hopper.variant import Variant
 from tests.support.offline import disassemble
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def checked_sass(build, variant, kernels, folder):
+    build(variant, f"{compile_options(90)} --keep-cubin --dump-dir {folder}")
+    (cubin,) = (path.read_bytes() for path in folder.glob("*.cubin"))
+    assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"] * kernels
+    sass = disassemble(cubin)
+    assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2
+    return sass
 
 
 @pytest.mark.parametrize(
@@ -31,13 +43,23 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
     ids=["layer", "plain", "fp16", "pooled", "pooled fp16"],
 )
 def test_nothing_spills_and_products_overlap(variant, tmp_path):
-    compile_forward(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")
-    (cubin,) = (path.read_bytes() for path in tmp_path.glob("*.cubin"))
-    assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"] * 3
-    sass = disassemble(cubin)
-    assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2
+    sass = checked_sass(compile_forward, variant, 3, tmp_path)
     assert all(name in sass for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
 
 
-def test_the_block_fits_in_shared_memory():
-    assert SHARED_BYTES <= KNOWN_GPUS[90].shared_memory
+@pytest.mark.parametrize(
+    "variant",
+    [
+        BackwardVariant(BF16, True),
+        pytest.param(BackwardVariant(BF16, False), marks=pytest.mark.slow),
+        pytest.param(BackwardVariant(FP16, True), marks=pytest.mark.slow),
+    ],
+    ids=["layer", "plain", "fp16"],
+)
+def test_the_backward_spills_nothing_and_overlaps_its_products(variant, tmp_path):
+    sass = checked_sass(compile_backward, variant, 2, tmp_path)
+    assert all(name in sass for name in ("UTMALDG", "UTMASTG", "UTMAREDG"))
+
+
+def test_the_blocks_fit_in_shared_memory():
+    assert max(SHARED_BYTES, backward_shared.SHARED_BYTES) <= KNOWN_GPUS[90].shared_memory

@@ -70,7 +70,7 @@ def in_fp64(q, k, v, g, beta, initial_state=None, cu_seqlens=None, A_log=None, *
 def run(target, arguments):
     q, v = arguments["q"], arguments["v"]
     if target.backend == "cute" and (q.itemsize, q.shape[-1], v.shape[-1]) != (2, 128, 128):
-        pytest.skip("the Hopper forward takes 16-bit heads of 128")
+        pytest.skip("the Hopper kernels take 16-bit heads of 128")
     return gdn_ops.chunk_gated_delta_rule(**arguments, backend=target.backend)
 
 

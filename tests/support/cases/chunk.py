@@ -21,7 +21,7 @@ def _backward_reference(device):
 
 
 def _backward(device):
-    arguments = _backward_reference(device) | {"backend": "auto"}
+    arguments = _backward_reference(device) | {"backend": "auto"} | portable(device)
     del arguments["output_final_state"]
     return arguments
 
@@ -50,5 +50,12 @@ CASES = [
     ),
     Case("_chunk_gated_delta_rule_reference", "packed", _spelled_out, ("cpu",), launches=0),
     Case("_delta_rule_backward", "packed", _backward, launches=6),
+    Case(
+        "_delta_rule_backward_hopper",
+        "packed",
+        lambda device: _backward_reference(device) | {"batch_invariant": False},
+        ("cuda",),
+        launches=0,
+    ),
     Case("_delta_rule_backward_reference", "packed", _backward_reference, ("cpu",), launches=0),
 ]
