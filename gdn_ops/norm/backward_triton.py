@@ -9,6 +9,8 @@ nothing to save. Each program walks a fixed set of tiles and keeps its own share
 gradients, which a second kernel adds up in a fixed order. So a rerun gives equal bits.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -31,6 +33,9 @@ from gdn_ops.norm.tiles_triton import (
     sum_pair,
 )
 from gdn_ops.norm.tiling import WIDEST_REGISTER_SHARE, backward_tiling
+
+# Takes dy, x and weight, then the gradients of x and weight; an unwanted one is None.
+Relaunch = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], None]
 
 
 @triton.jit
@@ -230,7 +235,11 @@ def norm_backward_kernel(
 
 def launch_backward(
     formula: Formula, saved: Saved, incoming: OutputGradients, gradients: InputGradients, gpu: Gpu
-) -> None:
+) -> Relaunch | None:
+    """Return the means to repeat an eager launch that reads only dy, x and weight.
+
+    There is none if one of them had to be copied.
+    """
     rows = Rows.of(*incoming, saved.x, saved.x1, saved.summed, saved.gate)
     parameters = (gradients.weight, gradients.bias, gradients.weight1, gradients.bias1)
     sums_rows = any(gradient is not None for gradient in parameters)
@@ -246,36 +255,47 @@ def launch_backward(
     programs = cdiv(rows.number, tiling.rows)
     if sums_rows:
         programs = torch.sym_min(programs, most_programs)  # type: ignore[assignment]
-    wrap_triton(norm_backward_kernel)[(programs,)](
-        *rows.tensors,
-        *rows.strides,
-        *map(dense, (saved.weight, saved.weight1, saved.rowscale)),
-        saved.seed,
-        gradients.x,
-        gradients.x1,
-        gradients.residual,
-        gradients.gate,
-        gradients.rowscale,
-        *shares,
-        rows.number,
-        rows.heads,
-        formula.eps,
-        formula.dropout_p,
-        WIDTH=rows.width,
-        UNIT=rows.unit,
-        COUNT=1 if formula.kind == "l2" else rows.width,
-        CENTER=formula.kind == "layer",
-        SILU=formula.activation == "silu",
-        ZERO_CENTERED=formula.zero_centered_weight,
-        ROWS=tiling.rows,
-        BLOCK=tiling.block,
-        STAGES=tiling.stages,
-        IN_REGISTERS=rows.width <= min(tiling.block, WIDEST_REGISTER_SHARE),
-        num_warps=tiling.warps,
+    weight, *vectors = map(dense, (saved.weight, saved.weight1, saved.rowscale))
+    grid, strides, shares_shape = (programs, 1, 1), rows.strides, (most_programs, rows.width)
+    numbers = (rows.number, rows.heads, formula.eps, formula.dropout_p)
+    constants = {
+        "WIDTH": rows.width,
+        "UNIT": rows.unit,
+        "COUNT": 1 if formula.kind == "l2" else rows.width,
+        "CENTER": formula.kind == "layer",
+        "SILU": formula.activation == "silu",
+        "ZERO_CENTERED": formula.zero_centered_weight,
+        "ROWS": tiling.rows,
+        "BLOCK": tiling.block,
+        "STAGES": tiling.stages,
+        "IN_REGISTERS": rows.width <= min(tiling.block, WIDEST_REGISTER_SHARE),
+    }
+    written = (gradients.x, gradients.x1, gradients.residual, gradients.gate, gradients.rowscale)
+    arguments = (*rows.tensors, *strides, weight, *vectors, saved.seed, *written, *shares, *numbers)
+    compiled = wrap_triton(norm_backward_kernel)[grid](
+        *arguments, **constants, num_warps=tiling.warps
     )
-    for share, gradient in zip(shares, parameters, strict=True):
-        if share is not None and gradient is not None:
-            launch_sum_shares(share, programs, gradient)
+    sums = [
+        launch_sum_shares(share, programs, gradient)
+        for share, gradient in zip(shares, parameters, strict=True)
+        if share is not None and gradient is not None
+    ]
+    copied = rows.tensors[0] is not incoming.y or rows.tensors[3] is not saved.x
+    if copied or weight is not saved.weight:
+        return None
+
+    def relaunch(
+        dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor | None
+    ) -> None:
+        share = None if dweight is None else dweight.new_empty(shares_shape, dtype=torch.float32)
+        compiled[grid](
+            *(dy, None, None, x, None, None, None, *strides, weight, None, None, None),
+            *(dx, None, None, None, None, share, None, None, None, *numbers, *constants.values()),
+        )
+        if share is not None and dweight is not None:
+            sums[0](share, dweight)
+
+    return relaunch
 
 
 @triton.jit(do_not_specialize=["programs"])
@@ -296,10 +316,15 @@ def sum_shares_kernel(
     tl.store(gradient + column, tl.sum(total, axis=0), column < WIDTH)
 
 
-def launch_sum_shares(shares: Tensor, programs: int, gradient: Tensor) -> None:
+def launch_sum_shares(
+    shares: Tensor, programs: int, gradient: Tensor
+) -> Callable[[Tensor, Tensor], object]:
+    """Return the means to repeat an eager launch on other shares and another gradient."""
     width = int(gradient.shape[0])
     # About 128 programs whatever the width, so that each has few loads to wait for.
     block = min(max(next_power_of_2(width) // 128, 8), 512)
-    wrap_triton(sum_shares_kernel)[(cdiv(width, block),)](
-        shares, gradient, programs, WIDTH=width, SHARES=8192 // block, BLOCK=block, num_warps=8
+    grid, at_once = (cdiv(width, block), 1, 1), 8192 // block
+    compiled = wrap_triton(sum_shares_kernel)[grid](
+        shares, gradient, programs, WIDTH=width, SHARES=at_once, BLOCK=block, num_warps=8
     )
+    return lambda *tensors: compiled[grid](*tensors, programs, width, at_once, block)
