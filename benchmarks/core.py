@@ -1,7 +1,7 @@
-"""Everything between a layer's projections, forward only: bf16, heads of 128, one sequence."""
+"""Everything between a layer's projections, with and without its backward: bf16, one sequence."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,15 +36,23 @@ def draw_inputs() -> Inputs:
     )
 
 
-def ours(function: Callable[..., Any] = gdn_ops.gated_delta_core, **options: Any) -> Call:
-    return functools.partial(function, *draw_inputs(), H, output_final_state=True, **options)
+class Forward(NamedTuple):
+    call: Callable[[], tuple[Any, ...]]  # y comes first, in the shape of z
+    inputs: Sequence[Tensor]
 
 
-def ours_compiled() -> Call:
-    return ours(torch.compile(gdn_ops.gated_delta_core, fullgraph=True, dynamic=True))
+def ours(
+    final_state: bool, function: Callable[..., Any] = gdn_ops.gated_delta_core, **options: Any
+) -> Forward:
+    x = draw_inputs()
+    return Forward(functools.partial(function, *x, H, output_final_state=final_state, **options), x)
 
 
-def fla() -> Call:
+def ours_compiled(final_state: bool) -> Forward:
+    return ours(final_state, torch.compile(gdn_ops.gated_delta_core, fullgraph=True, dynamic=True))
+
+
+def fla(final_state: bool) -> Forward:
     """As fla's own layer: q, k and v lie apart, since its delta rule would copy slices."""
     from fla.modules.causal_conv1d import causal_conv1d
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
@@ -52,7 +60,7 @@ def fla() -> Call:
 
     x = draw_inputs()
     parts = [part.contiguous() for part in x.qkv.split(QKV_WIDTHS, -1)]
-    weights, gate = x.conv_weight.split(QKV_WIDTHS), x.z.unflatten(-1, (HV, D))
+    weights = [weight.clone() for weight in x.conv_weight.split(QKV_WIDTHS)]
 
     def call() -> tuple[Tensor, Tensor]:
         q, k, v = (
@@ -67,20 +75,46 @@ def fla() -> Call:
             x.b,
             A_log=x.A_log,
             dt_bias=x.dt_bias,
-            output_final_state=True,
+            output_final_state=final_state,
             use_qk_l2norm_in_kernel=True,
             use_gate_in_kernel=True,
             use_beta_sigmoid_in_kernel=True,
         )
-        return rms_norm_gated(o, gate, x.norm_weight, None), state
+        y = rms_norm_gated(o, x.z.unflatten(-1, (HV, D)), x.norm_weight, None)
+        return y.flatten(-2), state
 
-    return call
+    return Forward(call, [*parts, *weights, x.z, x.a, x.b, x.A_log, x.dt_bias, x.norm_weight])
 
 
-CONTENDERS: dict[str, Callable[[], Call]] = {
+CONTENDERS: dict[str, Callable[[bool], Forward]] = {
     OURS: ours,
     f"{OURS} compiled": ours_compiled,
     f"{OURS} Triton": functools.partial(ours, backend="triton"),
     "fla": fla,
 }
-ROWS = [Row("core", f"{H}/{HV} 1x{TOKENS}", TOKENS * (2 * H + 3 * HV) * D * 2, CONTENDERS)]
+
+
+def _prefill(contender: str) -> Call:
+    return CONTENDERS[contender](True).call
+
+
+def _training_step(contender: str) -> Call:
+    call, inputs = CONTENDERS[contender](False)
+    leaves = [x.requires_grad_() for x in inputs]
+    dy = torch.randn(1, TOKENS, HV * D, device=leaves[0].device, dtype=torch.bfloat16)
+    return lambda: torch.autograd.grad(call()[0], leaves, dy)
+
+
+ROWS = [
+    Row(
+        suite,
+        f"{H}/{HV} 1x{TOKENS}",
+        TOKENS * heads * D * 2,
+        {name: functools.partial(make_call, name) for name in CONTENDERS},
+    )
+    # A forward moves qkv, z and y. A backward moves qkv, z and the gradients of all three.
+    for suite, make_call, heads in [
+        ("core", _prefill, 2 * H + 3 * HV),
+        ("core_train", _training_step, 6 * H + 8 * HV),
+    ]
+]

@@ -4,11 +4,12 @@ import functools
 
 import torch
 
-from benchmarks.prefill import D, Forward, Shape, draw_inputs, fla, flashqla, ours
+from benchmarks.prefill import CONTENDERS as FORWARDS
+from benchmarks.prefill import D, Forward, Shape, draw_inputs
 from benchmarks.row import OURS, Row
 from benchmarks.timer import Call
 
-CONTENDERS: dict[str, Forward] = {OURS: ours, "fla": fla, "FlashQLA": flashqla}
+CONTENDERS = (OURS, f"{OURS} compiled", f"{OURS} Triton", "fla", "FlashQLA")
 
 
 def _step(forward: Forward, shape: Shape) -> Call:
@@ -23,7 +24,7 @@ ROWS = [
         "train",
         shape.name,
         sum(shape.lengths) * (6 * shape.key_heads + 5 * shape.value_heads) * D * 2,
-        {name: functools.partial(_step, forward, shape) for name, forward in CONTENDERS.items()},
+        {name: functools.partial(_step, FORWARDS[name], shape) for name in CONTENDERS},
     )
     for shape in (Shape(16, 32, (8192,)), Shape(16, 32, (4096,) * 8), Shape(2, 8, (32768,)))
 ]
