@@ -182,6 +182,11 @@ def test_the_core_by_batch():
     sizes = {"Q": 2 * 4 * 16 + 8 * 32, "Z": 8 * 32}
     assert_same_sharded("gated_delta_core", line(4), ["batch"], sizes, call=call)
 
+    def only_states(core):  # the norm's arguments need some gradient too
+        return lambda **x: (*core(**x, output_final_state=True)[1:], -x["z"], -x["norm_weight"])
+
+    assert_same_sharded("gated_delta_core", line(4), ["batch"], sizes, call=call, wrap=only_states)
+
 
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "recompute_w_u", "causal_conv1d"])
 @pytest.mark.parametrize("used", [0, 1])
