@@ -125,8 +125,13 @@ def assign(registers: cute.Tensor, values: Sequence[Any], first: int = 0) -> Non
         registers[first + i] = value
 
 
+def _descriptor_base(tile: Int32) -> Int32:
+    """The mask changes nothing, but without it ptxas runs out of registers in some kernels."""
+    return Int32((tile >> 4) & 0x3FC0)
+
+
 def _descriptor(name: str, operand: int, offset: int, tile_bytes: int) -> str:
-    """PTX for that of the matrix at this offset from an operand, which is an address over 16."""
+    """PTX for that of the matrix at this offset from an operand, which is a `_descriptor_base`."""
     low, high = (offset >> 4) + (tile_bytes << 12), _SWIZZLE_128 << 30 | 8 * ROW_BYTES >> 4
     return f"add.s32 x, ${operand}, {low}; mov.b64 {name}, {{x, {high}}}; "
 
@@ -160,7 +165,7 @@ def start_product(
     """
     width, depth = (rows, columns) if transposed else (columns, rows)
     in_registers, count, name = isinstance(left, Sequence), width // 2, PTX_NAMES[dtype]
-    lefts = left if isinstance(left, Sequence) else [Int32(left >> 4)]
+    lefts = left if isinstance(left, Sequence) else [_descriptor_base(left)]
     text = "{.reg .b32 x; .reg .b64 a, b; .reg .pred p; "
     for step in range(steps or (len(lefts) // 4 if in_registers else depth // 16)):
         offset = _step_offset(skip + step, not transposed, rows * ROW_BYTES)
@@ -174,5 +179,5 @@ def start_product(
         text += f"setp.ne.b32 p, {int(add or step > 0)}, 0; "
         text += f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{name}.{name} "
         text += f"{vector(0, count)}, {a}, b, p, 1, 1, {majors}; "
-    olds = elements(total) if add else []
-    assign(total, asm(text + "}", [Float32] * count, Int32(right >> 4), *lefts, updates=olds))
+    operands = (_descriptor_base(right), *lefts)
+    assign(total, asm(text + "}", [Float32] * count, *operands, updates=elements(total)))

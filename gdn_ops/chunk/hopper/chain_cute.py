@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, Uint32
 
 from gdn_ops._runtime.ptx_cute import (
     WARP,
@@ -71,7 +71,7 @@ def _load_state(matrix: Int64, thread: Int32, block: Int32, transposed: bool) ->
 @cute.jit
 def _request_map(shared: Int32, chain: Chain, step: Int32) -> None:
     if (step <= chain.steps) & (cute.arch.warp_idx() == 0):
-        stage = step % STAGES
+        stage = Int32(Uint32(step) % STAGES)
         barrier, source = shared + _BARRIERS + 8 * stage, chain.maps + step * chain.stride
         expect_bytes(mbarrier(barrier), Int32(STATE_BYTES))
         load_bytes(shared + stage * STATE_BYTES, source, STATE_BYTES, barrier)
@@ -144,10 +144,13 @@ def run_chain(shared: Int32, chain: Chain, block: Int32, transposed: Constexpr) 
     for step in cutlass.range(1, chain.steps + 1, unroll=1):
         later = chain.states + cutlass.min(step + 1, chain.steps) * chain.stride
         next_offsets = _load_state(later, thread, block, transposed)
-        exchange, stage = shared + _EXCHANGES + (step & 1) * (2 * _PART_BYTES), step % STAGES
+        exchange, stage = (
+            shared + _EXCHANGES + (step & 1) * (2 * _PART_BYTES),
+            Int32(Uint32(step) % STAGES),
+        )
         _share_state(elements(state), thread, exchange)
         _request_map(shared, chain, step + STAGES - 1)
-        phase = ((step - 1) // STAGES) & 1
+        phase = Int32(Uint32(step - 1) // STAGES) & 1
         cute.arch.mbarrier_wait(mbarrier(shared + _BARRIERS + 8 * stage), phase)
         matrix = shared + stage * STATE_BYTES
         assign(state, _apply_map(matrix, thread, exchange, elements(offsets), transposed))

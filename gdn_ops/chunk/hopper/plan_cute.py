@@ -173,7 +173,8 @@ def _write_segments(
     store_global(chain, [first_segment, count])
 
     leading = Int32(_lead_chunks(chunks, count))
-    top, each, left_over = leading * CHUNK, (chunks - leading) // count, (chunks - leading) % count
+    top, each = leading * CHUNK, (chunks - leading) // count
+    left_over = chunks - leading - each * count
     lead = Task(whole.start, top, 0, 0, BOTH_HALVES, whole.source, scratch_state(2 * first_segment))
     write_task(at.tasks, first, lead)
     for index in cutlass.range(count, unroll=1):
