@@ -51,9 +51,9 @@ def chunk_gated_delta_rule(
         l2norm_qk: first divide each row of q and k by `sqrt(sum(x ** 2) + 1e-6)`.
         sigmoid_beta: beta is a logit.
         beta_scale: multiplies beta, after the sigmoid; 2 gives OLMo's negative eigenvalues.
-        backend: "auto", "triton", "reference", or "cute" for the Hopper forward.
-        batch_invariant: give a sequence the same bits alone and in any batch. It forbids the
-            Hopper forward to cut long sequences into segments; other backends never do.
+        backend: "auto", "triton", "reference", or "cute" for the Hopper kernels.
+        batch_invariant: give a sequence the same bits alone and in any batch. It slows the
+            Hopper kernels on a few long sequences; other backends always do so.
 
     Returns:
         The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.

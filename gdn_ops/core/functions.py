@@ -59,7 +59,7 @@ def gated_delta_core(
         beta_scale: 2 gives OLMo's negative eigenvalues.
         norm_eps, gate_activation: of the gated norm; "silu" or "sigmoid".
         output_final_state: whether to return both states after each sequence.
-        backend: "auto", "triton", "reference", or "cute" for the delta rule's Hopper forward and
+        backend: "auto", "triton", "reference", or "cute" for the delta rule's Hopper kernels and
             Triton for the rest.
         batch_invariant: give a sequence the same bits alone and in any batch.
 

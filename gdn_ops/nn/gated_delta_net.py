@@ -185,7 +185,7 @@ class GatedDeltaNet(nn.Module):
     flush = serving.flush
 
     def _rule_backend(self, x: Tensor) -> Backend:
-        """A "cute" layer may have sizes that the Hopper forward does not take."""
+        """A "cute" layer may have sizes that the Hopper kernels do not take."""
         return "auto" if self.backend == "cute" and x.is_cuda else self._portable_backend
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""The chunked forward for Hopper, in CuTe DSL. Only the `*_cute` modules import the DSL."""
+"""The chunked delta rule for Hopper, in CuTe DSL. Only the `*_cute` modules import the DSL."""
