@@ -10,7 +10,7 @@ from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.chunk.arguments import DIFFERENTIABLE, SCHEMA, DeltaRule
-from gdn_ops.chunk.hopper.backward.launch import launch_hopper_backward
+from gdn_ops.chunk.hopper.backward.launch import launch_hopper_backward, suits_hopper_backward
 from gdn_ops.chunk.hopper.launch import hopper_obstacle
 from gdn_ops.chunk.passes import launch_backward
 from gdn_ops.chunk.reference import reference_backward
@@ -44,10 +44,11 @@ def _backward_op(
     chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu), prefer_cute=True)
     if chosen == "reference":
         return _reference_op(d_output, d_final, *call)
-    if chosen == "cute" and is_traced(q):
+    on_hopper = chosen == "cute" and suits_hopper_backward(call)
+    if on_hopper and is_traced(q):
         return _hopper_op(d_output, d_final, *call, batch_invariant)
     with on_device_of(q):
-        if chosen == "cute" and v.numel() > 0 and call.state_shape[0] > 0:  # TMA takes no less
+        if on_hopper and v.numel() > 0 and call.state_shape[0] > 0:  # TMA takes no empty tensor
             return launch_hopper_backward(call, d_output, d_final, batch_invariant, gpu)
         return launch_backward(call, d_output, d_final, gpu)
 

@@ -1,4 +1,4 @@
-"""The Hopper forward is one opaque node, whatever it decides from the sizes."""
+"""Each Hopper pass is one opaque node, whatever it decides from the sizes."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 import gdn_ops
 from gdn_ops._runtime.device import simulate
 from tests.support.chunk import make_chunk
+from tests.support.offline import compile_only
 
 
 def test_one_graph_serves_every_length_and_batch():
@@ -21,6 +22,32 @@ def test_one_graph_serves_every_length_and_batch():
     (node,) = (node for node in graph.graph.nodes if "gdn" in str(node.target))
     assert node.target == torch.ops.gdn._chunk_gated_delta_rule_hopper.default
     assert node.args[-1] is True
+
+
+def gdn_nodes_of_the_backward(heads, **options):
+    graphs = AotEagerAndRecordGraphs()
+    compiled = torch.compile(
+        gdn_ops.chunk_gated_delta_rule, backend=graphs, fullgraph=True, dynamic=True
+    )
+    for edges in ((0, 3, 70), (0, 5, 9, 40000)):
+        arguments = make_chunk("meta", (1, edges[-1]), edges, heads)
+        arguments["k"].requires_grad_()
+        compiled(**arguments, **options)[0].sum().backward()
+    (graph,) = graphs.bw_graphs
+    return [node for node in graph.graph.nodes if "gdn" in str(node.target)]
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_so_does_one_backward_graph(batch_invariant):
+    (node,) = gdn_nodes_of_the_backward((5, 10), batch_invariant=batch_invariant)
+    assert node.target == torch.ops.gdn._delta_rule_backward_hopper.default
+    assert node.args[-1] is batch_invariant
+
+
+@pytest.mark.slow
+def test_a_very_large_group_of_value_heads_gets_the_portable_backward():
+    with compile_only(90):
+        assert gdn_nodes_of_the_backward((5, 85), backend="cute") == []
 
 
 @pytest.mark.parametrize(

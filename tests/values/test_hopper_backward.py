@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gdn_ops._runtime.sequences import Sequences
+from gdn_ops.chunk.hopper.backward.launch import LARGEST_GROUP
 from gdn_ops.chunk.hopper.backward.plan_triton import launch_plan, segments_for
 from tests.support.chunk import (
     draw_cotangents,
@@ -61,6 +62,12 @@ def test_value_heads_add_up_and_no_neighbour_leaks_in(target):
     for name in TOKENS:
         assert_same_bits(got[name][:, others], want[name][:, others])
         assert not got[name][:, [0, 1, 204, 209]].any()
+
+
+@on(SLOWLY_EMULATED, CUTE)
+def test_the_largest_group_of_value_heads_is_as_accurate_as_promised(target):
+    heads = (1, LARGEST_GROUP)
+    checked(target, make_chunk(target.device, (1, 80), None, heads, rates=(0.1,)), 1)
 
 
 @on(EMULATED, CUTE)

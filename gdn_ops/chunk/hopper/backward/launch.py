@@ -17,6 +17,13 @@ from gdn_ops.chunk.plan import make_plan
 from gdn_ops.chunk.prepare_triton import launch_prepare, new_factors
 from gdn_ops.chunk.repeat_gradients_triton import launch_repeat_gradients
 
+# Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
+LARGEST_GROUP = 16
+
+
+def suits_hopper_backward(call: DeltaRule) -> bool:
+    return int(call.v.shape[2]) <= LARGEST_GROUP * int(call.k.shape[2])
+
 
 def _load_kernel(call: DeltaRule) -> Kernel:
     from gdn_ops.chunk.hopper.backward.kernel_cute import compile_backward
@@ -52,18 +59,10 @@ def launch_hopper_backward(
         *(d_q, d_k, d_v, None if call.initial_state is None else wide_d_initial),
     )
     chains = 0 if batch_invariant else min(segments // 3, sequences.number)
+    table = (len(tasks), segments, chains, int(batch_invariant))
     _load_kernel(call)(
         Addresses._make(0 if x is None else x.data_ptr() for x in tensors),
-        Sizes(
-            len(call.v),
-            slots,
-            plan.key_heads,
-            heads,
-            len(tasks),
-            segments,
-            chains,
-            int(batch_invariant),
-        ),
+        Sizes(len(call.v), slots, plan.key_heads, heads, *table),
         Strides._make(x.stride()[:2] for x in rows),
         float(call.query_scale),
         torch._C._cuda_getCurrentRawStream(d_v.get_device()),

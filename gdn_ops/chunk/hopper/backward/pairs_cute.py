@@ -6,12 +6,12 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from gdn_ops._runtime.ptx_cute import exp2, load_shared, select
+from gdn_ops._runtime.ptx_cute import exp2, select
 from gdn_ops._runtime.tiles_cute import assign, elements
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
-from gdn_ops.chunk.hopper.backward.steps_cute import load_columns
+from gdn_ops.chunk.hopper.backward.fragments_cute import load_columns, load_rows, own_row
+from gdn_ops.chunk.hopper.backward.l2norm_cute import after_rescaling
 from gdn_ops.chunk.hopper.backward.variant import Variant
-from gdn_ops.chunk.hopper.gates_cute import power_of_two
 from gdn_ops.chunk.hopper.shared_cute import Seat
 
 
@@ -19,20 +19,6 @@ class PairSums(NamedTuple):
     as_reader: list[Float32]  # the thread's parts, for its two rows
     diagonal: list[Float32]  # likewise: OWN in the first group, WRITE_SCALE in the second
     as_writer: list[Float32]  # the warp's parts, for tokens 2 lane and 2 lane + 1
-
-
-def own_row(seat: Seat) -> Int32:
-    """The first of a thread's two in a product."""
-    return 16 * seat.warp + (seat.lane >> 2)
-
-
-def load_rows(seat: Seat, vector: Int32) -> list[Float32]:
-    return [load_shared(vector + 4 * own_row(seat) + more, Float32)[0] for more in (0, 32)]
-
-
-def after_rescaling(variant: Variant, factors: list[Float32]) -> list[Float32]:
-    """What is left of the l2norm's factors for the rows as they lie in shared memory."""
-    return [x / power_of_two(x) for x in factors] if variant.rescales_rows else factors
 
 
 def _sum_columns(lane: Int32, sums: list[Float32]) -> list[Float32]:

@@ -98,7 +98,9 @@ def scan_backwards(
             _step(variant, call, seat, job, chunk, turn, 1).backwards(d_state)
         if job.is_silent:
             shared.hand_over()
-            stages.request_reverse(call, maps, seat, job, chunk - 2, turn + 2)
+            stages.request_reverse(
+                call, maps, seat, job, chunk - REVERSE_STAGES, turn + REVERSE_STAGES
+            )
         else:
             await_departure(seat)  # the last dq and dk left from the other stage
             stages.request_reverse(call, maps, seat, job, select(step > 0, chunk - 1, -1), turn + 1)

@@ -22,25 +22,14 @@ from gdn_ops._runtime.ptx_cute import (
     store_matrices,
     unpack,
 )
-from gdn_ops._runtime.tiles_cute import (
-    TILE_BYTES,
-    assign,
-    elements,
-    new_product,
-    start_product,
-)
+from gdn_ops._runtime.tiles_cute import TILE_BYTES, assign, elements, new_product, start_product
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
+from gdn_ops.chunk.hopper.backward.fragments_cute import load_columns
 from gdn_ops.chunk.hopper.backward.shared_cute import Stage
 from gdn_ops.chunk.hopper.shared_cute import Seat, own_rows, own_transposed_rows
 from gdn_ops.chunk.hopper.variant import DIM
 
 Parts = list[list[Int32]]
-
-
-def load_columns(seat: Seat, vector: Int32) -> list[Float32]:
-    """A vector at the column of each of a thread's entries of a product."""
-    pairs = [load_shared(vector + 8 * (seat.lane & 3) + 32 * i, Float32, 2) for i in range(8)]
-    return [x for pair in pairs for x in pair * 2]
 
 
 @dataclasses.dataclass(frozen=True)
