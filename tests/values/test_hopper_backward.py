@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.chunk.hopper.backward.launch import LARGEST_GROUP
 from gdn_ops.chunk.hopper.backward.plan_triton import launch_plan, segments_for
+from tests.emulator import emulate
 from tests.support.chunk import (
     draw_cotangents,
     everything,
@@ -23,6 +24,7 @@ from tests.support.chunk import (
 )
 from tests.support.compare import assert_same_bits, assert_within
 from tests.support.cuda import capture
+from tests.support.interpreter import interpreted
 from tests.support.memory import needs_gpu_memory
 from tests.support.targets import CUTE, EMULATED, INTERPRETER, SLOWLY_EMULATED, TRITON, card_of, on
 
@@ -68,6 +70,14 @@ def test_value_heads_add_up_and_no_neighbour_leaks_in(target):
 def test_the_largest_group_of_value_heads_is_as_accurate_as_promised(target):
     heads = (1, LARGEST_GROUP)
     checked(target, make_chunk(target.device, (1, 80), None, heads, rates=(0.1,)), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_no_order_of_warps_and_copies_makes_a_race(seed):
+    arguments = make_chunk("cpu", (1, 330), (0, 256, 330), (1, 2), fused=True, rates=(1e-3, 1.0))
+    with interpreted(), emulate(seed):
+        checked(EMULATED.values[0], arguments, 1)
 
 
 @on(EMULATED, CUTE)
