@@ -9,6 +9,10 @@ is linear in the state before it and in the later values, which gives, for a run
 So a program scans such a run forwards and backwards in split precision, and rounds nothing to 16
 bits in between. Under strong decay this difference would cancel; no such run has strong decay
 throughout. Columns of the state are independent, so each block of them gives a share of dg.
+
+The sum hands each term's rounding error to all earlier tokens, and the gradients of A_log and
+dt_bias add those up again. At the run's first token, dg is also <S, dS> for the state before it.
+The difference between the two is that drift, which is taken out evenly along the run.
 """
 
 import torch
@@ -61,6 +65,40 @@ def load_given(
     pitch = tl.cast(strides[2], tl.int64) * STRIDE_UNIT
     entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
     return tl.load(states + entry, wanted, 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_entering(
+    snapshot: tl.tensor,
+    given: tl.tensor,
+    strides: tl.tensor,
+    place: tl.tensor,
+    first: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    KEY_CONTIGUOUS: tl.constexpr,
+) -> tl.tensor:
+    """The state before the run that starts at chunk `first`."""
+    _sequence, _head, column, channel = place
+    in_snapshot = (channel < K) & (first > 0)
+    state = tl.load(snapshot + (column * K + channel), in_snapshot, 0.0).to(tl.float32)
+    if given is not None:  # the run may have begun in an earlier call
+        wanted = (column < V) & (channel < K) & (first == 0)
+        state += load_given(given, strides, place, wanted, KEY_CONTIGUOUS)
+    return state
+
+
+@triton.jit
+def remove_drift(
+    shares: tl.tensor, drift: tl.tensor, tokens: tl.tensor, PITCH: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    """Subtracts all of `drift` at a run's first token, and less of it down to none at its end."""
+    tl.debug_barrier()  # other threads stored those
+    for chunk in tl.range(tl.cdiv(tokens, CHUNK), disable_licm=True):
+        remaining = tokens - chunk * CHUNK - tl.arange(0, CHUNK)
+        share = tl.load(shares + chunk * PITCH) - drift / tokens * remaining
+        tl.debug_barrier()  # several warps have loaded what one overwrites
+        tl.store(shares + chunk * PITCH, share)
 
 
 @triton.jit(
@@ -134,16 +172,12 @@ def repeat_gradients_kernel(
     column, channel = left + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
     SNAPSHOT: tl.constexpr = BLOCKS * BV * K
     place, in_state = (sequence, head, column, channel), (column < V) & (channel < K)
+    strides = (state_stride, state_head_stride, state_row_stride)
 
     while tl.condition(first < chunks, disable_licm=True):
         end = next_chunk(is_split + first_chunk, first, chunks, False)
-        snapshot = states + (first_chunk + first) * SNAPSHOT
-        in_snapshot = (channel < K) & (first > 0)
-        state = tl.load(snapshot + (column * K + channel), in_snapshot, 0.0).to(tl.float32)
-        if initial_state is not None:  # the run may have begun in an earlier call
-            strides = (state_stride, state_head_stride, state_row_stride)
-            wanted = in_state & (first == 0)
-            state += load_given(initial_state, strides, place, wanted, KEY_CONTIGUOUS)
+        entering = states + (first_chunk + first) * SNAPSHOT
+        state = load_entering(entering, initial_state, strides, place, first, K, V, KEY_CONTIGUOUS)
         for chunk in tl.range(first, end, disable_licm=True):
             key = load_tile(keys, chunk * CHUNK, False)
             recalled = product(state, tl.trans(key), None, DTYPE, True)
@@ -177,6 +211,11 @@ def repeat_gradients_kernel(
             tl.debug_barrier()  # several warps have loaded what one overwrites
             tl.store(share, later + tl.cumsum(terms, 0, reverse=True))
             later += tl.sum(in_two_rows(terms, CHUNK))
+
+        state = load_entering(entering, initial_state, strides, place, first, K, V, KEY_CONTIGUOUS)
+        drift = later - tl.sum(state * d_state)
+        run_tokens = tl.minimum(end * CHUNK, size) - first * CHUNK
+        remove_drift(shares + first * (BLOCKS * CHUNK), drift, run_tokens, BLOCKS * CHUNK, CHUNK)
         first = next_chunk(is_split + first_chunk, end, chunks, True)
 
 

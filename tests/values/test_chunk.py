@@ -210,6 +210,14 @@ def test_one_key_repeated_from_a_zero_state(target, beta, fused, g):
     assert_close_among_similar_keys(target, arguments)
 
 
+def test_the_gate_of_a_zero_state_has_no_gradient_among_repeated_keys(target):
+    """Rounding errors that drift along a run show here, and add up in A_log's gradient."""
+    arguments = repeat_one_key(target.device, 0.8, fused=True, edges=(0, 128, 150))
+    arguments["initial_state"].zero_()
+    d_g = everything(target, arguments, draw_cotangents(arguments))["g"][0].double()
+    assert (d_g[[0, 128]].abs() <= 2e-4 * d_g.square().mean(0).sqrt()).all()
+
+
 def test_one_key_repeated_across_two_calls(target):
     arguments = repeat_one_key(target.device, 0.8, edges=(0, 128))
     state = in_fp64(**arguments | {"initial_state": None})[1].float()
