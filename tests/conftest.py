@@ -59,5 +59,6 @@ def target(request):
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def _seeded_torch():
+    """A test's parameter of the same name would silently replace this."""
     torch.manual_seed(0)
