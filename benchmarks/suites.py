@@ -10,9 +10,6 @@ from typing import NamedTuple
 import benchmarks
 from benchmarks.row import Row
 
-# Peers compile for a minute or more per head count, which is the first word of these rows' names.
-SPLIT_BY_HEADS = ("prefill", "train")
-
 
 class Job(NamedTuple):
     """One process's work. Contenders never share one: a fault in one would stop the others."""
@@ -40,11 +37,16 @@ def plan(
     groups: dict[tuple[str, str, str], list[str]] = {}
     for row in rows:
         if _matches(row.suite, suites) and _matches(row.name, names):
-            heads = row.name.split()[0] if row.suite in SPLIT_BY_HEADS else ""
             for contender in row.contenders:
                 if _matches(contender, contenders):
-                    groups.setdefault((row.suite, heads, contender), []).append(row.name)
+                    key = (row.suite, _compiled_for(row), contender)
+                    groups.setdefault(key, []).append(row.name)
     return [Job(suite, contender, tuple(group)) for (suite, _, contender), group in groups.items()]
+
+
+def _compiled_for(row: Row) -> str:
+    """Peers compile for minutes: for each row in training, and for each head count in prefill."""
+    return {"train": row.name, "prefill": row.name.split()[0]}.get(row.suite, "")
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

@@ -23,13 +23,16 @@ def test_every_row_has_a_contender_of_ours():
     assert all_rows() and all(OURS in row.contenders for row in all_rows().values())
 
 
-def test_plan_filters_and_splits_slow_suites_by_heads():
+def test_plan_filters_and_splits_slow_suites():
     names = {"prefill": ["16/32 a", "16/32 b", "2/8 a"], "norm": ["x a", "y a"]}
+    names["train"] = ["16/32 a", "16/32 b"]
     rows = [Row(s, n, 1, dict.fromkeys([OURS, "fla"])) for s in names for n in names[s]]
     assert plan(rows, [], [], ["gdn*"]) == [
         Job("prefill", OURS, ("16/32 a", "16/32 b")),
         Job("prefill", OURS, ("2/8 a",)),
         Job("norm", OURS, ("x a", "y a")),
+        Job("train", OURS, ("16/32 a",)),
+        Job("train", OURS, ("16/32 b",)),
     ]
     assert plan(rows, ["norm"], ["y*"], []) == [Job("norm", c, ("y a",)) for c in (OURS, "fla")]
 
