@@ -252,6 +252,15 @@ def expect_bytes(barrier: cute.Pointer, count: Int32) -> None:
     _in_one_lane(text, Int32(barrier.toint()), count)
 
 
+def copy_to_shared(target: Int32, source: Int64, only_if: Boolean) -> None:
+    """Start to copy 16 bytes, without registers. `await_copies` waits for the thread's own."""
+    _run("cp.async.cg.shared.global [$0], [$1], 16;", [Int32(target), Int64(source)], only_if)
+
+
+def await_copies() -> None:
+    asm("cp.async.wait_all;", [])
+
+
 def load_bytes(target: Int32, source: Int64, count: int, barrier: Int32) -> None:
     """One warp calls this. The bytes go to shared memory by TMA, and count towards the barrier."""
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64
 
-from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, pack, select, store_global
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, await_copies, pack, select, store_global
 from gdn_ops._runtime.tiles_cute import elements
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import stages_cute as stages
@@ -20,6 +20,12 @@ from gdn_ops.chunk.hopper.shared_cute import Seat, afresh
 from gdn_ops.chunk.hopper.states_cute import first_entry
 from gdn_ops.chunk.hopper.tasks_cute import chunks_of
 from gdn_ops.chunk.hopper.variant import CHUNK, DIM
+
+
+def _hand_over() -> None:
+    """Past this barrier the chunk's factors are there too."""
+    await_copies()
+    shared.hand_over()
 
 
 def _step(
@@ -37,7 +43,7 @@ def _step(
         job.is_silent,
         snapshot=shared.d_snapshot(seat),
         results=shared.d_values(seat),
-        hand_over=shared.hand_over,
+        hand_over=_hand_over,
     )
 
 

@@ -135,7 +135,7 @@ def factors(seat: Seat) -> Int32:
 
 
 def replay_loaded(seat: Seat) -> Int32:
-    """The barrier of the snapshot, the corrections and the factors, which have one stage."""
+    """The barrier of the snapshot and the corrections, which have one stage."""
     return seat.shared + _REPLAY_LOADED
 
 

@@ -7,6 +7,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 from gdn_ops._runtime.ptx_cute import (
     WARP,
     asm,
+    copy_to_shared,
     expect_bytes,
     load_bytes,
     load_global,
@@ -29,9 +30,13 @@ from gdn_ops.chunk.hopper.backward.shared_cute import Stage, TensorMaps, is_move
 from gdn_ops.chunk.hopper.backward.tasks_cute import Job, chunk_number, tokens_from, top_of
 from gdn_ops.chunk.hopper.backward.variant import Call, Variant
 from gdn_ops.chunk.hopper.gates_cute import power_of_two
-from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat
+from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat, afresh
 from gdn_ops.chunk.hopper.variant import CHUNK, DIM
 from gdn_ops.chunk.prepare_triton import REPEATING
+
+
+def _thread(seat: Seat) -> Int32:
+    return (WARPS * seat.group + seat.warp) * WARP + seat.lane
 
 
 def _load_rows(tensor: TensorMap, top: Int32, head: Int32, matrix: Int32, barrier: Int32) -> None:
@@ -75,15 +80,22 @@ def request_reverse(
         _load_rows(maps.q, top, job.key_head, stage.queries, stage.loaded)
 
 
+def _request_factors(call: Call, seat: Seat, job: Job, chunk: Int32) -> None:
+    """Not by a bulk copy, which racecheck sometimes takes for a hazard here."""
+    offset = 16 * _thread(afresh(seat))
+    factors = call.at.factors + chunk_number(call, job, chunk) * shared.FACTORS_BYTES
+    is_wanted = (offset < shared.FACTORS_BYTES) & (chunk >= 0)
+    copy_to_shared(shared.factors(seat) + offset, factors + Int64(offset), is_wanted)
+
+
 @cute.jit
 def request_replay(call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: Int32) -> None:
     """What the replay left. It has one stage, so the chunk before this one should wait in L2."""
+    _request_factors(call, seat, job, chunk)
     if is_mover(seat) & (chunk >= 0):
         barrier, is_whole = shared.replay_loaded(seat), tokens_from(job, chunk) >= CHUNK
         size = select(is_whole, Int32(shared.ROWS_BYTES), 0)
-        expect_bytes(mbarrier(barrier), size + shared.SNAPSHOT_BYTES + shared.FACTORS_BYTES)
-        factors = call.at.factors + chunk_number(call, job, chunk) * shared.FACTORS_BYTES
-        load_bytes(shared.factors(seat), factors, shared.FACTORS_BYTES, barrier)
+        expect_bytes(mbarrier(barrier), size + shared.SNAPSHOT_BYTES)
         corners = snapshot_corners(job, chunk)
         for i in cutlass.range_constexpr(4):
             tile = shared.snapshot(seat) + i * TILE_BYTES
@@ -116,7 +128,7 @@ def follows_repeating_keys(kinds: Int32) -> Boolean:
 
 def _own_pieces(seat: Seat) -> tuple[Int32, list[Int32]]:
     """A thread's row of a tile, and its two pieces of that row."""
-    thread = (WARPS * seat.group + seat.warp) * WARP + seat.lane
+    thread = _thread(seat)
     return thread >> 2, [2 * (thread & 3) + i for i in range(2)]
 
 
