@@ -57,6 +57,10 @@ def cached_kernel(build: Callable[[Variant, str], Any], variant: Variant, arch: 
         return _kernels[key]
 
 
+def is_in_memory(build: Callable[[Variant, str], Any], variant: Variant, arch: int) -> bool:
+    return (build, variant, arch) in _kernels
+
+
 def _entry_path(description: str) -> Path:
     import cutlass
     import tvm_ffi

@@ -216,6 +216,15 @@ def new_factors(like: Tensor, sequences: Sequences, plan: Plan) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
+def new_prepared(k: Tensor, sequences: Sequences, plan: Plan) -> Prepared:
+    heads, slots = plan.value_heads, sequences.chunk_slots(plan.chunk)
+    return Prepared(
+        triangles=k.new_empty(heads, k.shape[0], 2 * plan.chunk),
+        gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),
+        is_split=k.new_empty((heads, slots), dtype=torch.int32),
+    )
+
+
 def launch_prepare(
     call: DeltaRule,
     sequences: Sequences,
@@ -231,11 +240,7 @@ def launch_prepare(
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)
-    prepared = Prepared(
-        triangles=k.new_empty(heads, tokens, 2 * plan.chunk),
-        gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),
-        is_split=k.new_empty((heads, slots), dtype=torch.int32),
-    )
+    prepared = new_prepared(k, sequences, plan)
     wrap_triton(prepare_kernel)[(slots * heads,)](
         q,
         k,

@@ -1,40 +1,19 @@
 """After `warmup` no call needs a new kernel. Compilation is only recorded, to keep this quick."""
 
-import contextlib
 import threading
-from unittest import mock
 
 import pytest
 import torch
-import triton
-from triton.runtime.jit import JITFunction
 
 import gdn_ops
 from tests.support.layer import every_serving_call, every_training_call, make_layer
-from tests.support.offline import compile_only
+from tests.support.offline import wanted_kernels
 
 POOLS = {
     "plain": {},
     "bf16": {"state_dtype": torch.bfloat16, "k_contiguous": True},
     "bf16 ring": {"state_dtype": torch.bfloat16, "ring_size": 8},
 }
-
-
-@contextlib.contextmanager
-def wanted_kernels():
-    """Yields the set of the specialisations that launches inside ask Triton to compile."""
-    wanted = set()
-
-    def record(kernel, key, *_):
-        wanted.add((kernel.fn.__name__, key))
-
-    with (
-        compile_only(90),
-        mock.patch.object(JITFunction, "_do_compile", record),
-        # Each device has a cache of its own, and other tests have filled the usual one.
-        mock.patch.object(triton.runtime.driver.active, "get_current_device", lambda: "unused"),
-    ):
-        yield wanted
 
 
 def assert_nothing_compiles_after(warm_up, calls):

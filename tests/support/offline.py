@@ -37,6 +37,23 @@ def compile_only(arch):
         yield kernels
 
 
+@contextlib.contextmanager
+def wanted_kernels():
+    """Yields the set of the specialisations that launches inside ask Triton to compile."""
+    wanted = set()
+
+    def record(kernel, key, *_):
+        wanted.add((kernel.fn.__name__, key))
+
+    with (
+        compile_only(90),
+        mock.patch.object(JITFunction, "_do_compile", record),
+        # Each device has a cache of its own, and other tests have filled the usual one.
+        mock.patch.object(triton.runtime.driver.active, "get_current_device", lambda: "unused"),
+    ):
+        yield wanted
+
+
 def disassemble(cubin, flag="-sass"):
     """`kernel.asm["sass"]` silently stops after 4096 instructions."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

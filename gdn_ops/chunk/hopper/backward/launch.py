@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from gdn_ops._runtime.cute_cache import Kernel, cached_kernel
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.gate_gradients_triton import launch_gate_gradients
+from gdn_ops.chunk.hopper.backward.compiling import compiling_later_kernels, load_scan_kernel
 from gdn_ops.chunk.hopper.backward.plan_triton import launch_plan, segments_for
 from gdn_ops.chunk.hopper.backward.terms_triton import HOPPER_TERMS
-from gdn_ops.chunk.hopper.backward.variant import Addresses, Sizes, Strides, Variant
+from gdn_ops.chunk.hopper.backward.variant import Addresses, Sizes, Strides
 from gdn_ops.chunk.hopper.variant import CHUNK, DIM
 from gdn_ops.chunk.layout import kernel_layout, token_rows, with_head_stride
 from gdn_ops.chunk.plan import make_plan
@@ -23,12 +23,6 @@ LARGEST_GROUP = 16
 
 def suits_hopper_backward(call: DeltaRule) -> bool:
     return int(call.v.shape[2]) <= LARGEST_GROUP * int(call.k.shape[2])
-
-
-def _load_kernel(call: DeltaRule) -> Kernel:
-    from gdn_ops.chunk.hopper.backward.kernel_cute import compile_backward
-
-    return cached_kernel(compile_backward, Variant(call.q.dtype, call.l2norm_qk), 90)
 
 
 def _dense_state(state: Tensor | None) -> Tensor | None:
@@ -44,9 +38,10 @@ def launch_hopper_backward(
     plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
     call, d_output = kernel_layout(call), token_rows(d_output)
     factors = new_factors(d_v, sequences, plan)
-    prepared = launch_prepare(call, sequences, plan, d_v, factors)
     segments = segments_for(sequences, plan, gpu.sm_count)
-    tasks = launch_plan(sequences, plan, segments, d_q, d_k)
+    with compiling_later_kernels(call, sequences, plan, d_output, d_final):
+        prepared = launch_prepare(call, sequences, plan, d_v, factors)
+        tasks = launch_plan(sequences, plan, segments, d_q, d_k)
 
     heads, slots, fp32 = plan.value_heads, factors.shape[1], factors.new_empty
     snapshots = d_v.new_empty(heads, slots, DIM, DIM)
@@ -60,7 +55,7 @@ def launch_hopper_backward(
     )
     chains = 0 if batch_invariant else min(segments // 3, sequences.number)
     table = (len(tasks), segments, chains, int(batch_invariant))
-    _load_kernel(call)(
+    load_scan_kernel(call)(
         Addresses._make(0 if x is None else x.data_ptr() for x in tensors),
         Sizes(len(call.v), slots, plan.key_heads, heads, *table),
         Strides._make(x.stride()[:2] for x in rows),
