@@ -81,7 +81,7 @@ def request_reverse(
 
 
 def _request_factors(call: Call, seat: Seat, job: Job, chunk: Int32) -> None:
-    """Not by a bulk copy, which racecheck sometimes takes for a hazard here."""
+    """The first threads copy a piece each, and await it before the next step's barrier."""
     offset = 16 * _thread(afresh(seat))
     factors = call.at.factors + chunk_number(call, job, chunk) * shared.FACTORS_BYTES
     is_wanted = (offset < shared.FACTORS_BYTES) & (chunk >= 0)
