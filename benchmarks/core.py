@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import gdn_ops
-from benchmarks.prefill import D
+from benchmarks.inputs import COSINES, D, similar_rows, with_runs
 from benchmarks.row import OURS, Row
 from benchmarks.timer import Call
 
@@ -28,12 +28,16 @@ class Inputs(NamedTuple):
 
 
 def draw_inputs() -> Inputs:
+    """Model-like, as in `benchmarks.inputs`. The conv keeps the keys about as similar."""
     draw = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    channels = sum(QKV_WIDTHS)
-    tokens = [draw(1, TOKENS, width) for width in (channels, HV * D, HV, HV)]
-    return Inputs._make(
-        [*tokens, draw(channels, WIDTH), draw(HV).float(), draw(HV).float(), draw(D)]
+    channels, position = sum(QKV_WIDTHS), with_runs(TOKENS, "cuda")
+    qkv, z, a, b = (draw(1, TOKENS, width) for width in (channels, HV * D, HV, HV))
+    qkv[..., : 2 * H * D] = torch.cat(
+        [similar_rows(TOKENS, H, COSINES, "cuda").flatten(2) * D**0.5 for _ in "qk"], -1
     )
+    A_log = torch.tensor([6e-5, 0.06, 0.06, 0.06], device="cuda").log().repeat(HV // 4)
+    parameters = (draw(channels, WIDTH), A_log, draw(HV).float(), draw(D))
+    return Inputs._make([*(x[:, position] for x in (qkv, z, a, b)), *parameters])
 
 
 class Forward(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import gdn_ops
 from benchmarks.decode import HV, D, H, draw_inputs
+from benchmarks.inputs import Shape, draw_tokens, raw_gates
 from benchmarks.row import OURS, Row
 from benchmarks.timer import Call
 
@@ -35,9 +36,8 @@ def _routing(lengths: tuple[int, ...], checkpoints: int) -> dict[str, Any]:
 
 def _rule_inputs(tokens: int, slots: int) -> tuple[Tensor, ...]:
     """q, k, v, a, b, A_log, dt_bias and a pool."""
-    *rows, A_log, dt_bias, pool, _ = draw_inputs(1, torch.float32)
-    packed = (torch.randn_like(x.expand(1, tokens, *x.shape[2:]).contiguous()) for x in rows)
-    return *packed, A_log, dt_bias, pool.repeat(slots, 1, 1, 1)
+    q, k, v, g, beta = draw_tokens(Shape(H, HV, (tokens,)))
+    return q, k, v, *raw_gates(g, beta)[0], torch.randn(slots, HV, D, D, device="cuda")
 
 
 def _conv_inputs(tokens: int, slots: int) -> tuple[Tensor, ...]:

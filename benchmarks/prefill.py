@@ -1,60 +1,21 @@
 """The chunked delta rule's forward: bf16, heads of 128, packed, fp32 initial and final state."""
 
 import functools
-import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import gdn_ops
+from benchmarks.inputs import D, Inputs, Shape, draw_inputs, other_kinds
 from benchmarks.row import OURS, Row
 from benchmarks.timer import Call, peak_mib
 
-D = 128
 RAGGED = tuple((37 * i * i + 101 * i) % 1900 + 17 for i in range(32))
-
-
-class Shape(NamedTuple):
-    key_heads: int
-    value_heads: int
-    lengths: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        count, equal = len(self.lengths), len(set(self.lengths)) == 1
-        tokens = f"{count}x{self.lengths[0]}" if equal else f"{count} ragged"
-        return f"{self.key_heads}/{self.value_heads} {tokens}"
-
-
-class Inputs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    g: Tensor
-    beta: Tensor
-    state: Tensor
-    cu_seqlens: Tensor
-
+CHECKED_TOKENS = 2048  # of a row of that length, against fp64
 
 Forward = Callable[[Inputs], Callable[[], tuple[Tensor, Any]]]
-
-
-@functools.cache  # peers cache their chunk tables by this tensor's identity
-def _edges(lengths: tuple[int, ...]) -> Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
-
-
-def draw_inputs(shape: Shape) -> Inputs:
-    H, HV, lengths = shape
-    T, draw = sum(lengths), functools.partial(torch.randn, device="cuda")
-    q, k = (F.normalize(draw(1, T, H, D), dim=-1).bfloat16() for _ in range(2))
-    g = F.logsigmoid(draw(1, T, HV)) / 16
-    g[..., ::4] *= 1e-3  # every fourth head remembers for some 20,000 tokens
-    v, beta, state = draw(1, T, HV, D), draw(1, T, HV), draw(len(lengths), HV, D, D)
-    return Inputs(q, k, v.bfloat16(), g, beta.sigmoid(), state, _edges(lengths))
 
 
 def _bind(function: Callable[..., Any], x: Inputs, **more: Any) -> Callable[[], Any]:
@@ -90,14 +51,32 @@ def flashqla(x: Inputs) -> Callable[[], Any]:
     return _bind(chunk_gated_delta_rule, x, scale=D**-0.5)
 
 
-def flashinfer(x: Inputs) -> Callable[[], Any]:
+def flashinfer(x: Inputs, **options: Any) -> Callable[[], Any]:
     """It takes plain decays, transposed states and outputs that the caller made."""
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
     q, k, v, g, beta = (tensor[0] for tensor in x[:5])
     x = Inputs(q, k, v, g.exp(), beta, x.state.mT.contiguous(), x.cu_seqlens)
     buffers = {"output": torch.empty_like(v), "output_state": torch.empty_like(x.state)}
-    return _bind(chunk_gated_delta_rule, x, **buffers, max_seqlen=int(x.cu_seqlens.diff().max()))
+    longest = int(x.cu_seqlens.diff().max())
+    return _bind(chunk_gated_delta_rule, x, **buffers, max_seqlen=longest, **options)
+
+
+def cudnn(x: Inputs) -> Callable[[], Any]:
+    """It takes equal head counts, and is not charged for repeating q and k."""
+    from cudnn.linear_attention.ops import gated_delta_net
+
+    group, state = x.v.shape[2] // x.k.shape[2], x.state.mT.contiguous()
+    tokens = [*(tensor[0].repeat_interleave(group, 1) for tensor in x[:2]), *(y[0] for y in x[2:5])]
+    options = {"initial_state": state, "output_final_state": True}
+    return lambda: gated_delta_net(*tokens, x.cu_seqlens, **options)
+
+
+def attention_gym(x: Inputs) -> Callable[[], Any]:
+    from attn_gym.linear import chunk_gdn
+
+    state = x.state.mT.contiguous()
+    return lambda: chunk_gdn(*x[:5], state, cu_seqlens=x.cu_seqlens, output_final_state=True)
 
 
 def _recurrence_in_fp64(x: Inputs) -> Tensor:
@@ -113,6 +92,7 @@ def _recurrence_in_fp64(x: Inputs) -> Tensor:
 
 
 def _extras(name: str, forward: Forward, shape: Shape) -> dict[str, float]:
+    torch.manual_seed(0)  # the same input for every contender
     x = draw_inputs(shape)
     extras: dict[str, float] = {}
     if name.startswith(OURS):
@@ -121,9 +101,11 @@ def _extras(name: str, forward: Forward, shape: Shape) -> dict[str, float]:
         call()  # so that no compiler's memory is counted
         scratch_mib = peak_mib(call) - output_mib - x.state.nbytes / 2**20
         extras |= {"scratch MiB": scratch_mib, "scratch / output": scratch_mib / output_mib}
-    if shape.lengths == (2048,):
+    if shape.lengths == (CHECKED_TOKENS,):
         want = _recurrence_in_fp64(x)
-        extras["error"] = ((forward(x)()[0].view_as(want) - want).norm() / want.norm()).item()
+        errors, sizes = (y.norm(dim=(0, 2)) for y in (forward(x)()[0].view_as(want) - want, want))
+        extras["error"] = (errors.norm() / sizes.norm()).item()
+        extras["worst head's"] = (errors / sizes).max().item()
     return extras
 
 
@@ -139,24 +121,32 @@ CONTENDERS: dict[str, Forward] = {
     "fla": fla,
     "FlashQLA": flashqla,
     "FlashInfer": flashinfer,
+    "cuDNN": cudnn,
+    "attention-gym": attention_gym,
 }
 SHAPES = [
     *(Shape(16, 32, lengths) for lengths in [(2048,), (8192,), (32768,), (4096,) * 8, RAGGED]),
     Shape(16, 64, (8192,)),
     Shape(2, 8, (32768,)),
     Shape(16, 32, (327680,)),
+    *other_kinds(Shape(16, 32, (8192,))),
+    *other_kinds(Shape(16, 32, (CHECKED_TOKENS,))),
 ]
 
 
+def traffic_of(shape: Shape) -> int:
+    H, HV, lengths, _ = shape
+    return sum(lengths) * (H + HV) * D * 4 + 2 * len(lengths) * HV * D * D * 4
+
+
 def _row(shape: Shape) -> Row:
-    H, HV, lengths = shape
     return Row(
         "prefill",
         shape.name,
-        sum(lengths) * (H + HV) * D * 4 + 2 * len(lengths) * HV * D * D * 4,
+        traffic_of(shape),
         {name: functools.partial(_call, f, shape) for name, f in CONTENDERS.items()},
         {name: functools.partial(_extras, name, f, shape) for name, f in CONTENDERS.items()},
-        large=sum(lengths) > 2**16,
+        large=sum(shape.lengths) > 2**16,
     )
 
 

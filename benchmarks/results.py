@@ -22,6 +22,8 @@ PACKAGES = (
     "fla-core",
     "flashinfer-python",
     "flash-qla",
+    "nvidia-cudnn-frontend",
+    "attn-gym",
     "quack-kernels",
     "liger-kernel",
     "tilelang",

@@ -45,8 +45,9 @@ def plan(
 
 
 def _compiled_for(row: Row) -> str:
-    """Peers compile for minutes: for each row in training, and for each head count in prefill."""
-    return {"train": row.name, "prefill": row.name.split()[0]}.get(row.suite, "")
+    """Peers compile for minutes: for each shape in training, and each head count in prefill."""
+    words = {"train": 2, "prefill": 1, "pooled": 1}.get(row.suite, 0)
+    return " ".join(row.name.split()[:words])
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

@@ -4,12 +4,14 @@ import functools
 
 import torch
 
+from benchmarks.inputs import D, Shape, draw_inputs, other_kinds
 from benchmarks.prefill import CONTENDERS as FORWARDS
-from benchmarks.prefill import D, Forward, Shape, draw_inputs
+from benchmarks.prefill import Forward
 from benchmarks.row import OURS, Row
 from benchmarks.timer import Call
 
 CONTENDERS = (OURS, f"{OURS} compiled", f"{OURS} Triton", "fla", "FlashQLA")
+SHAPES = (Shape(16, 32, (8192,)), Shape(16, 32, (4096,) * 8), Shape(2, 8, (32768,)))
 
 
 def _step(forward: Forward, shape: Shape) -> Call:
@@ -26,5 +28,5 @@ ROWS = [
         sum(shape.lengths) * (6 * shape.key_heads + 5 * shape.value_heads) * D * 2,
         {name: functools.partial(_step, FORWARDS[name], shape) for name in CONTENDERS},
     )
-    for shape in (Shape(16, 32, (8192,)), Shape(16, 32, (4096,) * 8), Shape(2, 8, (32768,)))
+    for shape in (*SHAPES, *other_kinds(SHAPES[0]))
 ]

@@ -154,6 +154,19 @@ def load_global_or_zero(address: Int64, only_if: Boolean) -> list[Int32]:
     return asm(text, [Int32] * 4, Int64(address), select(only_if, Int32(1), 0))
 
 
+def load_integer(first: Int64, index: Int32, width: Int32) -> Int64:
+    """An entry of an int32 or int64 vector. Without a branch, several travel together."""
+    address = first + Int64(index) * width
+    low, high = (load_global(word, Int32)[0] for word in (address, address + Int64(width - 4)))
+    high = select(width == 8, high, low >> 31)
+    return asm("mov.b64 $0, {$1, $2};", [Int64], low, high, pure=True)[0]
+
+
+def prefetch_line(address: Int64, only_if: Boolean) -> None:
+    """Into L2."""
+    _run("prefetch.global.L2 [$0];", [Int64(address)], only_if)
+
+
 def load_bits(address: Int64, dtype: torch.dtype) -> Int32:
     """One element, for `widen`. Widening it here would make the thread wait for it."""
     return asm(f"ld.global.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]

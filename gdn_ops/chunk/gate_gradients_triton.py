@@ -25,7 +25,8 @@ from gdn_ops.chunk.gates_triton import (
 from gdn_ops.chunk.hopper.backward.terms_triton import load_hopper_terms
 from gdn_ops.chunk.pair_gradients_triton import AS_READER, AS_WRITER, OWN, PAIR_TERMS, WRITE_SCALE
 from gdn_ops.chunk.plan import Plan
-from gdn_ops.chunk.prepare_triton import FACTORS, KEY_FACTOR, REPEATING
+from gdn_ops.chunk.prepare_triton import FACTORS, KEY_FACTOR
+from gdn_ops.chunk.repeated_key_triton import RepeatedKeys
 
 
 @triton.jit
@@ -60,7 +61,7 @@ def load_terms(
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "length", "slots", "g_stride", "beta_stride"],
+    do_not_specialize=["sequences", "length", "tokens", "slots", "g_stride", "beta_stride"],
     do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "cu_seqlens"],
 )
 def gate_gradients_kernel(
@@ -71,14 +72,15 @@ def gate_gradients_kernel(
     factors: tl.tensor,
     edge_terms: tl.tensor,
     pair_terms: tl.tensor,
-    repeat_shares: tl.tensor,
-    is_split: tl.tensor,
+    repeats: tl.tensor,
+    shares: tl.tensor,
     d_g: tl.tensor,
     d_beta: tl.tensor,
     parameter_sums: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
+    tokens: tl.tensor,
     slots: tl.tensor,
     g_stride: tl.tensor,
     beta_stride: tl.tensor,
@@ -94,7 +96,7 @@ def gate_gradients_kernel(
         rows, unowned, _any = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
         tl.store(d_g + rows * HV + head, 0.0, unowned)
         tl.store(d_beta + rows * HV + head, 0.0, unowned)
-    _, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if position >= size:
         return
     token, chunk = tl.arange(0, CHUNK), head * slots + slot
@@ -123,11 +125,11 @@ def gate_gradients_kernel(
     carried = tl.where(token < count - 1, leaving * strength, 0.0)
     d_gate = tl.cumsum(as_reader - as_writer * strength, 0, reverse=True)
     d_gate += (tl.cumsum(carried, 0) - carried) + total * across
-    if repeat_shares is not None:
-        if tl.load(is_split + chunk) == REPEATING:
+    if repeats is not None:
+        if tl.load(repeats + sequence.to(tl.int64) * HV + head) != 0:
             d_gate = tl.zeros([CHUNK], tl.float32)
             for block in tl.static_range(SHARES):
-                d_gate += tl.load(repeat_shares + (chunk * SHARES + block) * CHUNK + token)
+                d_gate += tl.load(shares + (head * SHARES + block) * tokens + row, valid, 0.0)
     d_gate = tl.where(valid & (gate != LOWEST_GATE), d_gate, 0.0)
     if A_log is not None:
         tl.store(parameter_sums + chunk, tl.sum(d_gate * gate, 0))
@@ -143,8 +145,7 @@ def launch_gate_gradients(
     plan: Plan,
     factors: Tensor,
     terms: tuple[Tensor, Tensor | None],
-    repeat_shares: Tensor | None,
-    is_split: Tensor,
+    repeated: RepeatedKeys | None,
     gradients: tuple[Tensor, Tensor, Tensor, Tensor],
 ) -> None:
     """`terms` are the edge and the pair terms, or the Hopper backward's and None."""
@@ -160,12 +161,12 @@ def launch_gate_gradients(
         factors,
         edge_terms,
         pair_terms,
-        repeat_shares,
-        is_split,
+        *(repeated or (None, None)),
         d_g,
         d_beta,
         parameter_sums,
         *sequences,
+        call.g.shape[0],
         slots,
         call.g.stride(0),
         call.beta.stride(0),

@@ -11,7 +11,7 @@ from gdn_ops.chunk.layout import kernel_layout, token_rows
 from gdn_ops.chunk.pair_gradients_triton import launch_pair_gradients
 from gdn_ops.chunk.plan import make_plan
 from gdn_ops.chunk.prepare_triton import launch_prepare, new_factors
-from gdn_ops.chunk.repeat_gradients_triton import launch_repeat_gradients
+from gdn_ops.chunk.repeated_key_triton import launch_repeated_key
 from gdn_ops.chunk.scan_triton import launch_backward_scans, launch_forward_scan
 
 
@@ -47,11 +47,7 @@ def launch_backward(
         call, sequences, plan, d_output, scanned, prepared.gains, d_q, d_k
     )
     pairs = launch_pair_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
-    repeats = launch_repeat_gradients(
-        call, sequences, plan, prepared, d_output, d_final, scanned.states, scanned.d_states
-    )
+    repeated = launch_repeated_key(call, sequences, plan, factors, d_output, d_final)
     results = (d_g, d_beta, d_A_log, d_dt_bias)
-    launch_gate_gradients(
-        call, sequences, plan, factors, (edges, pairs), repeats, prepared.is_split, results
-    )
+    launch_gate_gradients(call, sequences, plan, factors, (edges, pairs), repeated, results)
     return gradients

@@ -7,8 +7,9 @@ With G the running sum of g, D[i, j] = exp(G_i - G_j) for i >= j, and q, k norma
 The l2norm is never applied to q and k themselves. Its row factors go into these matrices and into
 the gains, so the scans read the op's own q and k, with no rounding added.
 
-Most chunks get 16-bit matrices. Where that is too coarse, a chunk is marked *split*: the rounding
-errors of each triangle are kept, transposed, in the unused half of its tile.
+Both matrices are stored in 16 bits. That is too coarse only where the inverse is large, which
+takes almost equal keys and a beta near 2. Such a chunk is marked *split*: the rounding errors of
+each triangle are kept, transposed, in the unused half of its tile.
 """
 
 from typing import NamedTuple
@@ -52,21 +53,17 @@ KEY_FACTOR = tl.constexpr(3)  # 1 / |k|
 QUERY_FACTOR = tl.constexpr(4)  # 1 / |q|
 FACTORS = tl.constexpr(5)
 
-# Among similar keys the terms of a product cancel, but their rounding errors do not: the output is
-# 4% off for one repeated key at beta = 1, and diverges at 2. A chunk is split when the squares in
-# a row of its triangle add up to more than this. Random keys of 128 give 1.5 beta^2.
-SIMILARITY_LIMIT = tl.constexpr(8.0)
-
-# For the backward pass, a chunk is split and REPEATING if most of its keys echo an earlier one that
-# is still remembered. Below this cosine, dg is good to 1% without the slow care that those get.
-ECHO_COSINE = tl.constexpr(0.95)
-REPEATING = tl.constexpr(2)
+# A chunk is split when the squares in a row of its inverse add up to more than this. One repeated
+# key gives 1 + beta / (2 - beta), and diverges in 16 bits at beta = 2. Keys of at most unit length
+# give at most 2 wherever beta <= 1.
+INVERSE_LIMIT = tl.constexpr(12.0)
+DITHER_STEP = tl.constexpr(40503)  # 2^16 over the golden ratio
 
 
 class Prepared(NamedTuple):
     triangles: Tensor  # [HV, B * T, 2 * chunk]: a token's row of its chunk's inverse, and of scores
     gains: Tensor  # [HV, slots, GAINS, chunk]
-    is_split: Tensor  # [HV, slots]: 0, 1 or REPEATING
+    is_split: Tensor  # [HV, slots]: 0 or 1
 
 
 @triton.jit
@@ -77,9 +74,21 @@ def pack_triangle(matrix: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -
 
 
 @triton.jit
-def in_two_rows(vector: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+def dithered(inverse: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """Rounded to bf16 with a threshold that changes from row to row. Exact entries stay exact.
+
+    A repeated token makes all rows alike, and rounded to nearest their errors would add up: to 2%
+    of the state after a run of padding. These thresholds are spread so evenly that they cancel.
+    """
+    offset = (tl.arange(0, CHUNK)[:, None] * DITHER_STEP + 0x8000) & 0xFFFF
+    bits = (inverse.to(tl.int32, bitcast=True) + offset) >> 16
+    return bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def any_row(flags: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     """Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100."""
-    return tl.reshape(vector, (2, CHUNK // 2), can_reorder=True)
+    return tl.max(tl.reshape(flags.to(tl.int32), (2, CHUNK // 2), can_reorder=True)) != 0
 
 
 @triton.jit
@@ -88,6 +97,19 @@ def unpack_triangle(tile: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     row, column = token[:, None], token[None, :]
     high = tl.where(row >= column, tile, 0.0).to(tl.float32)
     return high + tl.where(row > column, tl.trans(tile), 0.0).to(tl.float32)
+
+
+@triton.jit
+def weighted_products(
+    queries: tl.tensor, keys: tl.tensor, sums: tl.tensor, factors: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and the matrix whose part below the diagonal is to be inverted."""
+    DTYPE: tl.constexpr = keys.dtype
+    query_factor, key_factor, write_factor = factors
+    decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
+    weights = decay * write_factor[None, :]
+    score = product(queries, tl.trans(keys), None, DTYPE) * weights * query_factor[:, None]
+    return score, product(keys, tl.trans(keys), None, DTYPE) * weights * key_factor[:, None]
 
 
 @triton.jit(
@@ -156,11 +178,10 @@ def prepare_kernel(
     keys = tl.load(first_key + k_tile, in_tile, 0.0)
 
     query_factor, key_factor = row_factors(queries, L2NORM), row_factors(keys, L2NORM)
-    # Splitting short sequences keeps one that is fed in pieces as exact as a decoded one.
-    delicate = tl.zeros([CHUNK], tl.int32) + size < CHUNK
+    is_extreme = tl.zeros([CHUNK], tl.int1)
     if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of its range
-        extreme = tl.maximum(query_factor, key_factor) > 16.0
-        delicate |= valid & (extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
+        is_extreme = tl.maximum(query_factor, key_factor) > 16.0
+        is_extreme = valid & (is_extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
     strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
     sums = running_sums(log_decays(raw_g, A_log, dt_bias, head, valid))
     chunk = head * slots + slot
@@ -180,49 +201,32 @@ def prepare_kernel(
     tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
     tl.store(chunk_gains + STATE_GAIN * CHUNK, total)
 
-    decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
-    writes = once(write_factor, to_end)[None, :]
-    score = product(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
-    gram = product(keys, tl.trans(keys), None, DTYPE)
-    lower = gram * writes * decay * key_factor[:, None]
-    similar = tl.sum(lower * lower, 1) > SIMILARITY_LIMIT
-    flags = in_two_rows((delicate | similar).to(tl.int32), CHUNK)
-    split = 0 if DTYPE == tl.float32 else tl.max(flags)
-    if factors is not None and DTYPE != tl.float32:
-        inverse_length = key_factor if L2NORM else row_factors(keys, True)
-        recent = (token[:, None] > token[None, :]) & (decay > 1 / 4)
-        nearness = tl.where(recent, tl.abs(gram) * once(inverse_length, to_end)[None, :], 0.0)
-        is_echo = tl.max(nearness, 1) * inverse_length > ECHO_COSINE
-        echoes = tl.sum(in_two_rows(is_echo.to(tl.int32), CHUNK))
-        split = tl.where(2 * echoes >= tl.minimum(size - position, CHUNK), REPEATING, split)
-    tl.store(is_split + chunk, split)
-
+    weights = (query_factor, key_factor, once(write_factor, to_end))
+    score, lower = weighted_products(queries, keys, sums, weights, CHUNK)
     inverse_tile = triangles + (head * tokens + top) * (2 * CHUNK) + triangle
     score_tile = inverse_tile + CHUNK
-    if DTYPE == tl.float32:
-        tl.store(score_tile, score, valid[:, None])
-        tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, True), valid[:, None])
-    elif split != 0:
-        tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
-        packed = pack_triangle(unit_lower_inverse(lower, CHUNK, True), DTYPE, CHUNK)
-        tl.store(inverse_tile, packed, valid[:, None])
-    else:
-        tl.store(score_tile, score, valid[:, None])
-        tl.store(inverse_tile, unit_lower_inverse(lower, CHUNK, False), valid[:, None])
+    tl.store(score_tile, score, valid[:, None])
+    inverse = unit_lower_inverse(lower, CHUNK, DTYPE == tl.float32)
+    rounded = dithered(inverse, CHUNK) if DTYPE == tl.bfloat16 else inverse
+    tl.store(inverse_tile, rounded, valid[:, None])
+    if DTYPE != tl.float32:
+        split = any_row(is_extreme | (tl.sum(inverse * inverse, 1) > INVERSE_LIMIT), CHUNK)
+        # The scan's split operands give a short sequence's final state more than 16 bits.
+        tl.store(is_split + chunk, split | (size < CHUNK) if factors is None else split)
+        if split:
+            tl.debug_barrier()  # other threads may have stored what this overwrites
+            # All again, from sums that Triton takes for new: holding it would spill registers.
+            queries = tl.load(first_query + q_tile, in_tile, 0.0)
+            keys = tl.load(first_key + k_tile, in_tile, 0.0)
+            score, lower = weighted_products(queries, keys, (sums[0] * split,), weights, CHUNK)
+            tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
+            packed = pack_triangle(unit_lower_inverse(lower, CHUNK, True), DTYPE, CHUNK)
+            tl.store(inverse_tile, packed, valid[:, None])
 
 
 def new_factors(like: Tensor, sequences: Sequences, plan: Plan) -> Tensor:
     shape = (plan.value_heads, sequences.chunk_slots(plan.chunk), FACTORS.value, plan.chunk)
     return like.new_empty(shape, dtype=torch.float32)
-
-
-def new_prepared(k: Tensor, sequences: Sequences, plan: Plan) -> Prepared:
-    heads, slots = plan.value_heads, sequences.chunk_slots(plan.chunk)
-    return Prepared(
-        triangles=k.new_empty(heads, k.shape[0], 2 * plan.chunk),
-        gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),
-        is_split=k.new_empty((heads, slots), dtype=torch.int32),
-    )
 
 
 def launch_prepare(
@@ -240,7 +244,11 @@ def launch_prepare(
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)
-    prepared = new_prepared(k, sequences, plan)
+    prepared = Prepared(
+        triangles=k.new_empty(heads, tokens, 2 * plan.chunk),
+        gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),
+        is_split=k.new_empty((heads, slots), dtype=torch.int32),
+    )
     wrap_triton(prepare_kernel)[(slots * heads,)](
         q,
         k,

@@ -68,7 +68,11 @@ def prefill(
         qkv = causal_conv1d_prefill(qkv, pool.conv, weight=weight, backend=backend, **routes)
         inputs = (*self._split_heads(qkv), a, b, self.A_log, self.dt_bias, pool.recurrent)
         o = gated_delta_rule_prefill(
-            *inputs, beta_scale=self.beta_scale, backend=self._rule_backend(x), **routes
+            *inputs,
+            beta_scale=self.beta_scale,
+            backend=self._rule_backend(x),
+            batch_invariant=self.batch_invariant,
+            **routes,
         )
         return self._gate_and_project(o, z)
 

@@ -11,6 +11,8 @@ from gdn_ops._runtime.checks import (
 )
 from gdn_ops.conv.arguments import ACTIVATIONS
 from gdn_ops.conv.functions import Activation
+from gdn_ops.prefill.arguments import Options, Tensors
+from gdn_ops.prefill.hopper import repeat_undispatched
 from gdn_ops.prefill.ops import conv_prefill_op, delta_rule_prefill_op
 from gdn_ops.prefill.routing import Routing
 
@@ -35,6 +37,7 @@ def gated_delta_rule_prefill(
     l2norm_qk: bool = True,
     beta_scale: float = 1.0,
     backend: Backend = "auto",
+    batch_invariant: bool = False,
 ) -> Tensor:
     """The rule of `gated_delta_rule_update` for sequences of any lengths, from and into a pool.
 
@@ -61,6 +64,8 @@ def gated_delta_rule_prefill(
         l2norm_qk: first divide q and k by `sqrt(sum(x^2) + 1e-6)`.
         beta_scale: multiplies `sigmoid(b)`.
         backend: "auto", "triton", "cute" or "reference", as for `chunk_gated_delta_rule`.
+        batch_invariant: give a sequence the same bits alone and in any batch. It slows the
+            Hopper kernels on a few long sequences; other backends always do so.
 
     Returns:
         o, with the shape and dtype of v.
@@ -71,8 +76,11 @@ def gated_delta_rule_prefill(
     routing.check_types()
     check_choice("backend", backend, BACKENDS)
     check_no_grad("gated_delta_rule_prefill", "chunk_gated_delta_rule", **floats, pool=pool)
-    settings = (scale, l2norm_qk, beta_scale, backend)
-    return delta_rule_prefill_op(*floats.values(), pool, *routing, *settings)
+    x = Tensors(q, k, v, a, b, A_log, dt_bias, pool, *routing)
+    output = repeat_undispatched(x, Options(scale, l2norm_qk, beta_scale, batch_invariant), backend)
+    if output is not None:
+        return output
+    return delta_rule_prefill_op(*x, scale, l2norm_qk, beta_scale, backend, batch_invariant)
 
 
 def causal_conv1d_prefill(

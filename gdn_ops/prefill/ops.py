@@ -8,16 +8,16 @@ from torch.library import custom_op, triton_op
 
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import choose_backend
-from gdn_ops._runtime.checks import check_finite, check_rank
+from gdn_ops._runtime.checks import check_rank
 from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops._runtime.pool import PoolView
-from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.hopper.launch import hopper_obstacle
 from gdn_ops.conv.arguments import check_pool_and_filter
-from gdn_ops.decode.arguments import Update, check_update
+from gdn_ops.prefill.arguments import Options, Tensors, as_delta_rule, check_prefill
 from gdn_ops.prefill.conv_triton import launch_pooled_conv
-from gdn_ops.prefill.passes import launch_hopper, launch_triton
+from gdn_ops.prefill.hopper import launch_hopper_prefill, repeat_hopper_prefill
+from gdn_ops.prefill.passes import launch_triton
 from gdn_ops.prefill.reference import conv_prefill_reference, delta_rule_prefill_reference
 from gdn_ops.prefill.routing import SCHEMA as ROUTING_SCHEMA
 from gdn_ops.prefill.routing import Routing
@@ -26,7 +26,8 @@ from gdn_ops.prefill.table_triton import launch_table
 _POOL_SCHEMA = "Tensor(a!) base, SymInt offset, SymInt[] shape, SymInt[] strides"
 _RULE_SCHEMA = (
     f"({_POOL_SCHEMA}, {ROUTING_SCHEMA}, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, "
-    "Tensor A_log, Tensor dt_bias, float? scale, bool l2norm_qk, float beta_scale) -> Tensor"
+    "Tensor A_log, Tensor dt_bias, float? scale, bool l2norm_qk, float beta_scale, "
+    "bool batch_invariant=False) -> Tensor"
 )
 
 
@@ -50,32 +51,32 @@ def delta_rule_prefill_op(
     l2norm_qk: bool = True,
     beta_scale: float = 1.0,
     backend: str = "auto",
+    batch_invariant: bool = False,
 ) -> Tensor:
     routing = Routing(indices, cu_seqlens, sources, fresh, start_positions, checkpoints)
-    update = Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens)
-    check_rank("q", q, "B, T, H, K")
-    routing.check("q", q)
-    check_update(update)
-    if scale is not None:
-        check_finite("scale", scale)
-    check_finite("beta_scale", beta_scale)
+    rule = (q, k, v, a, b, A_log, dt_bias)
+    x, options = (
+        Tensors(*rule, pool, *routing),
+        Options(scale, l2norm_qk, beta_scale, batch_invariant),
+    )
+    check_prefill(x, options)
     if debug.is_checking(indices):
         routing.check_values(q, pool.shape[0])
-    rule = (*update.steps()[:7], scale, l2norm_qk, beta_scale)
-    call, view, gpu = _as_call(*rule), PoolView.of(pool), gpu_of(q.device)
+    call, view, gpu = as_delta_rule(x, options), PoolView.of(pool), gpu_of(q.device)
     chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu), prefer_cute=True)
+    if chosen == "cute":
+        if is_traced(q):
+            return _delta_rule_hopper(*view, *routing, *rule, *options)
+        return _run_on_hopper(x, options)
+    # The other backends never let a sequence's batch change its bits.
     if chosen == "reference":
-        return _delta_rule_reference(*view, *routing, *rule)
-    if chosen == "cute" and is_traced(q):
-        return _delta_rule_hopper(*view, *routing, *rule)
-    return (launch_hopper if chosen == "cute" else launch_triton)(call, view, routing, gpu)
+        return _delta_rule_reference(*view, *routing, *rule, *options)
+    return launch_triton(call, view, routing, gpu)
 
 
-def _as_call(*rule: Any) -> DeltaRule:
-    """The chunked rule's form of the arguments, which the routing then gives states and edges."""
-    *tokens, A_log, dt_bias, scale, l2norm_qk, beta_scale = rule
-    inputs = (*tokens, scale, None, None, A_log, dt_bias)
-    return DeltaRule._make((*inputs, True, l2norm_qk, True, beta_scale))
+def _run_on_hopper(x: Tensors, options: Options) -> Tensor:
+    output = repeat_hopper_prefill(x, options)
+    return launch_hopper_prefill(x, options) if output is None else output
 
 
 @triton_op("gdn::causal_conv1d_prefill", mutates_args=("pool",))
@@ -112,23 +113,20 @@ def conv_prefill_op(
 # The references read the routing, and no tracer can look into CuTe DSL, so these ops are opaque.
 @custom_op("gdn::_gated_delta_rule_prefill_reference", mutates_args=("base",), schema=_RULE_SCHEMA)
 def _delta_rule_reference(*arguments: Any) -> Tensor:
-    pool, routing, rule = _unpack(arguments)
-    return delta_rule_prefill_reference(_as_call(*rule), pool.tensor(), routing)
+    x, options = _unpack_rule(arguments)
+    return delta_rule_prefill_reference(as_delta_rule(x, options), x.pool, x.routing)
 
 
 @custom_op("gdn::_gated_delta_rule_prefill_hopper", mutates_args=("base",), schema=_RULE_SCHEMA)
 def _delta_rule_hopper(*arguments: Any) -> Tensor:
-    pool, routing, rule = _unpack(arguments)
     with set_wrap_triton_enabled(False):
-        return launch_hopper(
-            _as_call(*rule), PoolView.of(pool.tensor()), routing, gpu_of(pool.base.device)
-        )
+        return _run_on_hopper(*_unpack_rule(arguments))
 
 
 @_delta_rule_hopper.register_fake
 @_delta_rule_reference.register_fake
 def _delta_rule_fake(*arguments: Any) -> Tensor:
-    v = _as_call(*_unpack(arguments)[2]).v
+    _q, _k, v, *_ = _unpack(arguments)[2]
     return v.new_empty(v.shape)
 
 
@@ -151,3 +149,8 @@ def _conv_fake(*arguments: Any) -> Tensor:
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[PoolView, Routing, tuple[Any, ...]]:
     return PoolView(*arguments[:4]), Routing(*arguments[4:10]), arguments[10:]
+
+
+def _unpack_rule(arguments: tuple[Any, ...]) -> tuple[Tensors, Options]:
+    pool, routing, (q, k, v, a, b, A_log, dt_bias, *options) = _unpack(arguments)
+    return Tensors(q, k, v, a, b, A_log, dt_bias, pool.tensor(), *routing), Options(*options)

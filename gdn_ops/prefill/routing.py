@@ -75,6 +75,9 @@ class Routing(NamedTuple):
             check_dtype("checkpoints", self.checkpoints, INDEX_DTYPES)
         check_same_device(name, batch, **self.named())
 
+    def with_sources(self) -> "Routing":
+        return self._replace(sources=self.indices) if self.sources is None else self
+
     def slots(self) -> Tensor:
         """Every slot that the call may read or write, with repeats."""
         named = [self.indices]

@@ -12,9 +12,9 @@ from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.layout import head_strides
 from gdn_ops.chunk.plan import Plan
 from gdn_ops.decode.recurrence_triton import _decay, _step, choose_tiling
-from gdn_ops.decode.steps import state_layout
+from gdn_ops.decode.steps import Relaunch, state_layout
 from gdn_ops.prefill.pool_triton import GEOMETRY, pool_arguments, state_entries
-from gdn_ops.prefill.table_triton import FIELDS, IS_STEPPED, LAST_SEGMENT, SOURCE, Table
+from gdn_ops.prefill.table_triton import STEP_FIELDS
 
 _INPUT_STRIDES = [f"{x}_{stride}" for x in "qkv" for stride in ("stride", "head_stride")]
 
@@ -31,9 +31,7 @@ def pooled_steps_kernel(
     b: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
-    bounds: tl.tensor,
-    records: tl.tensor,
-    targets: tl.tensor,
+    steps: tl.tensor,
     pool: tl.tensor,
     output: tl.tensor,
     q_stride: tl.tensor,
@@ -68,10 +66,10 @@ def pooled_steps_kernel(
     if EARLY and program == tl.num_programs(0) - 1:
         gdc_wait()  # this kernel needs nothing of the scan, but must not end before it
     # All before the branch, so that they travel together.
-    record = records + sequence * FIELDS
-    slot, segment = tl.load(record + SOURCE), tl.load(record + LAST_SEGMENT)
-    start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
-    if tl.load(record + IS_STEPPED) == 0:
+    record = steps + sequence * STEP_FIELDS
+    start, size = tl.load(record), tl.load(record + 1)
+    slot, last_slot = tl.load(record + 2), tl.load(record + 3)
+    if size < 0:
         return
 
     channel, column = tl.arange(0, BK), program % BLOCKS * BV + tl.arange(0, BV)
@@ -82,11 +80,10 @@ def pooled_steps_kernel(
         pool, geometry, slot, head, channel[:, None], column[None, :], K, V, K_CONTIGUOUS, UNIT
     )
     state = tl.load(source, in_state & (slot >= 0), 0.0).to(tl.float32)
-    slot = tl.load(targets + segment)
     rate, bias = tl.load(A_log + head).to(tl.float32), tl.load(dt_bias + head).to(tl.float32)
 
     key_head = head // (HV // H)
-    for token in range(start, end):
+    for token in range(start, start + size):
         t = tl.cast(token, tl.int64)
         query = q + (t * q_stride + key_head * q_head_stride) * STRIDE_UNIT + channel
         key = k + (t * k_stride + key_head * k_head_stride) * STRIDE_UNIT + channel
@@ -104,44 +101,38 @@ def pooled_steps_kernel(
         tl.store(output + (t * HV + head) * V + column, o * tl.cast(scale, tl.float32), in_value)
 
     target = state_entries(
-        pool, geometry, slot, head, channel[:, None], column[None, :], K, V, K_CONTIGUOUS, UNIT
+        pool, geometry, last_slot, head, channel[:, None], column[None, :], K, V, K_CONTIGUOUS, UNIT
     )
-    tl.store(target, state, in_state & (slot >= 0))
+    tl.store(target, state, in_state & (last_slot >= 0))
 
 
 def launch_pooled_steps(
-    call: DeltaRule, table: Table, plan: Plan, pool: PoolView, output: Tensor, beside_scan: bool
-) -> None:
-    """`beside_scan` starts it on the SMs left idle by the Hopper scan, launched just before."""
+    call: DeltaRule, steps: Tensor, plan: Plan, pool: PoolView, output: Tensor, beside_scan: bool
+) -> Relaunch:
+    """`beside_scan` starts it on the SMs left idle by the Hopper scan, launched just before.
+
+    The result repeats an eager launch, given the addresses of the kernel's tensors.
+    """
     tiling = choose_tiling(state_layout(pool), pool.base.element_size(), plan.key_block, True)
     columns = min(tiling.columns, next_power_of_2(plan.value_dim))
     geometry, layout = pool_arguments(pool)
-    grid = (table.records.shape[0] * plan.value_heads * cdiv(plan.value_dim, columns),)
-    wrap_triton(pooled_steps_kernel)[grid](
-        *call[:5],
-        call.A_log,
-        call.dt_bias,
-        table.bounds,
-        table.records,
-        table.targets,
-        pool.base,
-        output,
-        *head_strides(call.q),
-        *head_strides(call.k),
-        *head_strides(call.v),
-        call.g.stride(0),
-        call.beta.stride(0),
-        *geometry,
-        call.query_scale,
-        call.beta_scale,
-        H=plan.key_heads,
-        HV=plan.value_heads,
-        K=plan.key_dim,
-        V=plan.value_dim,
-        BK=plan.key_block,
-        BV=columns,
-        L2NORM=call.l2norm_qk,
+    grid = (steps.shape[0] * plan.value_heads * cdiv(plan.value_dim, columns), 1, 1)
+    strides = [stride for x in (call.q, call.k, call.v) for stride in head_strides(x)]
+    strides += [call.g.stride(0), call.beta.stride(0)]
+    numbers = (*strides, *geometry, call.query_scale, call.beta_scale)
+    constants = {
+        "H": plan.key_heads,
+        "HV": plan.value_heads,
+        "K": plan.key_dim,
+        "V": plan.value_dim,
+        "BK": plan.key_block,
+        "BV": columns,
+        "L2NORM": call.l2norm_qk,
         **layout,
-        **(early_launch(output) if beside_scan else {"EARLY": False}),
-        num_warps=tiling.warps,
-    )
+    }
+    start = early_launch(output) if beside_scan else {"EARLY": False}
+    tensors = (*call[:5], call.A_log, call.dt_bias, steps, pool.base, output)
+    launch = wrap_triton(pooled_steps_kernel)[grid]
+    compiled = launch(*tensors, *numbers, **constants, **start, num_warps=tiling.warps)
+    rest = (*numbers, *constants.values(), start["EARLY"])
+    return lambda addresses, stream: compiled[grid](*addresses, *rest, stream=stream)

@@ -22,12 +22,12 @@ from gdn_ops.prefill.routing import Routing
 MOST_STEPPED_TOKENS = 8
 NO_SLOT = tl.constexpr(-1)
 
-# The columns of `Table.records`, which the Hopper forward reads as its `Routes`: a sequence's ...
+# The columns of `Table.records`: a sequence's ...
 SOURCE = tl.constexpr(0)
 FIRST_SEGMENT = tl.constexpr(1)
 LAST_SEGMENT = tl.constexpr(2)
-IS_STEPPED = tl.constexpr(3)
-FIELDS = tl.constexpr(4)
+FIELDS = tl.constexpr(3)
+STEP_FIELDS = tl.constexpr(4)
 
 
 class Table(NamedTuple):
@@ -39,6 +39,9 @@ class Table(NamedTuple):
     edges: Tensor  # [N + M + 1]: the segments' edges
     targets: Tensor  # [N + M]: the slot that takes the state after a segment
     stepped: Tensor  # [N + M]: whether a segment is a stepped sequence
+    steps: (
+        Tensor  # [N, STEP_FIELDS]: a sequence's start, tokens if stepped or else -1, and two slots
+    )
 
 
 @triton.jit
@@ -74,6 +77,7 @@ def table_kernel(
     edges: tl.tensor,
     targets: tl.tensor,
     stepped: tl.tensor,
+    steps: tl.tensor,
     cuts: tl.tensor,
     sequences: tl.tensor,
     requests: tl.tensor,
@@ -123,7 +127,8 @@ def table_kernel(
         n = first + lanes
         given = n < sequences
         end = tl.load(bounds + n + 1, given)
-        size = end - tl.load(bounds + n, given)
+        start = tl.load(bounds + n, given)
+        size = end - start
         continues = given if fresh is None else tl.load(fresh + n, given) == 0
         source = slot_or_none(tl.load(sources + n, given), slots, continues)
         target = slot_or_none(tl.load(indices + n, given), slots, given)
@@ -138,7 +143,9 @@ def table_kernel(
         tl.store(record + SOURCE, tl.where(moves, source, NO_SLOT), given)
         tl.store(record + FIRST_SEGMENT, first_segment, given)
         tl.store(record + LAST_SEGMENT, last_segment, given)
-        tl.store(record + IS_STEPPED, is_stepped, given)
+        step = (start, tl.where(is_stepped & moves, tl.maximum(size, 0), -1), source, target)
+        for field in tl.static_range(STEP_FIELDS):
+            tl.store(steps + n * STEP_FIELDS + field, step[field], given)
         tl.store(edges + last_segment + 1, end, given)
         tl.store(targets + last_segment, tl.where(moves, target, NO_SLOT), given)
         tl.store(stepped + last_segment, is_stepped, given)
@@ -150,8 +157,7 @@ def table_kernel(
 
 def _in_one_dtype(routing: Routing) -> Routing:
     """Dense, and with sources. A kernel for each mixture of dtypes could not all be warmed up."""
-    if routing.sources is None:
-        routing = routing._replace(sources=routing.indices)
+    routing = routing.with_sources()
     given = {name: x for name, x in routing.named().items() if x is not None}
     if any(x.dtype == torch.int64 for x in given.values()):
         given = {name: x if name == "fresh" else x.long() for name, x in given.items()}
@@ -163,8 +169,9 @@ def launch_table(routing: Routing, batch: Tensor, pool_size: int) -> Table:
     sequences = routing.indices.shape[0]
     requests = 0 if routing.checkpoints is None else routing.checkpoints.shape[0]
     segments = sequences + requests
-    shapes = (sequences + 1, (sequences, FIELDS.value), sequences + 1, segments + 1)
-    table = Table(*(batch.new_empty(x, dtype=torch.int32) for x in (*shapes, segments, segments)))
+    by_sequence = (sequences + 1, (sequences, FIELDS.value), sequences + 1)
+    shapes = (*by_sequence, segments + 1, segments, segments, (sequences, STEP_FIELDS.value))
+    table = Table._make(batch.new_empty(shape, dtype=torch.int32) for shape in shapes)
     cuts = None if routing.checkpoints is None else batch.new_empty(requests, dtype=torch.int64)
     wrap_triton(table_kernel)[(1,)](
         *_in_one_dtype(routing),

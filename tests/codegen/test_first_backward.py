@@ -1,4 +1,4 @@
-"""The first Hopper backward compiles its later kernels in threads."""
+"""The first Hopper backward compiles its scan kernel in a thread."""
 
 import contextlib
 import threading
@@ -23,7 +23,7 @@ DEFAULTS = dict.fromkeys(("scale", "A_log", "dt_bias")) | {
 def first_call(cached_kernel):
     with (
         mock.patch.multiple(
-            compiling, _gains_from_threads=lambda call: True, cached_kernel=cached_kernel
+            compiling, _gains_from_a_thread=lambda call: True, cached_kernel=cached_kernel
         ),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, create=True),
     ):
@@ -33,34 +33,20 @@ def first_call(cached_kernel):
 def backward(arguments):
     call = DeltaRule(**DEFAULTS | arguments)
     d_output, d_final = draw_cotangents(arguments)
-    d_final = d_final if call.output_final_state else None
     torch.ops.gdn._delta_rule_backward(d_output, d_final, *call[:10], *call[11:], "cute")
 
 
-@pytest.mark.parametrize("edges", [None, (0, 70, 150)], ids=["dense", "packed"])
-@pytest.mark.parametrize("stateless", [False, True])
-def test_the_threads_compile_what_the_call_goes_on_to_launch(edges, stateless):
-    arguments, loaders = make_chunk("cpu", edges=edges), []
-    if stateless:
-        arguments |= {"initial_state": None, "output_final_state": False}
+def test_the_thread_compiles_what_the_call_goes_on_to_launch():
+    loaders = []
 
     def cached_kernel(*entry):
         loaders.append((threading.current_thread(), entry))
         return lambda *_: None
 
-    with first_call(cached_kernel):
-        with wanted_kernels() as all_wanted:
-            backward(arguments)
-        with (
-            wanted_kernels() as wanted_ahead,
-            mock.patch("gdn_ops.chunk.hopper.backward.launch.launch_repeat_gradients") as launch,
-        ):
-            launch.return_value = None
-            backward(arguments)
-    (helper, ahead), (caller, launched) = loaders[:2]
+    with first_call(cached_kernel), wanted_kernels():
+        backward(make_chunk("cpu"))
+    (helper, ahead), (caller, launched) = loaders
     assert helper is not caller and not helper.is_alive() and ahead == launched
-    (repeats,) = (entry for entry in all_wanted if entry[0] == "repeat_gradients_kernel")
-    assert repeats in wanted_ahead
 
 
 def test_a_compiler_s_error_reaches_the_caller():

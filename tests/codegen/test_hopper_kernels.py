@@ -34,13 +34,17 @@ def checked_sass(build, variant, kernels, folder):
         pytest.param(Variant(BF16, FP32, FP32, None, None, False, False), marks=pytest.mark.slow),
         pytest.param(Variant(FP16, FP16, FP16, FP16, FP16, True, True), marks=pytest.mark.slow),
         pytest.param(
-            Variant(BF16, BF16, BF16, FP32, FP32, True, True, FP32), marks=pytest.mark.slow
+            Variant(BF16, BF16, BF16, FP32, FP32, True, True, FP32, "V"), marks=pytest.mark.slow
         ),
         pytest.param(
-            Variant(FP16, FP16, FP16, FP16, FP16, True, True, FP16), marks=pytest.mark.slow
+            Variant(BF16, BF16, BF16, FP32, FP32, True, True, BF16, "K"), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            Variant(FP16, FP16, FP16, FP16, FP16, True, True, FP16, "strided"),
+            marks=pytest.mark.slow,
         ),
     ],
-    ids=["layer", "plain", "fp16", "pooled", "pooled fp16"],
+    ids=["layer", "plain", "fp16", "pooled", "pooled bf16", "pooled fp16"],
 )
 def test_nothing_spills_and_products_overlap(variant, tmp_path):
     sass = checked_sass(compile_forward, variant, 3, tmp_path)

@@ -11,11 +11,13 @@ import triton.language as tl
 from benchmarks import worker
 from benchmarks.__main__ import main
 from benchmarks.autotuning import compiling_only
+from benchmarks.inputs import Shape, draw_tokens, other_kinds, raw_gates
 from benchmarks.results import Results
 from benchmarks.row import OURS, Row
 from benchmarks.runner import run_jobs
 from benchmarks.suites import Job, all_rows, plan
 from tests.support.offline import compile_only
+from tests.support.oracle import log_decay
 from tests.support.workers import scripted_work
 
 
@@ -23,15 +25,42 @@ def test_every_row_has_a_contender_of_ours():
     assert all_rows() and all(OURS in row.contenders for row in all_rows().values())
 
 
+def test_the_default_input_is_like_a_model_s():
+    _, k, v, g, _ = draw_tokens(Shape(4, 8, (2048,)), "cpu")
+    keys = k[0].float().transpose(0, 1)
+    cosines = (keys @ keys.mT).mean((1, 2))
+    torch.testing.assert_close(cosines, torch.linspace(0.3, 0.8, 4), rtol=0, atol=0.04)
+    repeats = (k[0, 1:] == k[0, :-1]).flatten(1).all(1) & (v[0, 1:] == v[0, :-1]).flatten(1).all(1)
+    assert 0.02 < repeats.float().mean() < 0.2
+    assert (g.sum(1)[0] > -1).tolist() == [True, False, False, False] * 2
+
+
+def test_a_recording_becomes_a_kind_of_input(tmp_path, monkeypatch):
+    recorded = draw_tokens(Shape(1, 2, (6,)), "cpu")
+    torch.save(recorded, tmp_path / "layer 2.pt")
+    monkeypatch.setenv("GDN_OPS_RECORDINGS", str(tmp_path))
+    shape = other_kinds(Shape(1, 2, (6, 2)))[-1]
+    assert shape.name == "1/2 2 ragged layer 2"
+    for got, want in zip(draw_tokens(shape, "cpu"), recorded, strict=True):
+        assert torch.equal(got, torch.cat([want, want[:, :2]], 1))
+
+
+def test_raw_gates_give_the_gates_back():
+    *_, g, beta = draw_tokens(Shape(1, 4, (64,), "beta to 2"), "cpu")
+    (a, b, A_log, dt_bias), beta_scale = raw_gates(g, beta)
+    torch.testing.assert_close(log_decay(a, A_log, dt_bias), g.double(), rtol=4e-2, atol=0)
+    torch.testing.assert_close(beta_scale * b.float().sigmoid(), beta, rtol=2e-2, atol=0)
+
+
 def test_plan_filters_and_splits_slow_suites():
     names = {"prefill": ["16/32 a", "16/32 b", "2/8 a"], "norm": ["x a", "y a"]}
-    names["train"] = ["16/32 a", "16/32 b"]
+    names["train"] = ["16/32 a", "16/32 b", "16/32 a padded"]
     rows = [Row(s, n, 1, dict.fromkeys([OURS, "fla"])) for s in names for n in names[s]]
     assert plan(rows, [], [], ["gdn*"]) == [
         Job("prefill", OURS, ("16/32 a", "16/32 b")),
         Job("prefill", OURS, ("2/8 a",)),
         Job("norm", OURS, ("x a", "y a")),
-        Job("train", OURS, ("16/32 a",)),
+        Job("train", OURS, ("16/32 a", "16/32 a padded")),
         Job("train", OURS, ("16/32 b",)),
     ]
     assert plan(rows, ["norm"], ["y*"], []) == [Job("norm", c, ("y a",)) for c in (OURS, "fla")]

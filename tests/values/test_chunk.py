@@ -182,7 +182,8 @@ def assert_close_among_similar_keys(target, arguments):
 
 
 def repeat_one_key(device, beta, fused=False, g=-1e-3, edges=(0, 256)):
-    arguments = make_chunk(device, (1, edges[-1]), edges, fused=fused)
+    heads = (2, 4) if device == "cuda" else (1, 1)  # the interpreter is slow token by token
+    arguments = make_chunk(device, (1, edges[-1]), edges, heads, fused=fused)
     arguments["k"] = arguments["k"][:, :1].expand_as(arguments["k"]).contiguous()
     if fused:
         arguments["A_log"].fill_(math.log(-g))
@@ -211,7 +212,7 @@ def test_one_key_repeated_from_a_zero_state(target, beta, fused, g):
 
 
 def test_the_gate_of_a_zero_state_has_no_gradient_among_repeated_keys(target):
-    """Rounding errors that drift along a run show here, and add up in A_log's gradient."""
+    """Rounding errors that drift along the sequence show here, and add up in A_log's gradient."""
     arguments = repeat_one_key(target.device, 0.8, fused=True, edges=(0, 128, 150))
     arguments["initial_state"].zero_()
     d_g = everything(target, arguments, draw_cotangents(arguments))["g"][0].double()

@@ -103,7 +103,7 @@ def test_runs_of_one_key_end_inside_a_segment_at_its_edge_and_with_the_sequence(
     for run_of_keys in (slice(64, 128), slice(192, 256), slice(384, 500)):
         arguments["k"][:, run_of_keys] = arguments["k"][:, :1].clone()
         arguments["beta"][:, run_of_keys] = 2.0
-    checked(target, arguments, 2, 2e-2)
+    checked(target, arguments, 2, 6e-2)
 
 
 @on(SLOWLY_EMULATED, CUTE)

@@ -140,11 +140,11 @@ def test_the_table_of_more_sequences_and_checkpoints_than_a_block(target):
     routing = Routing(**as_routing(target.device, **lists))
     batch = torch.empty(1, sum(sizes), device=target.device)
     with torch._library.triton.set_wrap_triton_enabled(False):
-        _, records, chunked, edges, targets, _ = (
+        _, records, chunked, edges, targets, *_ = (
             x.tolist() for x in launch_table(routing, batch, slots)
         )
     routes = routing.routes(batch)
-    for (_, first, last, _), (start, _, stops) in zip(records, routes, strict=True):
+    for (_, first, last), (start, _, stops) in zip(records, routes, strict=True):
         found = zip(edges[first + 1 : last + 2], targets[first : last + 1], strict=True)
         assert (edges[first], list(found)) == (start, [stop[:2] for stop in stops])
     long = [n for n in range(count) if sizes[n] > MOST_STEPPED_TOKENS or len(routes[n].stops) > 1]

@@ -30,6 +30,7 @@ from gdn_ops.chunk.hopper.variant import (
     Sizes,
     Strides,
     Variant,
+    Widths,
 )
 
 # The block starts with 128 a thread. Both kinds of group use all they get.
@@ -77,14 +78,15 @@ def _launch(
     variant: Constexpr,
     at: Addresses,
     sizes: Sizes,
+    widths: Widths,
     strides: Strides,
     scale: Float32,
     beta_scale: Float32,
     stream: Any,
 ) -> None:
-    call = Call(at, sizes, strides, scale, beta_scale)
+    call = Call(at, sizes, widths, strides, scale, beta_scale)
     maps = _tensor_maps(variant, call)
-    planners = select(call.at.cu_seqlens != 0, sizes.blocks, 1)
+    planners = select((at.cu_seqlens != 0) | (sizes.staged > 0), sizes.blocks, 1)
     plan_kernel(variant, call).launch(
         grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
     )
@@ -100,7 +102,7 @@ def _launch(
                 min_blocks_per_mp=1,
                 use_pdl=True,
             )
-        table = select(is_second == 1, call.at.segment_tasks, call.at.tasks)
+        table = select(is_second == 1, call.at.later_tasks, call.at.tasks)
         _scan_kernel(variant, call, maps, table).launch(
             grid=(sizes.blocks, 1, 1),
             block=(THREADS, 1, 1),
@@ -117,6 +119,7 @@ def compile_forward(variant: Variant, options: str) -> Any:
     call = Call(
         Addresses(*[wide] * len(Addresses._fields)),
         Sizes(*[Int32(0)] * len(Sizes._fields)),
+        Widths(*[Int32(0)] * len(Widths._fields)),
         Strides((wide, wide), (wide, wide), (wide, wide), Int32(0), Int32(0), (wide,) * 4),
         Float32(0.0),
         Float32(0.0),

@@ -4,7 +4,8 @@ Checking a call and working out its launch take the host longer than a short pro
 Both depend on metadata alone, so a model's later layers repeat the launch of its first.
 """
 
-from typing import Any, NamedTuple
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,45 +15,74 @@ from gdn_ops._runtime.device import Gpu, gpu_of
 from gdn_ops._runtime.launch import is_observed, is_traced, on_device_of
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.hopper.variant import (
+    CHECKPOINT_BYTES,
     CHUNK,
     DIM,
     FEWEST_SEGMENTS,
     RECORD_BYTES,
+    SHORTEST_IN_PARTS,
     SHORTEST_IN_SEGMENTS,
     STATE_BYTES,
-    Routes,
+    STEP_BYTES,
     Sizes,
     Strides,
     Variant,
+    Widths,
 )
 from gdn_ops.chunk.layout import kernel_layout, with_head_stride
 
+if TYPE_CHECKING:
+    from gdn_ops.prefill.routing import Routing
+
 MOST_REMEMBERED = 256
-NO_ROUTES = Routes(None, None, None)
+
+
+class Pooled(NamedTuple):
+    """What a pooled call has in place of states."""
+
+    pool: Tensor
+    layout: str
+    routing: "Routing"  # dense, and with sources
+    most_stepped: int
+
+
+class Scratch(NamedTuple):
+    """In bytes, for the last of `Addresses`."""
+
+    maps: int
+    tasks: int
+    later_tasks: int
+    chains: int
+    sorted_checkpoints: int
+    steps: int
 
 
 class Launch(NamedTuple):
     kernel: Kernel
     numbers: tuple[Any, ...]  # the kernel's arguments between the addresses and the stream
-    output_shape: tuple[int, ...]
     state_shape: tuple[int, ...]
-    table_offsets: tuple[int, ...]  # in the scratch, of the last four `Addresses`
+    offsets: Scratch
     scratch_bytes: int
 
-    def run(self, v: Tensor, inputs: list[int]) -> tuple[Tensor, Tensor]:
-        output = v.new_empty(self.output_shape)
-        final_state = v.new_empty(self.state_shape, dtype=torch.float32)
+    def start(
+        self, v: Tensor, inputs: list[int], final_state: int, stream: int
+    ) -> tuple[Tensor, Tensor]:
+        """On the current device. Return the output and the scratch."""
+        output = torch.empty_like(v, memory_format=torch.contiguous_format)
         scratch = v.new_empty(self.scratch_bytes, dtype=torch.uint8)
-        tables = [scratch.data_ptr() + offset for offset in self.table_offsets]
-        addresses = [*inputs, output.data_ptr(), final_state.data_ptr(), *tables]
-        device = v.get_device()
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        first = scratch.data_ptr()
+        tables = [first + offset for offset in self.offsets]
+        self.kernel([*inputs, output.data_ptr(), final_state, *tables], *self.numbers, stream)
+        return output, scratch
+
+    def run(self, v: Tensor, inputs: list[int]) -> tuple[Tensor, Tensor]:
+        """Return the output and the final state."""
+        final_state, device = v.new_empty(self.state_shape, dtype=torch.float32), v.get_device()
+        arguments = (v, inputs, final_state.data_ptr(), torch._C._cuda_getCurrentRawStream(device))
         if device == torch._C._cuda_getDevice():
-            self.kernel(addresses, *self.numbers, stream)
-        else:
-            with on_device_of(v):
-                self.kernel(addresses, *self.numbers, stream)
-        return output, final_state
+            return self.start(*arguments)[0], final_state
+        with on_device_of(v):
+            return self.start(*arguments)[0], final_state
 
 
 _launches: dict[tuple[object, ...], Launch] = {}
@@ -72,9 +102,13 @@ def hopper_obstacle(call: DeltaRule, gpu: Gpu) -> str | None:
     return obstacle_for(call.q.dtype, int(call.k.shape[-1]), int(call.v.shape[-1]), gpu)
 
 
-def _addresses(call: DeltaRule, routes: Routes = NO_ROUTES) -> list[int]:
+def input_addresses(call: DeltaRule, pooled: Pooled | None = None) -> list[int]:
     """The first of `Addresses`."""
-    tensors = (*call[:5], call.A_log, call.dt_bias, call.cu_seqlens, call.initial_state, *routes)
+    states: tuple[Tensor | None, ...] = (call.initial_state, None, None, None, None, None)
+    if pooled is not None:
+        indices, _, *others = pooled.routing
+        states = (pooled.pool, indices, *others)
+    tensors = (*call[:5], call.A_log, call.dt_bias, call.cu_seqlens, *states)
     return [0 if x is None else x.data_ptr() for x in tensors]
 
 
@@ -84,7 +118,7 @@ def _metadata(call: DeltaRule, batch_invariant: bool, gpu: Gpu) -> tuple[object,
     return *facts, misalignment, batch_invariant, gpu
 
 
-def _readable(call: DeltaRule) -> DeltaRule:
+def readable_layout(call: DeltaRule) -> DeltaRule:
     """A gate's stride in bytes is a 32-bit number."""
     call = kernel_layout(call)
     q, k, v = (with_head_stride(x) for x in call[:3])
@@ -94,52 +128,80 @@ def _readable(call: DeltaRule) -> DeltaRule:
     return call._replace(q=q, k=k, v=v, g=g, beta=beta, initial_state=state, cu_seqlens=edges)
 
 
-def _load_kernel(call: DeltaRule, pool: Tensor | None) -> Kernel:
+def _load_kernel(call: DeltaRule, pooled: Pooled | None) -> Kernel:
     from gdn_ops.chunk.hopper.kernel_cute import compile_forward
 
     A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
     dtypes = (call.q.dtype, call.g.dtype, call.beta.dtype, A_log, dt_bias)
-    options = (call.l2norm_qk, call.sigmoid_beta, None if pool is None else pool.dtype)
-    return cached_kernel(compile_forward, Variant(*dtypes, *options), 90)
+    pool = (None, None) if pooled is None else (pooled.pool.dtype, pooled.layout)
+    variant = Variant(*dtypes, bool(call.l2norm_qk), bool(call.sigmoid_beta), *pool)
+    return cached_kernel(compile_forward, variant, 90)
 
 
-def _plan_launch(
-    call: DeltaRule,
-    readable: DeltaRule,
-    batch_invariant: bool,
-    gpu: Gpu,
-    pool: Tensor | None = None,
-) -> Launch:
-    import tvm_ffi
-
-    (sequences, heads, _, _), length = call.state_shape, call.v.shape[1]
+def _sizes(call: DeltaRule, batch_invariant: bool, gpu: Gpu, pooled: Pooled | None) -> Sizes:
+    (sequences, heads, _, _), (batch, length, key_heads, _) = call.state_shape, call.k.shape
     blocks_per_head = gpu.sm_count // heads
     may_segment = (
         not batch_invariant
         and blocks_per_head >= FEWEST_SEGMENTS
         and length > (SHORTEST_IN_SEGMENTS - 1) * CHUNK
     )
-    segments = blocks_per_head if may_segment else 0
-    tasks = 2 * segments * heads * STATE_BYTES  # after the maps
-    segment_tasks = tasks + (sequences + 2 * blocks_per_head + 1) * RECORD_BYTES
-    chains = segment_tasks + (segments + 1) * RECORD_BYTES
+    shape = (sequences, length, batch * length, key_heads, heads, gpu.sm_count)
+    sizes = Sizes(*shape, blocks_per_head if may_segment else 0, 0, 0, 0, -1)
+    if pooled is None:
+        return sizes
+    checkpoints = pooled.routing.checkpoints
+    may_part = blocks_per_head >= 4 * sequences and length > (SHORTEST_IN_PARTS - 1) * CHUNK
+    return sizes._replace(
+        slots=min(len(pooled.pool), 2**31 - 1),
+        checkpoints=0 if checkpoints is None else len(checkpoints),
+        staged=sequences if may_part else 0,
+        most_stepped=pooled.most_stepped,
+    )
 
+
+def _scratch_sizes(sizes: Sizes, is_pooled: bool) -> Scratch:
+    tasks = (sizes.sequences + 2 * (sizes.blocks // sizes.value_heads) + 1) * RECORD_BYTES
+    return Scratch(
+        maps=(2 * sizes.segments + sizes.staged) * sizes.value_heads * STATE_BYTES,
+        tasks=tasks,
+        later_tasks=tasks,
+        chains=(sizes.segments + 1) * RECORD_BYTES,
+        sorted_checkpoints=2 * sizes.checkpoints * CHECKPOINT_BYTES,
+        steps=sizes.sequences * STEP_BYTES if is_pooled else 0,
+    )
+
+
+def plan_launch(
+    call: DeltaRule,
+    readable: DeltaRule,
+    batch_invariant: bool,
+    gpu: Gpu,
+    pooled: Pooled | None = None,
+) -> Launch:
+    import tvm_ffi
+
+    sizes = _sizes(call, batch_invariant, gpu, pooled)
+    *offsets, scratch_bytes = itertools.accumulate(
+        _scratch_sizes(sizes, pooled is not None), initial=0
+    )
     q, k, v, g, beta, _, state, edges = readable[:8]
-    edge_bytes = 0 if edges is None else edges.element_size()
-    sizes = Sizes(sequences, length, len(v), k.shape[1], heads, edge_bytes, gpu.sm_count, segments)
-    state = state if pool is None else pool
+    integers = {"cu_seqlens": edges} if pooled is None else pooled.routing.named()
+    widths = Widths._make(
+        0 if (x := integers.get(name)) is None else x.element_size() for name in Widths._fields
+    )
+    state = state if pooled is None else pooled.pool
     state_strides = (0, 0, 0, 0) if state is None else state.stride()
     strides = Strides(
         q.stride()[:2], k.stride()[:2], v.stride()[:2], g.stride(0), beta.stride(0), state_strides
     )
     scales = (float(call.query_scale), float(call.beta_scale))
     return Launch(
-        kernel=_load_kernel(call, pool),
-        numbers=(tvm_ffi.convert(sizes), tvm_ffi.convert(strides), *scales),
-        output_shape=tuple(call.v.shape),
+        kernel=_load_kernel(call, pooled),
+        numbers=(*map(tvm_ffi.convert, (sizes, widths, strides)), *scales),
         state_shape=call.state_shape if call.output_final_state else (0,),
-        table_offsets=(tasks, segment_tasks, chains, 0),
-        scratch_bytes=chains + (segments + 1) * RECORD_BYTES,
+        offsets=Scratch._make(offsets),
+        scratch_bytes=scratch_bytes,
     )
 
 
@@ -148,7 +210,7 @@ def repeat_hopper_forward(
 ) -> tuple[Tensor, Tensor] | None:
     """Run a call that may be unchecked, if one with the same metadata has run before."""
     launch = _launches.get(_metadata(call, batch_invariant, gpu))
-    return None if launch is None else launch.run(call.v, _addresses(call))
+    return None if launch is None else launch.run(call.v, input_addresses(call))
 
 
 def repeat_undispatched(
@@ -175,17 +237,10 @@ def launch_hopper_forward(
             return output.zero_(), final_state.copy_(call.initial_state)
         return output.zero_(), final_state.zero_()
 
-    readable = _readable(call)
-    launch, addresses = _plan_launch(call, readable, batch_invariant, gpu), _addresses(readable)
-    if addresses == _addresses(call):  # nothing was copied
+    readable = readable_layout(call)
+    launch, addresses = plan_launch(call, readable, batch_invariant, gpu), input_addresses(readable)
+    if addresses == input_addresses(call):  # nothing was copied
         if len(_launches) >= MOST_REMEMBERED:
             _launches.clear()
         _launches[_metadata(call, batch_invariant, gpu)] = launch
     return launch.run(call.v, addresses)
-
-
-def launch_hopper_routes(call: DeltaRule, pool: Tensor, routes: Routes, gpu: Gpu) -> Tensor:
-    """Return the output, without the rows of skipped sequences. `call` is packed and stateless."""
-    readable = _readable(call)
-    addresses = _addresses(readable._replace(initial_state=pool), routes)
-    return _plan_launch(call, readable, True, gpu, pool).run(call.v, addresses)[0]

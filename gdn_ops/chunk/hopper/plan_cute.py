@@ -12,55 +12,72 @@ segment maps its entering state S to `M S + B`. While one SM runs the lead, each
 the M and B of one segment, for all but the last. A chain turns each B into the state that leaves
 its segment, and a second pass runs the segments side by side.
 
-A pooled call goes no further than halves: a later part could overwrite a slot that the earlier has
-yet to read, and without segments a request's bits never depend on its batch.
+In a pooled call the later part could overwrite a slot that the earlier has yet to read. So parts
+need *staged* sources, which this kernel's other blocks copy out of the pool. The shortest sequences
+get no task, but a record for the steps' kernel.
 """
 
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from gdn_ops._runtime.ptx_cute import (
+    WARP,
     asm,
     follow_last_kernel,
-    load_global,
     load_shared,
     select,
     store_global,
     store_shared,
 )
+from gdn_ops._runtime.tiles_cute import new_product
+from gdn_ops.chunk.hopper.routes_cute import (
+    checkpoints_until,
+    sort_checkpoints,
+    source_of,
+    target_of,
+)
+from gdn_ops.chunk.hopper.shared_cute import Seat
+from gdn_ops.chunk.hopper.states_cute import load_state, store_scratch
 from gdn_ops.chunk.hopper.tasks_cute import (
     BOTH_HALVES,
     IDENTITY,
     NO_STATE,
     Task,
     chunks_of,
+    load_checkpoint,
+    packed_edge,
     record_address,
+    scratch_address,
     scratch_state,
+    span_of,
+    staged_index,
     write_task,
 )
 from gdn_ops.chunk.hopper.variant import (
     CHUNK,
     DIM,
     FEWEST_SEGMENTS,
+    SHORTEST_IN_PARTS,
     SHORTEST_IN_SEGMENTS,
     SHORTEST_SEGMENT,
+    STEP_BYTES,
     Call,
     Variant,
 )
 
-PLAN_THREADS = 256
+PLAN_THREADS = 256  # as many as hold a state
 RANKS = 64  # of cost; tasks of one rank are in no particular order
 COST_OF_SILENCE = 0.72  # a chunk without output, against one with
 EARLIER_PART = 1 / (2 - COST_OF_SILENCE)  # of the chunks, so that both parts end together
 LEAD = 2 * COST_OF_SILENCE  # in segments, so that it ends with the maps
-SHORTEST_IN_PARTS = 8  # chunks
 COST_OF_A_HALF = 0.7
+COST_OF_STEPS = 2  # of a stepped sequence, in chunks
 
 # Counters in shared memory, in bytes.
-_TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS = 0, 8, 12, 16
+_TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS, _MAPS = 0, 8, 12, 16, 20
 _RANK_SIZES = 32
 _RANK_CURSORS = _RANK_SIZES + 4 * RANKS
 _COUNTER_BYTES = _RANK_CURSORS + 4 * RANKS
@@ -74,40 +91,33 @@ class Division(NamedTuple):
     map_rank: Int32
 
 
-@cute.jit
-def _edge(call: Call, index: Int32) -> Int32:
-    """Clamped to the tensor, as in `gdn_ops._runtime.sequences`."""
-    address = call.at.cu_seqlens + Int64(index) * call.sizes.edge_bytes
-    edge = Int64(load_global(address, Int32)[0])
-    if call.sizes.edge_bytes == 8:
-        edge = asm("ld.global.b64 $0, [$1];", [Int64], address)[0]
-    return Int32(cutlass.min(cutlass.max(edge, Int64(0)), Int64(call.sizes.length)))
+def _stretch(variant: Variant, call: Call, sequence: Int32, task: Task) -> Task:
+    """The task with the sequence's checkpoints that lie in it."""
+    if variant.pool is None:
+        return task
+    first, end = (checkpoints_until(call, sequence, task.start + x) for x in (0, task.tokens))
+    return task._replace(first_checkpoint=first, checkpoints=end - first)
 
 
-@cute.jit
-def _span(call: Call, sequence: Int32) -> tuple[Int32, Int32]:
-    start, tokens = sequence * call.sizes.length, call.sizes.length
-    if call.at.cu_seqlens != 0:
-        start = _edge(call, sequence)
-        tokens = cutlass.max(_edge(call, sequence + 1) - start, Int32(0))
-    return start, tokens
-
-
-def _route(call: Call, sequence: Int32) -> list[Int32]:
-    """Its row of `Routes.records`."""
-    return load_global(call.at.records + 16 * Int64(sequence), Int32, 4)
-
-
-def _whole(variant: Variant, call: Call, sequence: Int32) -> Task:
-    """The sequence as one task, which has no legs if it is to be skipped."""
-    start, tokens = _span(call, sequence)
-    is_short = select(tokens < CHUNK, Int32(1), 0)
+def _whole(variant: Variant, call: Call, sequence: Int32) -> tuple[Task, Boolean]:
+    """The sequence as one task, and whether it is stepped. With no halves it is to be skipped."""
     source = select(call.at.initial_state != 0, sequence, NO_STATE)
-    target, legs = select(call.at.final_state != 0, sequence, NO_STATE), Int32(1)
+    target = select(call.at.final_state != 0, sequence, NO_STATE)
     if variant.pool is not None:
-        source, target, last, is_skipped = _route(call, sequence)
-        tokens, legs = (select(is_skipped == 0, x, 0) for x in (tokens, last + 1 - target))
-    return Task(start, tokens, Int32(0), is_short, Int32(BOTH_HALVES), source, target, legs)
+        source, target = source_of(call, sequence), target_of(call, sequence)
+    start, tokens = span_of(call, sequence)
+    task = Task(start, tokens, Int32(0), Int32(BOTH_HALVES), source, target)
+    if variant.pool is None:
+        return task, Boolean(False)
+    task = _stretch(variant, call, sequence, task)
+    moves = (task.tokens > 0) | (source != target)  # padding may name a slot that another writes
+    is_stepped = moves & (task.tokens <= call.sizes.most_stepped) & (task.checkpoints == 0)
+    return task._replace(halves=select(moves & ~is_stepped, task.halves, 0)), is_stepped
+
+
+def _write_steps(call: Call, sequence: Int32, whole: Task, is_stepped: Boolean) -> None:
+    record = [whole.start, select(is_stepped, whole.tokens, -1), whole.source, whole.target]
+    store_global(call.at.steps + Int64(sequence) * STEP_BYTES, record)
 
 
 def _claim(counter: Int32, count: Int32) -> Int32:
@@ -127,9 +137,10 @@ def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Divis
     # An outlier would finish last, and the short tasks can fill any gap that its halves leave.
     is_outlier = (quarters >= 5) & (Int64(chunks) * sizes.sequences >= 2 * total)
     tasks = select((quarters >= 8) | is_outlier, Int32(2), 1)
-    if variant.pool is None:
-        tasks = select((quarters >= 16) & (chunks >= SHORTEST_IN_PARTS), Int32(4), tasks)
-    tasks = select(whole.legs > 0, tasks, 0)
+    in_parts = (quarters >= 16) & (chunks >= SHORTEST_IN_PARTS)
+    if variant.pool is not None:
+        in_parts = in_parts & (sizes.staged > 0)
+    tasks = select(whole.halves != 0, select(in_parts, Int32(4), tasks), 0)
     cost = Float32(chunks) * select(tasks > 1, Float32(COST_OF_A_HALF), 1.0)
     cost = select(segments > 0, _lead_chunks(chunks, segments), cost)
     longest = Float32(load_shared(counters + _LONGEST, Int32)[0] + 1)
@@ -144,27 +155,55 @@ def _lead_chunks(chunks: Int32, segments: Int32) -> Float32:
     return Float32(chunks) * LEAD / (Float32(segments) + LEAD)
 
 
+def _earlier_part(variant: Variant, call: Call, sequence: Int32, whole: Task) -> Task:
+    """It ends where a chunk of the whole does, and those start afresh at each checkpoint."""
+    tokens = Int32(Float32(chunks_of(whole.tokens)) * EARLIER_PART) * CHUNK
+    part = _stretch(variant, call, sequence, whole._replace(tokens=tokens, target=Int32(NO_STATE)))
+    if variant.pool is None:
+        return part
+    last = load_checkpoint(call, part.first_checkpoint + part.checkpoints - 1, part.checkpoints > 0)
+    before = select(part.checkpoints > 0, last.edge - whole.start, 0)
+    return part._replace(tokens=before + ((tokens - before) & -CHUNK))
+
+
 @cute.jit
-def _write_halves(call: Call, first: Int32, tasks: Int32, whole: Task) -> None:
-    earlier = Int32(Float32(chunks_of(whole.tokens)) * EARLIER_PART)
+def _write_halves(
+    variant: Constexpr,
+    call: Call,
+    place: tuple[Int64, Int32],
+    tasks: Int32,
+    sequence: Int32,
+    whole: Task,
+) -> None:
+    table, first = place
+    source = whole.source
+    if cutlass.const_expr(variant.pool is not None):
+        source = select(call.sizes.staged > 0, scratch_state(staged_index(call, sequence)), source)
+    earlier = _earlier_part(variant, call, sequence, whole)
     for index in cutlass.range(tasks, unroll=1):
         is_earlier = index >= 2
         task = Task(
             whole.start,
-            select(is_earlier, earlier * CHUNK, whole.tokens),
-            select((tasks == 4) & (index < 2), earlier, 0),
-            whole.is_short,
+            select(is_earlier, earlier.tokens, whole.tokens),
+            select((tasks == 4) & (index < 2), earlier.tokens, 0),
             select(tasks > 1, (index & 1) + 1, BOTH_HALVES),
-            whole.source,
-            select(is_earlier, Int32(NO_STATE), whole.target),
-            whole.legs,
+            source,
+            select(is_earlier, earlier.target, whole.target),
+            whole.first_checkpoint,
+            select(is_earlier, Int32(earlier.checkpoints), whole.checkpoints),
         )
-        write_task(call.at.tasks, first + index, task)
+        write_task(table, first + index, task)
 
 
 @cute.jit
 def _write_segments(
-    call: Call, counters: Int32, first: Int32, division: Division, whole: Task
+    variant: Constexpr,
+    call: Call,
+    counters: Int32,
+    first: Int32,
+    division: Division,
+    sequence: Int32,
+    whole: Task,
 ) -> None:
     at, count, chunks = call.at, division.segments, chunks_of(whole.tokens)
     first_segment = _claim(counters + _SEGMENTS, count)
@@ -175,40 +214,55 @@ def _write_segments(
     leading = Int32(_lead_chunks(chunks, count))
     top, each = leading * CHUNK, (chunks - leading) // count
     left_over = chunks - leading - each * count
-    lead = Task(whole.start, top, 0, 0, BOTH_HALVES, whole.source, scratch_state(2 * first_segment))
-    write_task(at.tasks, first, lead)
+    lead = Task(whole.start, top, 0, BOTH_HALVES, whole.source, scratch_state(2 * first_segment))
+    write_task(at.tasks, first, _stretch(variant, call, sequence, lead))
     for index in cutlass.range(count, unroll=1):
         entering, is_last = 2 * (first_segment + index), index == count - 1
         size = (each + select(index >= count - left_over, Int32(1), 0)) * CHUNK
         start, tokens = whole.start + top, cutlass.min(size, whole.tokens - top)
         target = select(is_last, whole.target, NO_STATE)
-        task = Task(start, tokens, 0, 0, BOTH_HALVES, scratch_state(entering), target)
-        write_task(at.segment_tasks, first_segment + index, task)
+        task = Task(start, tokens, 0, BOTH_HALVES, scratch_state(entering), target)
+        write_task(at.later_tasks, first_segment + index, _stretch(variant, call, sequence, task))
         if index < count - 1:
             for is_m in cutlass.range_constexpr(2):
                 ends = (IDENTITY if is_m else NO_STATE, scratch_state(entering + 2 + is_m))
-                task = Task(start, tokens, chunks_of(tokens), 0, BOTH_HALVES, *ends)
-                write_task(at.tasks, first_map + 2 * index + is_m, task)
+                map_task = Task(start, tokens, tokens, BOTH_HALVES, *ends)
+                write_task(at.tasks, first_map + 2 * index + is_m, map_task)
         top += tokens
 
 
 @cute.jit
-def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
+def _count_tasks(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
     sequences = call.sizes.sequences
-    if thread < _COUNTER_BYTES // 4:
-        store_shared(counters + 4 * thread, [Int32(0)])
-    cute.arch.sync_threads()
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
-        chunks = chunks_of(_whole(variant, call, sequence).tokens)
+        whole, is_stepped = _whole(variant, call, sequence)
+        chunks = select(is_stepped, Int32(COST_OF_STEPS), chunks_of(whole.tokens))
         asm("red.shared.add.u64 [$0], $1;", [], counters + _TOTAL_CHUNKS, Int64(chunks))
         asm("red.shared.max.s32 [$0], $1;", [], counters + _LONGEST, chunks)
+        if cutlass.const_expr(variant.pool is not None):
+            _write_steps(call, sequence, whole, is_stepped)
     cute.arch.sync_threads()
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
-        division = _divide(variant, call, counters, _whole(variant, call, sequence))
+        division = _divide(variant, call, counters, _whole(variant, call, sequence)[0])
         _claim(counters + _RANK_SIZES + 4 * division.rank, division.tasks)
         _claim(counters + _RANK_SIZES + 4 * division.map_rank, division.maps)
+        _claim(counters + _MAPS, division.maps)
     cute.arch.sync_threads()
 
+
+@cute.jit
+def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
+    at = call.at
+    if thread < _COUNTER_BYTES // 4:
+        store_shared(counters + 4 * thread, [Int32(0)])
+    if cutlass.const_expr(variant.pool is not None):
+        sort_checkpoints(call, thread, PLAN_THREADS)
+    cute.arch.sync_threads()
+    _count_tasks(variant, call, thread, counters)
+
+    # Tasks that need only one of two passes take the second, which the steps' kernel can overlap.
+    waits = (call.sizes.segments > 0) & (load_shared(counters + _MAPS, Int32)[0] == 0)
+    table = select(waits, at.later_tasks, at.tasks)
     if thread <= RANKS:
         before = Int32(0)
         for four in cutlass.range_constexpr(0, RANKS, 4):
@@ -218,29 +272,38 @@ def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> Non
         if thread < RANKS:
             store_shared(counters + _RANK_CURSORS + 4 * thread, [before])
         else:
-            store_global(call.at.tasks, [before])
+            store_global(table, [before])
     cute.arch.sync_threads()
 
-    for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
-        whole = _whole(variant, call, sequence)
+    for sequence in cutlass.range(thread, call.sizes.sequences, PLAN_THREADS, unroll=1):
+        whole = _whole(variant, call, sequence)[0]
         division = _divide(variant, call, counters, whole)
         first = _claim(counters + _RANK_CURSORS + 4 * division.rank, division.tasks)
         if division.segments > 0:
-            _write_segments(call, counters, first, division, whole)
+            _write_segments(variant, call, counters, first, division, sequence, whole)
         else:
-            _write_halves(call, first, division.tasks, whole)
+            _write_halves(variant, call, (table, first), division.tasks, sequence, whole)
     cute.arch.sync_threads()
     if thread == 0:
-        store_global(call.at.segment_tasks, load_shared(counters + _SEGMENTS, Int32))
-        store_global(call.at.chains, load_shared(counters + _CHAINS, Int32))
+        other = select(waits, at.tasks, at.later_tasks)
+        store_global(other, load_shared(counters + _SEGMENTS, Int32))
+        store_global(at.chains, load_shared(counters + _CHAINS, Int32))
+
+
+@cute.jit
+def _stage_source(variant: Constexpr, call: Call, thread: Int32, item: Int32) -> None:
+    sequence, head = item // call.sizes.value_heads, item % call.sizes.value_heads
+    seat, state = Seat(Int32(0), thread >> 7, (thread >> 5) & 3, thread % WARP), new_product(DIM)
+    load_state(variant, call, seat, source_of(call, sequence), head, state)
+    store_scratch(seat, scratch_address(call, staged_index(call, sequence), head), state)
 
 
 @cute.jit
 def _zero_unowned_rows(call: Call, thread: Int32, block: Int32) -> None:
     """The blocks take turns at the output's rows before the first sequence and after the last."""
     sizes = call.sizes
-    first = _edge(call, Int32(0))
-    owned = cutlass.max(_edge(call, sizes.sequences) - first, Int32(0))
+    first = packed_edge(call, Int32(0))
+    owned = cutlass.max(packed_edge(call, sizes.sequences) - first, Int32(0))
     row_bytes = 2 * DIM * sizes.value_heads
     for index in cutlass.range(block, sizes.length - owned, sizes.blocks, unroll=1):
         row = call.at.output + Int64(select(index < first, index, index + owned)) * row_bytes
@@ -255,5 +318,8 @@ def plan_kernel(variant: Constexpr, call: Call) -> None:
     follow_last_kernel()
     if block == 0:
         _plan(variant, call, thread, counters)
+    if cutlass.const_expr(variant.pool is not None):
+        if (block > 0) & (block <= call.sizes.staged * call.sizes.value_heads):
+            _stage_source(variant, call, thread, block - 1)
     if call.at.cu_seqlens != 0:
         _zero_unowned_rows(call, thread, block)

@@ -37,8 +37,10 @@ from gdn_ops.chunk.hopper.gates_cute import (
 )
 from gdn_ops.chunk.hopper.inverse_cute import invert_diagonal_block
 from gdn_ops.chunk.hopper.shared_cute import PREPARERS, Seat, TensorMaps
+from gdn_ops.chunk.hopper.states_cute import prefetch_state
 from gdn_ops.chunk.hopper.tasks_cute import (
     IDENTITY,
+    Leg,
     Task,
     chunks_of,
     leg_of,
@@ -51,17 +53,17 @@ from gdn_ops.chunk.hopper.triangles_cute import (
     store_inverse,
     store_lower,
     store_scores,
+    store_split_inverse,
 )
 from gdn_ops.chunk.hopper.variant import CHUNK, Call, Variant
 
 
 class Job(NamedTuple):
-    """What a preparer needs of a task and a head."""
+    """What a preparer needs of a leg and a head."""
 
     start: Any
     end: Any
     silent: Any
-    is_short: Any
     prefetches: Any  # whether this warp fetches a half of v
     head: Any
     key_head: Any
@@ -81,7 +83,7 @@ def _recall(held: Int32, *fields: str) -> list[Int32]:
 
 @cute.jit
 def _request_tiles(maps: TensorMaps, seat: Seat, held: Int32, chunk: Int32, turn: Int32) -> None:
-    """Start a chunk's tiles on their way, if the task has that chunk."""
+    """Start a chunk's tiles on their way, if the leg has that chunk."""
     start, end, prefetches = _recall(held, "start", "end", "prefetches")
     top = start + chunk * CHUNK
     if (top < end) & (seat.warp == 0):
@@ -142,13 +144,12 @@ def _sync_group(seat: Seat) -> None:
 def _split_triangles(
     dtype: Constexpr, seat: Seat, turn: Int32, scale: Float32, reads_out: cutlass.Boolean
 ) -> None:
-    """Start afresh, and keep two parts of everything."""
-    _sync_group(seat)  # the low part goes where the scores were being stored
+    """Start afresh, and keep two parts of everything. The group must have synchronised."""
     store_lower(seat, turn, start_key_product(seat, turn, shared.keys(seat, turn), dtype), 2)
     invert_diagonal_block(seat, shared.lower(seat, turn))
     _sync_group(seat)
     shared.wait_until_scanned(seat, turn - 1)  # which may still read the low parts
-    store_inverse(seat, turn, dtype, 2)
+    store_split_inverse(seat, turn, dtype)
     if reads_out:
         _sync_group(seat)  # the inverse borrowed their room
         product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
@@ -164,40 +165,35 @@ def _look_ahead(
     fetched: cute.Tensor,
     chunk: Int32,
     turn: Int32,
-    is_delicate: cutlass.Boolean,
     reads_out: bool,
-) -> cutlass.Boolean:
-    """Store the scores, and request the group's next chunk while their product runs.
-
-    Return whether any thread finds this chunk delicate.
-    """
+) -> None:
+    """Store the scores, and request the group's next chunk while their product runs."""
     dtype, later = ELEMENT_TYPES[variant.dtype], chunk + PREPARERS
     if reads_out:
         product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
     assign(fetched, _request_gates(variant, call, seat.lane, held, later))
-    is_split = any_thread(shared.group_barrier(seat), WARP_GROUP, is_delicate)
+    _sync_group(seat)  # the diagonal blocks are inverted
     shared.wait_until_scanned(seat, turn - PREPARERS)  # frees the triangles and the other stage
     _request_tiles(maps, seat, held, later, turn + PREPARERS)
     if reads_out:
         store_scores(seat, turn, product, call.scale, dtype, 1)
-    return is_split
 
 
 @cute.jit
-def _prepare_task(
+def _prepare_leg(
     variant: Constexpr,
     call: Call,
     maps: TensorMaps,
     seat: Seat,
     task: Task,
+    leg: Leg,
     head: Int32,
     first_turn: Int32,
 ) -> None:
     dtype, sizes = ELEMENT_TYPES[variant.dtype], call.sizes
     key_head = Uint32(head * sizes.key_heads) // Uint32(sizes.value_heads)
     prefetches = select(task.source != IDENTITY, (task.halves << 1 >> seat.warp) & 1, 0)
-    end = task.start + task.tokens
-    job = Job(task.start, end, task.silent, task.is_short, prefetches, head, key_head)
+    job = Job(leg.start, leg.start + leg.tokens, leg.silent, prefetches, head, key_head)
     held = _hold(job, seat.lane)
     first, fetched = (seat.group - first_turn) & 1, cute.make_rmem_tensor(4, Int32)
     _request_tiles(maps, seat, held, first, first_turn + first)
@@ -205,9 +201,9 @@ def _prepare_task(
     parameters = cute.make_rmem_tensor(2, Float32)
     assign(parameters, head_parameters(variant, call, head))
 
-    for chunk in cutlass.range(first, chunks_of(task.tokens), PREPARERS, unroll=1):
-        turn, tokens = first_turn + chunk, task.tokens - chunk * CHUNK
-        here, (silent, is_short) = shared.afresh(seat), _recall(held, "silent", "is_short")
+    for chunk in cutlass.range(first, chunks_of(leg.tokens), PREPARERS, unroll=1):
+        turn, tokens = first_turn + chunk, leg.tokens - chunk * CHUNK
+        here, (silent,) = shared.afresh(seat), _recall(held, "silent")
         reads_out = chunk >= silent
         key_factors, query_factors = _await_rows(variant, here, turn, tokens, reads_out)
         product = start_key_product(here, turn, shared.keys(here, turn), dtype)
@@ -218,25 +214,25 @@ def _prepare_task(
             key_factors = key_factors_from(here, product)
         vectors = shared.vectors(here, turn)
         publish_vectors(variant, here, vectors, gates, key_factors, query_factors, call.scale)
-        is_delicate = (is_short != 0) | (cute.arch.fmin(*gates.strength) < 0.0)
+        is_negative = cute.arch.fmin(*gates.strength) < 0.0
         _sync_group(here)
-        is_delicate = is_delicate | store_lower(shared.afresh(seat), turn, product, 1)
+        store_lower(shared.afresh(seat), turn, product, 1)
         invert_diagonal_block(shared.afresh(seat), shared.lower(seat, turn)[:1])
-        ahead = (variant, call, maps, shared.afresh(seat), held, fetched, chunk, turn, is_delicate)
-        is_split = cutlass.Boolean(False)
+        ahead = (variant, call, maps, shared.afresh(seat), held, fetched, chunk, turn)
         if reads_out:
-            is_split = _look_ahead(*ahead, True)
+            _look_ahead(*ahead, True)
         else:
-            is_split = _look_ahead(*ahead, False)
-        here, flag = shared.afresh(seat), [select(is_split, Int32(1), 0)]
+            _look_ahead(*ahead, False)
+        here = shared.afresh(seat)
+        is_large = store_inverse(here, turn, dtype)
+        is_split = any_thread(shared.group_barrier(here), WARP_GROUP, is_negative | is_large)
+        flag = [select(is_split, Int32(1), 0)]
         store_shared(shared.vectors(here, turn) + shared.IS_SPLIT, flag, only_if=shared.leads(here))
         if is_split:
             _split_triangles(dtype, here, turn, call.scale, reads_out)
             # Again, so that they need no registers meanwhile.
             assign(fetched, _request_gates(variant, call, here.lane, held, chunk + PREPARERS))
             assign(parameters, head_parameters(variant, call, *_recall(held, "head")))
-        else:
-            store_inverse(here, turn, dtype, 1)
         publish_to_async_proxy()
         cute.arch.mbarrier_arrive(shared.prepared(here, turn))
 
@@ -248,8 +244,9 @@ def run_preparer(
     first_turn = Int32(0)
     for round in cutlass.range(rounds_of_block(call, table), unroll=1):
         task, head = task_of_round(call, table, round)
+        prefetch_state(variant, call, shared.afresh(seat), task.source, head)
         for index in cutlass.range(legs_of(variant, task), unroll=1):
             leg = leg_of(variant, call, task, index)
             if leg.tokens > 0:
-                _prepare_task(variant, call, maps, shared.afresh(seat), leg, head, first_turn)
+                _prepare_leg(variant, call, maps, shared.afresh(seat), task, leg, head, first_turn)
             first_turn += chunks_of(leg.tokens)

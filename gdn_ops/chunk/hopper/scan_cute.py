@@ -137,7 +137,7 @@ def _scan_chunks(
         if is_set(load_shared(shared.vectors(seat, turn) + shared.IS_SPLIT, Int32)[0]):
             _step(dtype, maps, seat, turn, position, reads_out).advance_split(state)
         else:
-            _step(dtype, maps, seat, turn, position, reads_out).advance(state)
+            _step(dtype, maps, seat, turn, position, reads_out).advance(state, first.tokens < CHUNK)
         cute.arch.mbarrier_arrive(shared.scanned(seat, turn))
 
 
@@ -161,11 +161,10 @@ def _scan_task(
         turn, chunks = first_turn + done, chunks_of(leg.tokens)
         first = Position(leg.start, leg.tokens, value_head, first_step + done)
         _request_values(maps, seat, first)
-        if cutlass.const_expr(variant.pool is None):
-            _scan_chunks(dtype, maps, seat, turn, first, (Int32(0), leg.silent), state, False)
+        _scan_chunks(dtype, maps, seat, turn, first, (Int32(0), leg.silent), state, False)
         _scan_chunks(dtype, maps, seat, turn, first, (leg.silent, chunks), state, True)
         store_state(variant, call, shared.afresh(seat), leg.target, head, state)
-        if leg.tokens & (CHUNK - 1) != 0:  # such a chunk ends a leg, and is never silent
+        if (leg.tokens & (CHUNK - 1) != 0) & (leg.silent < chunks):
             _send_partial_output(call, shared.afresh(seat), _later(first, chunks - 1))
         done += chunks
     return done

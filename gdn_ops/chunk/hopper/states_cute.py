@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 
+import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from gdn_ops._runtime.ptx_cute import (
+    ELEMENT_TYPES,
     WARP,
     load_bits,
     load_global,
     opaque,
+    pack,
+    prefetch_line,
     select,
     store_global,
     store_rounded,
+    unpack,
     widen,
 )
-from gdn_ops._runtime.tiles_cute import SIDE, assign, elements
+from gdn_ops._runtime.tiles_cute import SIDE, WARP_GROUP, assign, elements
 from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat
 from gdn_ops.chunk.hopper.tasks_cute import (
     IDENTITY,
@@ -29,6 +34,8 @@ from gdn_ops.chunk.hopper.variant import DIM, STATE_BYTES, Call, Variant
 
 # The key and the column of each of a thread's entries, from those of its first.
 _ENTRIES = [(8 * (i // 4) + i % 2, 8 * (i // 2 % 2)) for i in range(DIM // 2)]
+_DENSE_STRIDES: dict[str | None, tuple[int, int]] = {"V": (DIM, 1), "K": (1, DIM)}
+_LINE_BYTES = 128
 
 
 def first_entry(seat: Seat) -> tuple[Int32, Int32]:
@@ -66,15 +73,38 @@ def _inner_strides(call: Call) -> list[Int64]:
     return [opaque(stride) for stride in call.strides.initial_state[2:]]
 
 
+def _given_addresses(
+    call: Call, seat: Seat, place: tuple[Int32, Int32], dtype: torch.dtype, layout: str | None
+) -> list[Int64]:
+    """With constant strides, no access waits for the register of another's address."""
+    by_key, by_column = _DENSE_STRIDES.get(layout) or _inner_strides(call)
+    matrix = _given(call, *place, dtype.itemsize)
+    return list(_addresses(seat, matrix, by_key, by_column, dtype.itemsize))
+
+
 def _load_given(
-    variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32, is_dense: bool
+    variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32, layout: str | None
 ) -> list[Float32]:
-    """With constant strides, no load waits for the register of another's address."""
     dtype = variant.pool or torch.float32
-    by_key, by_column = (DIM, 1) if is_dense else _inner_strides(call)
-    matrix = _given(call, source, head, dtype.itemsize)
-    addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
-    return [widen(bits, dtype) for bits in [load_bits(address, dtype) for address in addresses]]
+    addresses = _given_addresses(call, seat, (source, head), dtype, layout)
+    if layout != "K":
+        return [widen(bits, dtype) for bits in [load_bits(at, dtype) for at in addresses]]
+    if dtype == torch.float32:
+        return [x for pair in addresses[::2] for x in load_global(pair, Float32, 2)]
+    return unpack([load_global(pair, Int32)[0] for pair in addresses[::2]], ELEMENT_TYPES[dtype])
+
+
+def prefetch_state(variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32) -> None:
+    """Two groups call this, some chunks before the scanners load a given state that is dense."""
+    itemsize, (by_key, by_column) = (
+        (variant.pool or torch.float32).itemsize,
+        call.strides.initial_state[2:],
+    )
+    thread = ((seat.group & 1) * WARPS + seat.warp) * WARP + seat.lane
+    first = _given(call, source, head, itemsize) + Int64(thread * _LINE_BYTES)
+    is_wanted = (source >= 0) & (by_key * by_column == DIM) & (by_key + by_column == DIM + 1)
+    for offset in range(0, DIM * DIM * itemsize, 2 * WARP_GROUP * _LINE_BYTES):
+        prefetch_line(first + offset, is_wanted)
 
 
 def load_dense(seat: Seat, matrix: Int64) -> list[Float32]:
@@ -100,27 +130,30 @@ def load_state(
         assign(state, load_scratch(seat, scratch_address(call, scratch_state(source), head)))
     elif source < 0:
         assign(state, identity_times(seat, select(source == IDENTITY, Float32(1.0), 0.0)))
+    elif cutlass.const_expr(variant.pool is not None):
+        assign(state, _load_given(variant, call, seat, source, head, variant.pool_layout))
     elif (by_key == DIM) & (by_column == 1):
-        assign(state, _load_given(variant, call, seat, source, head, True))
+        assign(state, _load_given(variant, call, seat, source, head, "V"))
     else:
-        assign(state, _load_given(variant, call, seat, source, head, False))
+        assign(state, _load_given(variant, call, seat, source, head, "strided"))
 
 
 def _store_final(
     variant: Variant, call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor
 ) -> None:
-    dtype = variant.pool or torch.float32
-    if variant.pool is None:
-        matrix = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
-        addresses = _addresses(seat, matrix, DIM, 1)
-    else:
-        matrix, (by_key, by_column) = (
-            _given(call, target, head, dtype.itemsize),
-            _inner_strides(call),
+    if (dtype := variant.pool) is None:
+        index = Int64(target) * call.sizes.value_heads + head
+        return store_dense(seat, call.at.final_state + index * STATE_BYTES, state)
+    addresses = _given_addresses(call, seat, (target, head), dtype, variant.pool_layout)
+    if variant.pool_layout != "K":
+        for address, entry in zip(addresses, elements(state), strict=True):
+            store_rounded(address, entry, dtype)
+        return
+    for i in range(0, len(addresses), 2):
+        pair = elements(state, i, 2)
+        store_global(
+            addresses[i], pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype])
         )
-        addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
-    for address, entry in zip(addresses, elements(state), strict=True):
-        store_rounded(address, entry, dtype)
 
 
 def store_dense(seat: Seat, matrix: Int64, state: cute.Tensor) -> None:

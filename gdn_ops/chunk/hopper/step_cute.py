@@ -8,11 +8,12 @@ any lacks room. A scanner's hold the state, two products and 16 words of an oper
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Constexpr, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._runtime.ptx_cute import (
@@ -36,6 +37,12 @@ from gdn_ops.chunk.hopper.shared_cute import Seat
 from gdn_ops.chunk.hopper.variant import DIM
 
 
+@cute.jit
+def _update_if(condition: Boolean, state: cute.Tensor, update: Constexpr) -> None:
+    if condition:
+        update(state)
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """Plain Python that unrolls as it is traced. The hooks run where a product hides them."""
@@ -49,7 +56,8 @@ class Step:
     request_values: Callable[[], None]  # of the next chunk
     release_values: Callable[[], None]
 
-    def advance(self, state: cute.Tensor) -> None:
+    def advance(self, state: cute.Tensor, is_short: Boolean) -> None:
+        """`is_short` gives the update more than 16 bits, for a state that this chunk alone made."""
         recalled, output = self._read_and_decay(state, parts=1)
         residual = [x for block in range(4) for x in self._residual(recalled, block)]
         corrections, inverse = new_product(), shared.inverse(self.seat, self.turn)
@@ -57,11 +65,12 @@ class Step:
         self._weigh_reading(output)
         warpgroup.wait_group(0)
 
+        _update_if(is_short, state, functools.partial(self._add_low_update, corrections))
         if self.reads_out:
             scores = shared.scores(self.seat, self.turn)
             self._start(output, self._operands(elements(corrections), 1), scores)
         carried = [x for block in range(4) for x in self._carried(corrections, block)]
-        self._start_update(state, carried, parts=1)
+        self._start_update(state, self._operands(carried, 1))
         if self.reads_out:
             warpgroup.wait_group(1)
         self._stage(output)
@@ -77,7 +86,7 @@ class Step:
                 written = self._operands(elements(corrections, 8 * block, 8), 2)
                 self._start(output, written, shared.scores(self.seat, self.turn), block)
                 warpgroup.wait_group(0)
-            self._start_update(state, self._carried(corrections, block), 2, block)
+            self._start_update(state, self._operands(self._carried(corrections, block), 2), block)
             warpgroup.wait_group(0)
         self._stage(output)
 
@@ -92,6 +101,14 @@ class Step:
         assign(state, [multiply_here(x, gain) for x in elements(state)])
         warpgroup.wait_group(0)
         return recalled, output
+
+    def _add_low_update(self, corrections: cute.Tensor, state: cute.Tensor) -> None:
+        """What rounding the update's operand is about to lose."""
+        low = []
+        for block in range(4):
+            low += self._operands(self._carried(corrections, block), 2)[1]
+        self._start_update(state, [low])
+        warpgroup.wait_group(0)
 
     def _split_corrections(self, recalled: cute.Tensor) -> cute.Tensor:
         """The residual's high part waits in the place of the values."""
@@ -141,9 +158,9 @@ class Step:
         warpgroup.commit_group()
 
     def _start_update(
-        self, state: cute.Tensor, carried: list[Float32], parts: int, first_block: int = 0
+        self, state: cute.Tensor, operands: list[list[Int32]], first_block: int = 0
     ) -> None:
-        operands, keys = self._operands(carried, parts), shared.keys(self.seat, self.turn)
+        keys = shared.keys(self.seat, self.turn)
         options: dict[str, Any] = {
             "columns": DIM,
             "transposed": False,

@@ -4,12 +4,27 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint32
+from cutlass import Boolean, Int32, Int64, Uint32
 
-from gdn_ops._runtime.ptx_cute import WARP, load_global, select, store_global
-from gdn_ops.chunk.hopper.variant import CHUNK, DIM, RECORD_BYTES, STATE_BYTES, Call, Variant
+from gdn_ops._runtime.ptx_cute import (
+    WARP,
+    load_global,
+    load_global_or_zero,
+    load_integer,
+    select,
+    store_global,
+)
+from gdn_ops.chunk.hopper.variant import (
+    CHECKPOINT_BYTES,
+    CHUNK,
+    DIM,
+    RECORD_BYTES,
+    STATE_BYTES,
+    Call,
+    Variant,
+)
 
-# A state is named by its sequence's number, by one of these, or by `scratch_state`.
+# A state is named by its sequence's number or its slot, by one of these, or by `scratch_state`.
 NO_STATE = -1  # zero as a source
 IDENTITY = -2  # as a source; v is then taken for zero, which leaves the stretch's M
 BOTH_HALVES = 0b11
@@ -18,17 +33,39 @@ BOTH_HALVES = 0b11
 class Task(NamedTuple):
     start: Int32
     tokens: Int32
-    silent: Int32  # how many of its first chunks only advance the state
-    is_short: Int32  # whether the whole sequence is shorter than a chunk
+    silent: Int32  # how many of its first tokens only advance the state
     halves: Int32  # of V, as bits
     source: Int32
-    target: Int32  # in a pooled call, the task's first leg
-    legs: Int32 | int = 1
+    target: Int32
+    first_checkpoint: Int32 | int = 0
+    checkpoints: Int32 | int = 0  # how many lie after its start, and at or before its end
+
+
+class Checkpoint(NamedTuple):
+    sequence: Int32
+    edge: Int32  # the token before which the state is stored
+    slot: Int32
+
+
+class Leg(NamedTuple):
+    """Checkpoints cut a task into legs. The state stays in registers from one to the next."""
+
+    start: Int32
+    tokens: Int32
+    silent: Int32  # chunks
+    target: Int32
 
 
 def scratch_state(index: Int32) -> Int32:
-    """Index 2 s enters segment s; its B and M are at 2 s + 2 and 3. This is its own inverse."""
+    """Index 2 s enters segment s; its B and M are at 2 s + 2 and 3. This is its own inverse.
+
+    After those of all segments come the staged sources.
+    """
     return IDENTITY - 1 - index
+
+
+def staged_index(call: Call, sequence: Int32) -> Int32:
+    return 2 * call.sizes.segments + sequence
 
 
 def scratch_address(call: Call, index: Int32, head: Int32) -> Int64:
@@ -47,6 +84,30 @@ def chunks_of(tokens: Int32) -> Int32:
     return Int32((Uint32(tokens) + (CHUNK - 1)) // CHUNK)
 
 
+def packed_edge(call: Call, index: Int32) -> Int32:
+    """Clamped to the tensor, as in `gdn_ops._runtime.sequences`."""
+    edge = load_integer(call.at.cu_seqlens, index, call.widths.cu_seqlens)
+    return Int32(cutlass.min(cutlass.max(edge, Int64(0)), Int64(call.sizes.length)))
+
+
+@cute.jit
+def span_of(call: Call, sequence: Int32) -> tuple[Int32, Int32]:
+    """Its first token, and how many it has."""
+    start, tokens = sequence * call.sizes.length, call.sizes.length
+    if call.at.cu_seqlens != 0:
+        start = packed_edge(call, sequence)
+        tokens = cutlass.max(packed_edge(call, sequence + 1) - start, Int32(0))
+    return start, tokens
+
+
+def checkpoint_address(call: Call, index: Int32) -> Int64:
+    return call.at.sorted_checkpoints + Int64(index) * CHECKPOINT_BYTES
+
+
+def load_checkpoint(call: Call, index: Int32, only_if: Boolean) -> Checkpoint:
+    return Checkpoint(*load_global_or_zero(checkpoint_address(call, index), only_if)[:3])
+
+
 def record_address(table: Int64, index: Int32) -> Int64:
     return table + (Int64(index) + 1) * RECORD_BYTES
 
@@ -63,23 +124,22 @@ def load_uniform(address: Int64, count: int) -> list[Int32]:
 
 
 def legs_of(variant: Variant, task: Task) -> Int32 | int:
-    return 1 if variant.pool is None else task.legs
+    return 1 if variant.pool is None else task.checkpoints + 1
 
 
-def leg_of(variant: Variant, call: Call, task: Task, index: Int32) -> Task:
-    """The state stays in the scanners' registers from one leg to the next."""
+def leg_of(variant: Variant, call: Call, task: Task, index: Int32) -> Leg:
     if variant.pool is None:
-        return task
-    offset = 4 * Int64(task.target + index)
-    start, end = (load_uniform(call.at.edges + offset + more, 1)[0] for more in (0, 4))
-    tokens = cutlass.max(end - start, Int32(0))
-    return task._replace(
-        start=start,
-        tokens=tokens,
-        silent=Int32(0),
-        is_short=select(tokens < CHUNK, Int32(1), 0),
-        target=load_uniform(call.at.targets + offset, 1)[0],
-    )
+        return Leg(task.start, task.tokens, chunks_of(task.silent), task.target)
+    is_last, silent_until = index == task.checkpoints, task.start + task.silent
+    before = load_checkpoint(call, task.first_checkpoint + index - 1, index > 0)
+    after = load_checkpoint(call, task.first_checkpoint + index, ~is_last)
+    start = select(index > 0, before.edge, task.start)
+    end = select(is_last, task.start + task.tokens, after.edge)
+    silent = cutlass.max(cutlass.min(silent_until, end) - start, Int32(0))
+    # Another task has the output of the silent tokens, and stores the checkpoints among them.
+    target = select(is_last, task.target, select(end > silent_until, after.slot, NO_STATE))
+    fields = (start, end - start, chunks_of(silent), target)
+    return Leg(*(Int32(cute.arch.make_warp_uniform(x)) for x in fields))
 
 
 def rounds_of_block(call: Call, table: Int64) -> Int32:

@@ -31,7 +31,6 @@ from gdn_ops.chunk.hopper.inverse_cute import block_address, substitute
 from gdn_ops.chunk.hopper.shared_cute import Seat
 from gdn_ops.chunk.hopper.variant import DIM
 
-SIMILARITY_LIMIT = prepare_triton.SIMILARITY_LIMIT.value
 _BOTH_SIGNS = -0x7FFF8000  # of a word
 
 
@@ -92,31 +91,14 @@ def _store_block(seat: Seat, tiles: list[Int32], block: int, parts: list[list[In
         store_matrices(tile + offset, words)
 
 
-def _has_similar_keys(words: list[Int32]) -> Boolean:
-    """From a thread's words of the matrix to invert, which alternate between its two rows."""
-    squares = [Int32(0)] * 2
-    for i, word in enumerate(words):
-        text = "fma.rn.f16x2 $0, $1, $1, $2;"
-        squares[i % 2] = asm(text, [Int32], word, squares[i % 2], pure=True)[0]
-    a, b, c, d = unpack(squares, Float16)
-    (both,) = pack([a + b, c + d], Float16)
-    for distance in (1, 2):
-        other = Int32(cute.arch.shuffle_sync_bfly(both, distance))
-        both = asm("add.f16x2 $0, $1, $2;", [Int32], both, other, pure=True)[0]
-    first, second = unpack([both], Float16)
-    return (first > SIMILARITY_LIMIT) | (second > SIMILARITY_LIMIT)
-
-
-def store_lower(seat: Seat, turn: Int32, product: cute.Tensor, parts: int) -> Boolean:
-    """Await `k k.T` and store the matrix to invert. Return whether its rows have similar keys."""
-    lower, high = Triangle(seat, turn, product, shared.KEY_EXPONENT, parts), []
+def store_lower(seat: Seat, turn: Int32, product: cute.Tensor, parts: int) -> None:
+    """Await `k k.T` and store the matrix to invert."""
+    lower = Triangle(seat, turn, product, shared.KEY_EXPONENT, parts)
     for block in reversed(range(4)):
         column = cutlass.min(seat.warp, block)  # the diagonal block overwrites those to its right
         words = lower.words(block, Float16, Int32(_BOTH_SIGNS))
         for triangle, part in zip(shared.lower(seat, turn), words, strict=False):
             store_matrices(block_address(seat, triangle, seat.warp, column), part)
-        high += words[0]
-    return _has_similar_keys(high)
 
 
 def store_scores(
@@ -129,7 +111,36 @@ def store_scores(
         _store_block(seat, shared.scores(seat, turn), block, scores.words(block, dtype, signs))
 
 
-def store_inverse(seat: Seat, turn: Int32, dtype: Any, parts: int) -> None:
-    """Every warp must have inverted its diagonal block."""
-    for block, entries in substitute(seat, shared.lower(seat, turn)[:parts]):
-        _store_block(seat, shared.inverse(seat, turn), block, split(entries, dtype, parts))
+def _dithered(seat: Seat, entries: list[Float32]) -> list[Int32]:
+    """As `gdn_ops.chunk.prepare_triton.dithered`."""
+    step, row = prepare_triton.DITHER_STEP.value, 16 * seat.warp + (seat.lane >> 2)
+    offsets = [((row + 8 * half) * step + 0x8000) & 0xFFFF for half in range(2)]
+    text = "{.reg .b32 l, h; mov.b32 l, $1; mov.b32 h, $2; add.s32 l, l, $3; add.s32 h, h, $3; "
+    text += "prmt.b32 $0, l, h, 0x7632;}"
+    return [
+        asm(text, [Int32], *entries[2 * i : 2 * i + 2], offsets[i % 2], pure=True)[0]
+        for i in range(len(entries) // 2)
+    ]
+
+
+def store_inverse(seat: Seat, turn: Int32, dtype: Any) -> Boolean:
+    """Every warp must have inverted its diagonal block. Return whether the chunk is to be split.
+
+    Each half of a word sums every eighth square of a row. Holding those sums to a third of the
+    limit splits much the same chunks as adding them up would, and needs no shuffle.
+    """
+    squares = [Int32(0)] * 2
+    for block, entries in substitute(seat, shared.lower(seat, turn)[:1]):
+        words = pack(entries, Float16)
+        for i, word in enumerate(words):
+            text = "fma.rn.f16x2 $0, $1, $1, $2;"
+            squares[i % 2] = asm(text, [Int32], word, squares[i % 2], pure=True)[0]
+        words = words if dtype is Float16 else _dithered(seat, entries)
+        _store_block(seat, shared.inverse(seat, turn), block, [words])
+    largest = functools.reduce(cute.arch.fmax, unpack(squares, Float16))
+    return largest > prepare_triton.INVERSE_LIMIT.value / 3
+
+
+def store_split_inverse(seat: Seat, turn: Int32, dtype: Any) -> None:
+    for block, entries in substitute(seat, shared.lower(seat, turn)):
+        _store_block(seat, shared.inverse(seat, turn), block, split(entries, dtype, 2))

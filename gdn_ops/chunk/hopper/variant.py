@@ -11,11 +11,13 @@ STATE_BYTES = DIM * DIM * 4
 
 # A table starts with a record that holds the number of records after it.
 RECORD_BYTES = 32
+CHECKPOINT_BYTES = STEP_BYTES = 16
 
 # Fewer or shorter segments than these cost more than they save.
 FEWEST_SEGMENTS = 3
 SHORTEST_SEGMENT = 8  # chunks
 SHORTEST_IN_SEGMENTS = 64  # chunks of a sequence
+SHORTEST_IN_PARTS = 8  # likewise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +29,8 @@ class Variant:
     dt_bias: torch.dtype | None
     l2norm_qk: bool
     sigmoid_beta: bool
-    pool: torch.dtype | None = None  # with one, states come from and go to its slots, by `Routes`
-
-
-class Routes(NamedTuple):
-    """A pooled call's sequences, cut into *legs*, after each of which the state may be stored.
-
-    All are int32. A slot lies in the pool or is -1, and an edge lies among the tokens.
-    """
-
-    records: Any  # [N, 4]: a sequence's source slot, its first and last leg, and whether to skip it
-    edges: Any  # [legs + 1]
-    targets: Any  # [legs]: slots
+    pool: torch.dtype | None = None  # with one, states come from and go to its slots
+    pool_layout: str | None = None  # as `gdn_ops.decode.steps.state_layout` names it
 
 
 class Addresses(NamedTuple):
@@ -53,15 +45,19 @@ class Addresses(NamedTuple):
     dt_bias: Any
     cu_seqlens: Any
     initial_state: Any  # or the pool
-    records: Any  # as in `Routes`
-    edges: Any
-    targets: Any
+    indices: Any  # these five as in `gdn_ops.prefill.routing`, but a pooled call has sources
+    sources: Any
+    fresh: Any
+    start_positions: Any
+    checkpoints: Any
     output: Any
     final_state: Any
-    tasks: Any  # the tables that the planning kernel fills
-    segment_tasks: Any
+    maps: Any  # fp32 [2 segments + staged, HV, K, V]; see `tasks_cute.scratch_state`
+    tasks: Any  # the tables that the planning kernel fills, for the first pass ...
+    later_tasks: Any  # ... and for the second
     chains: Any
-    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's entering state, and an M
+    sorted_checkpoints: Any
+    steps: Any  # as `gdn_ops.prefill.table_triton.Table.steps`
 
 
 class Sizes(NamedTuple):
@@ -70,9 +66,22 @@ class Sizes(NamedTuple):
     tokens: Any
     key_heads: Any
     value_heads: Any
-    edge_bytes: Any  # of an entry of cu_seqlens
     blocks: Any
     segments: Any  # how many the scratch has room for; 0 forbids them
+    slots: Any  # of the pool
+    checkpoints: Any
+    staged: Any  # all sequences if their sources are copied out of the pool first, or else 0
+    most_stepped: Any  # tokens of a sequence that is left to the steps' kernel; -1 for none
+
+
+class Widths(NamedTuple):
+    """The bytes of an entry."""
+
+    cu_seqlens: Any
+    indices: Any
+    sources: Any
+    start_positions: Any
+    checkpoints: Any
 
 
 class Strides(NamedTuple):
@@ -89,6 +98,7 @@ class Strides(NamedTuple):
 class Call(NamedTuple):
     at: Addresses
     sizes: Sizes
+    widths: Widths
     strides: Strides
     scale: Any
     beta_scale: Any

@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
-from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, is_set
 from gdn_ops._runtime.tiles_cute import TILE_BYTES, store_tile
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import stages_cute as stages
@@ -82,13 +82,13 @@ def scan_forwards(
     first_turn: Int32,
     state: cute.Tensor,
 ) -> None:
-    chunks, kinds = chunks_of(job.task.tokens), Int32(0)
+    chunks, flag = chunks_of(job.task.tokens), Int32(0)
     if chunks > 0:
-        kinds = stages.load_kinds(call, seat, job, Int32(0))
+        flag = stages.load_is_split(call, job, Int32(0))
     for chunk in cutlass.range(chunks, unroll=1):
         turn = first_turn + chunk
-        is_split, stage = stages.is_split_chunk(kinds), shared.forward_stage(seat, turn)
-        kinds = stages.load_kinds(call, afresh(seat), job, cutlass.min(chunk + 1, chunks - 1))
+        is_split, stage = is_set(flag), shared.forward_stage(seat, turn)
+        flag = stages.load_is_split(call, job, cutlass.min(chunk + 1, chunks - 1))
         shared.wait_for(stage.loaded, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
             size = shared.FORWARD_STAGE_BYTES

@@ -7,7 +7,7 @@ from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.chunk.gate_gradients_triton import launch_gate_gradients
-from gdn_ops.chunk.hopper.backward.compiling import compiling_later_kernels, load_scan_kernel
+from gdn_ops.chunk.hopper.backward.compiling import compiling_scan_kernel, load_scan_kernel
 from gdn_ops.chunk.hopper.backward.plan_triton import launch_plan, segments_for
 from gdn_ops.chunk.hopper.backward.terms_triton import HOPPER_TERMS
 from gdn_ops.chunk.hopper.backward.variant import Addresses, Sizes, Strides
@@ -15,7 +15,7 @@ from gdn_ops.chunk.hopper.variant import CHUNK, DIM
 from gdn_ops.chunk.layout import kernel_layout, token_rows, with_head_stride
 from gdn_ops.chunk.plan import make_plan
 from gdn_ops.chunk.prepare_triton import launch_prepare, new_factors
-from gdn_ops.chunk.repeat_gradients_triton import launch_repeat_gradients
+from gdn_ops.chunk.repeated_key_triton import launch_repeated_key
 
 # Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
 LARGEST_GROUP = 16
@@ -39,7 +39,7 @@ def launch_hopper_backward(
     call, d_output = kernel_layout(call), token_rows(d_output)
     factors = new_factors(d_v, sequences, plan)
     segments = segments_for(sequences, plan, gpu.sm_count)
-    with compiling_later_kernels(call, sequences, plan, d_output, d_final):
+    with compiling_scan_kernel(call):
         prepared = launch_prepare(call, sequences, plan, d_v, factors)
         tasks = launch_plan(sequences, plan, segments, d_q, d_k)
 
@@ -62,21 +62,11 @@ def launch_hopper_backward(
         float(call.query_scale),
         torch._C._cuda_getCurrentRawStream(d_v.get_device()),
     )
-    del tensors, rows  # what follows can have their memory
+    del tensors, rows, prepared, snapshots  # what follows can have their memory
     if wide_d_initial is not d_initial:
         d_initial.copy_(wide_d_initial)
 
-    repeats = launch_repeat_gradients(
-        call, sequences, plan, prepared, d_output, d_final, snapshots, None
-    )
-    launch_gate_gradients(
-        call,
-        sequences,
-        plan,
-        factors,
-        (terms, None),
-        repeats,
-        prepared.is_split,
-        (d_g, d_beta, d_A_log, d_dt_bias),
-    )
+    repeated = launch_repeated_key(call, sequences, plan, factors, d_output, d_final)
+    results = (d_g, d_beta, d_A_log, d_dt_bias)
+    launch_gate_gradients(call, sequences, plan, factors, (terms, None), repeated, results)
     return gradients

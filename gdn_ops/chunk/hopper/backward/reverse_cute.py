@@ -1,25 +1,21 @@
 """The scan in reverse: it carries the state's gradient, and takes the others on its way."""
 
-from typing import Any
-
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32, Int64
+from cutlass import Boolean, Constexpr, Int32
 
-from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, await_copies, pack, select, store_global
-from gdn_ops._runtime.tiles_cute import elements
+from gdn_ops._runtime.ptx_cute import ELEMENT_TYPES, await_copies, is_set, select
 from gdn_ops.chunk.hopper.backward import shared_cute as shared
 from gdn_ops.chunk.hopper.backward import stages_cute as stages
 from gdn_ops.chunk.hopper.backward.gradients_cute import take_gradients
 from gdn_ops.chunk.hopper.backward.rows_cute import await_departure, fetch_rows
 from gdn_ops.chunk.hopper.backward.shared_cute import REVERSE_STAGES, TensorMaps
 from gdn_ops.chunk.hopper.backward.steps_cute import Step
-from gdn_ops.chunk.hopper.backward.tasks_cute import Job, chunk_number, d_v_window, tokens_from
+from gdn_ops.chunk.hopper.backward.tasks_cute import Job, d_v_window, tokens_from
 from gdn_ops.chunk.hopper.backward.variant import Call, Variant
 from gdn_ops.chunk.hopper.shared_cute import Seat, afresh
-from gdn_ops.chunk.hopper.states_cute import first_entry
 from gdn_ops.chunk.hopper.tasks_cute import chunks_of
-from gdn_ops.chunk.hopper.variant import CHUNK, DIM
+from gdn_ops.chunk.hopper.variant import CHUNK
 
 
 def _hand_over() -> None:
@@ -56,17 +52,6 @@ def _mend_last_chunk(call: Call, seat: Seat, job: Job, chunk: Int32, turn: Int32
     shared.hand_over()
 
 
-def _replace_snapshot(
-    call: Call, seat: Seat, job: Job, chunk: Int32, d_state: cute.Tensor, dtype: Any
-) -> None:
-    """A run of repeating keys ends before this chunk, and its own kernel will start from here."""
-    key, column = first_entry(seat)
-    first = call.at.snapshots + chunk_number(call, job, chunk) * shared.SNAPSHOT_BYTES
-    first += Int64(2 * (column * DIM + key))
-    for i, word in enumerate(pack(elements(d_state), dtype)):
-        store_global(first + 16 * (i // 2) + 16 * DIM * (i % 2), [word])
-
-
 @cute.jit
 def begin_backwards(call: Call, maps: TensorMaps, seat: Seat, job: Job, first_turn: Int32) -> None:
     last = chunks_of(job.task.tokens) - 1
@@ -87,14 +72,13 @@ def scan_backwards(
     d_state: cute.Tensor,
 ) -> None:
     """`adds` tells whether an earlier value head has begun dq and dk."""
-    chunks, kinds = chunks_of(job.task.tokens), Int32(0)
+    chunks, flag = chunks_of(job.task.tokens), Int32(0)
     if chunks > 0:
-        kinds = stages.load_kinds(call, seat, job, chunks - 1)
+        flag = stages.load_is_split(call, job, chunks - 1)
     for step in cutlass.range(chunks, unroll=1):
         chunk, turn = chunks - 1 - step, first_turn + step
-        is_split, ends_run = stages.is_split_chunk(kinds), stages.follows_repeating_keys(kinds)
-        kinds = stages.load_kinds(call, afresh(seat), job, chunk - 1)
-        stage = shared.reverse_stage(seat, turn)
+        is_split, stage = is_set(flag), shared.reverse_stage(seat, turn)
+        flag = stages.load_is_split(call, job, cutlass.max(chunk - 1, Int32(0)))
         shared.wait_for(stage.loaded, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
             _mend_last_chunk(call, afresh(seat), job, chunk, turn)
@@ -111,7 +95,4 @@ def scan_backwards(
             await_departure(seat)  # the last dq and dk left from the other stage
             stages.request_reverse(call, maps, seat, job, select(step > 0, chunk - 1, -1), turn + 1)
             take_gradients(variant, call, maps, seat, job, chunk, turn, is_split, adds)
-            if ends_run:
-                dtype = ELEMENT_TYPES[variant.dtype]
-                _replace_snapshot(call, afresh(seat), job, chunk, d_state, dtype)
     cute.arch.cp_async_bulk_wait_group(0)  # so that the next head's sums come after these

@@ -2,7 +2,7 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64
 
 from gdn_ops._runtime.ptx_cute import (
     WARP,
@@ -32,7 +32,6 @@ from gdn_ops.chunk.hopper.backward.variant import Call, Variant
 from gdn_ops.chunk.hopper.gates_cute import power_of_two
 from gdn_ops.chunk.hopper.shared_cute import WARPS, Seat, afresh
 from gdn_ops.chunk.hopper.variant import CHUNK, DIM
-from gdn_ops.chunk.prepare_triton import REPEATING
 
 
 def _thread(seat: Seat) -> Int32:
@@ -111,19 +110,9 @@ def request_replay(call: Call, maps: TensorMaps, seat: Seat, job: Job, chunk: In
             prefetch_tile(maps.corrections, (top_of(job, chunk - 1), job.head, half * SIDE))
 
 
-def load_kinds(call: Call, seat: Seat, job: Job, chunk: Int32) -> Int32:
-    """A chunk's `is_split` in even lanes, and that of the one before it, if any, in odd lanes."""
-    earliest = select(job.task.place > 0, Int32(-1), 0)
-    chunk = Int32(cutlass.max(chunk - (seat.lane & 1), earliest))
-    return load_global(call.at.kinds + 4 * chunk_number(call, job, chunk), Int32)[0]
-
-
-def is_split_chunk(kinds: Int32) -> Boolean:
-    return (cute.arch.vote_ballot_sync(kinds != 0) & 1) != 0
-
-
-def follows_repeating_keys(kinds: Int32) -> Boolean:
-    return (cute.arch.vote_ballot_sync(kinds == REPEATING.value) & 3) == 2
+def load_is_split(call: Call, job: Job, chunk: Int32) -> Int32:
+    """Load it a chunk ahead, and test it with `is_set`."""
+    return load_global(call.at.is_split + 4 * chunk_number(call, job, chunk), Int32)[0]
 
 
 def _own_pieces(seat: Seat) -> tuple[Int32, list[Int32]]:

@@ -36,7 +36,7 @@ class Addresses(NamedTuple):
     d_final: Any
     triangles: Any  # these four as `gdn_ops.chunk.prepare_triton` leaves them
     gains: Any
-    kinds: Any
+    is_split: Any
     factors: Any
     tasks: Any
     entering: Any  # fp32 [segments, HV, K, V]: the state before each segment
