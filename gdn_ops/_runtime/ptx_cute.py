@@ -154,17 +154,18 @@ def load_global_or_zero(address: Int64, only_if: Boolean) -> list[Int32]:
     return asm(text, [Int32] * 4, Int64(address), select(only_if, Int32(1), 0))
 
 
-def load_integer(first: Int64, index: Int32, width: Int32) -> Int64:
-    """An entry of an int32 or int64 vector. Without a branch, several travel together."""
-    address = first + Int64(index) * width
-    low, high = (load_global(word, Int32)[0] for word in (address, address + Int64(width - 4)))
-    high = select(width == 8, high, low >> 31)
-    return asm("mov.b64 $0, {$1, $2};", [Int64], low, high, pure=True)[0]
+def load_integer(first: Int64, index: Int32, width: Int32, only_if: Boolean | None = None) -> Int64:
+    """An entry of an int32 or int64 vector, or 0. Without a branch, several travel together."""
+    size = width if only_if is None else select(only_if, width, 0)
+    text = "{.reg .pred p; .reg .b64 x; .reg .b32 y; mov.b64 x, $1; mov.b32 y, $2; mov.b64 $0, 0; "
+    for bytes_, kind in ((4, "s32"), (8, "s64")):
+        text += f"setp.eq.b32 p, y, {bytes_}; @p ld.global.{kind} $0, [x]; "
+    return asm(text + "}", [Int64], first + Int64(index) * width, size)[0]
 
 
-def prefetch_line(address: Int64, only_if: Boolean) -> None:
-    """Into L2."""
-    _run("prefetch.global.L2 [$0];", [Int64(address)], only_if)
+def prefetch_line(address: Int64, cache: str, only_if: Boolean | None = None) -> None:
+    """Into "L1" or "L2"."""
+    _run(f"prefetch.global.{cache} [$0];", [Int64(address)], only_if)
 
 
 def load_bits(address: Int64, dtype: torch.dtype) -> Int32:

@@ -53,10 +53,10 @@ KEY_FACTOR = tl.constexpr(3)  # 1 / |k|
 QUERY_FACTOR = tl.constexpr(4)  # 1 / |q|
 FACTORS = tl.constexpr(5)
 
-# A chunk is split when the squares in a row of its inverse add up to more than this. One repeated
-# key gives 1 + beta / (2 - beta), and diverges in 16 bits at beta = 2. Keys of at most unit length
-# give at most 2 wherever beta <= 1.
-INVERSE_LIMIT = tl.constexpr(12.0)
+# A chunk is split when the squares in 16 rows of its inverse add up to more than this. A row gives
+# at most 2 wherever beta <= 1 and no key is longer than 1. For one repeated key it gives
+# 1 + beta / (2 - beta), so that is split from a beta of 1.8; at 2 it would diverge in 16 bits.
+INVERSE_LIMIT = tl.constexpr(16 * 9.0)
 DITHER_STEP = tl.constexpr(40503)  # 2^16 over the golden ratio
 
 
@@ -86,12 +86,6 @@ def dithered(inverse: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def any_row(flags: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """Reducing a product's rows straight to a scalar aborts Triton 3.6 on sm_100."""
-    return tl.max(tl.reshape(flags.to(tl.int32), (2, CHUNK // 2), can_reorder=True)) != 0
-
-
-@triton.jit
 def unpack_triangle(tile: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     token = tl.arange(0, CHUNK)
     row, column = token[:, None], token[None, :]
@@ -107,9 +101,9 @@ def weighted_products(
     DTYPE: tl.constexpr = keys.dtype
     query_factor, key_factor, write_factor = factors
     decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
-    weights = decay * write_factor[None, :]
-    score = product(queries, tl.trans(keys), None, DTYPE) * weights * query_factor[:, None]
-    return score, product(keys, tl.trans(keys), None, DTYPE) * weights * key_factor[:, None]
+    writes = write_factor[None, :]  # times the decay first, Triton would convert that tile's layout
+    score = product(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
+    return score, product(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
 
 
 @triton.jit(
@@ -178,7 +172,6 @@ def prepare_kernel(
     keys = tl.load(first_key + k_tile, in_tile, 0.0)
 
     query_factor, key_factor = row_factors(queries, L2NORM), row_factors(keys, L2NORM)
-    is_extreme = tl.zeros([CHUNK], tl.int1)
     if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of its range
         is_extreme = tl.maximum(query_factor, key_factor) > 16.0
         is_extreme = valid & (is_extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
@@ -210,7 +203,10 @@ def prepare_kernel(
     rounded = dithered(inverse, CHUNK) if DTYPE == tl.bfloat16 else inverse
     tl.store(inverse_tile, rounded, valid[:, None])
     if DTYPE != tl.float32:
-        split = any_row(is_extreme | (tl.sum(inverse * inverse, 1) > INVERSE_LIMIT), CHUNK)
+        squares = tl.sum(inverse * inverse, 1)
+        if L2NORM and DTYPE == tl.float16:
+            squares = tl.where(is_extreme, float("inf"), squares)
+        split = tl.max(tl.sum(tl.reshape(squares, (CHUNK // 16, 16)), 1), 0) > INVERSE_LIMIT
         # The scan's split operands give a short sequence's final state more than 16 bits.
         tl.store(is_split + chunk, split | (size < CHUNK) if factors is None else split)
         if split:

@@ -70,16 +70,16 @@ def gated_delta_rule_prefill(
     Returns:
         o, with the shape and dtype of v.
     """
-    floats = {"q": q, "k": k, "v": v, "a": a, "b": b, "A_log": A_log, "dt_bias": dt_bias}
-    routing = Routing(indices, cu_seqlens, sources, fresh, start_positions, checkpoints)
-    check_tensors(**floats, pool=pool)
-    routing.check_types()
-    check_choice("backend", backend, BACKENDS)
-    check_no_grad("gated_delta_rule_prefill", "chunk_gated_delta_rule", **floats, pool=pool)
-    x = Tensors(q, k, v, a, b, A_log, dt_bias, pool, *routing)
+    routes = (indices, cu_seqlens, sources, fresh, start_positions, checkpoints)
+    x = Tensors(q, k, v, a, b, A_log, dt_bias, pool, *routes)
     output = repeat_undispatched(x, Options(scale, l2norm_qk, beta_scale, batch_invariant), backend)
     if output is not None:
         return output
+    floats = {"q": q, "k": k, "v": v, "a": a, "b": b, "A_log": A_log, "dt_bias": dt_bias}
+    check_tensors(**floats, pool=pool)
+    Routing(*routes).check_types()
+    check_choice("backend", backend, BACKENDS)
+    check_no_grad("gated_delta_rule_prefill", "chunk_gated_delta_rule", **floats, pool=pool)
     return delta_rule_prefill_op(*x, scale, l2norm_qk, beta_scale, backend, batch_invariant)
 
 

@@ -40,10 +40,10 @@ class _Remembered(NamedTuple):
 _launches: dict[tuple[object, ...], _Remembered] = {}
 
 
-def _metadata(x: Tensors, options: Options) -> tuple[object, ...]:
+def _metadata(x: Tensors, addresses: list[int], options: Options) -> tuple[object, ...]:
     facts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in x]
-    inputs_offset = (x.q.data_ptr() | x.k.data_ptr() | x.v.data_ptr()) % VECTOR_BYTES
-    return *facts, inputs_offset, x.pool.data_ptr() % VECTOR_BYTES, options, gpu_of(x.q.device)
+    q, k, v, _a, _b, _A_log, _dt_bias, _cu_seqlens, pool, *_ = addresses
+    return *facts, (q | k | v) % VECTOR_BYTES, pool % VECTOR_BYTES, options, gpu_of(x.q.device)
 
 
 def _addresses(x: Tensors) -> list[int]:
@@ -56,10 +56,11 @@ def _addresses(x: Tensors) -> list[int]:
 
 def repeat_hopper_prefill(x: Tensors, options: Options) -> Tensor | None:
     """Run a call that may be unchecked, if one with the same metadata has run before."""
-    known = _launches.get(_metadata(x, options))
+    addresses = _addresses(x)
+    known = _launches.get(_metadata(x, addresses, options))
     if known is None or (device := x.v.get_device()) != torch._C._cuda_getDevice():
         return None
-    addresses, stream = _addresses(x), torch._C._cuda_getCurrentRawStream(device)
+    stream = torch._C._cuda_getCurrentRawStream(device)
     output, scratch = known.scan.start(x.v, addresses, 0, stream)
     if known.steps is not None:
         results = [
@@ -73,9 +74,13 @@ def repeat_hopper_prefill(x: Tensors, options: Options) -> Tensor | None:
 
 def repeat_undispatched(x: Tensors, options: Options, backend: str) -> Tensor | None:
     """The same in place of a call of the op, if nothing could tell the two apart."""
-    if is_observed(x.q) or debug.enabled or backend not in ("auto", "cute") or not x.q.is_cuda:
+    if is_observed(x.q) or debug.enabled or backend not in ("auto", "cute"):
         return None
     if not (PLAIN_TYPES.issuperset(map(type, x)) and _OPTION_TYPES.issuperset(map(type, options))):
+        return None
+    if x.q is None or not x.q.is_cuda:
+        return None
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in x):
         return None
     if (output := repeat_hopper_prefill(x, options)) is not None:
         torch.autograd.graph.increment_version(x.pool)
@@ -126,5 +131,5 @@ def _launch(x: Tensors, options: Options, gpu: Gpu) -> Tensor:
     if x.v.is_cuda and addresses == _addresses(x):
         if len(_launches) >= MOST_REMEMBERED:
             _launches.clear()
-        _launches[_metadata(x, options)] = _Remembered(scan, relaunch)
+        _launches[_metadata(x, addresses, options)] = _Remembered(scan, relaunch)
     return output

@@ -1,8 +1,8 @@
 """The inverse of I - N, for a strictly lower triangular N of 4 x 4 blocks of 16 rows.
 
 Warp w owns row w of the blocks. It inverts its diagonal block by doubling, as
-`gdn_ops._runtime.triangular` does, and after one barrier finds its row by substitution. That is 26
-warp-level products of 16 x 8 x 16, where doubling whole tiles takes 320.
+`gdn_ops._runtime.triangular` does, and after one barrier finds its row by substitution. That is at
+most 24 warp-level products of 16 x 8 x 16, where doubling whole tiles takes 320.
 
 Operands are fp16, as lists of one part or two. In shared memory a block is its four 8 x 8 matrices
 in the order of a left operand: top left, bottom left, top right, bottom right.
@@ -80,31 +80,37 @@ def invert_diagonal_block(seat: Seat, triangles: list[Int32]) -> None:
         store_matrices(address, words)
 
 
-def substitute(seat: Seat, triangles: list[Int32]) -> Iterator[tuple[int, list[Float32]]]:
-    """The blocks of the warp's row of the inverse X, with their columns, from right to left.
+def substitute(seat: Seat, triangles: list[Int32], row: int) -> Iterator[tuple[int, list[Float32]]]:
+    """The blocks of a row of the inverse X, with their columns, from the diagonal to the left.
 
-    With D the inverted diagonal blocks, `X[w, j] = (I[w, j] + sum of X[w, m] N[m, j]) D[j]`.
+    With D the inverted diagonal blocks, `X[w, j] = (sum over m > j of X[w, m] N[m, j]) D[j]`.
     """
 
     @functools.cache
     def load(row: int, column: int) -> Parts:
         return [load_matrices(block_address(seat, x, row, column), True) for x in triangles]
 
+    def load_column(column: int) -> None:
+        if len(triangles) == 1 and column >= 0:  # there are registers to load it ahead
+            for below in range(row, column - 1, -1):
+                load(below, column)
+
     def times_block(a: Parts, row: int, column: int, total: list[Float32]) -> list[Float32]:
         b = load(row, column)
         left = _multiply(a, [part[:2] for part in b], total[:4])
         return left + _multiply(a, [part[2:] for part in b], total[4:])
 
-    zero, found = Float32(0.0), dict[int, Parts]()
-    for column in reversed(range(4)):
-        if len(triangles) == 1:  # there are registers to load a column of blocks ahead
-            for ahead in (column, max(column - 1, 0)):
-                for row in reversed(range(ahead, 4)):
-                    load(row, ahead)
-        one = [select(seat.warp == column, x, 0.0) for x in _identity(seat.lane)]
-        total = [*one, zero, zero, zero, zero, *one]
+    zeros = [Float32(0.0)] * 8
+    found = {row: [load_matrices(block_address(seat, x, row, row)) for x in triangles]}
+    load_column(row - 1)
+    parts = [unpack(words, Float16) for words in found[row]]
+    latest = row, [sum(entries[1:], entries[0]) for entries in zip(*parts, strict=True)]
+    for column in reversed(range(row)):
+        load_column(column - 1)
+        total = zeros
         for middle, block in found.items():
             total = times_block(block, middle, column, total)
-        total = times_block(split(total, Float16, len(triangles)), column, column, [zero] * 8)
-        found[column] = split(total, Float16, len(triangles))
-        yield column, total
+        yield latest  # the caller stores it while those products run
+        total = times_block(split(total, Float16, len(triangles)), column, column, zeros)
+        found[column], latest = split(total, Float16, len(triangles)), (column, total)
+    yield latest

@@ -86,7 +86,7 @@ def _launch(
 ) -> None:
     call = Call(at, sizes, widths, strides, scale, beta_scale)
     maps = _tensor_maps(variant, call)
-    planners = select((at.cu_seqlens != 0) | (sizes.staged > 0), sizes.blocks, 1)
+    planners = select(at.cu_seqlens != 0, sizes.blocks, 1)
     plan_kernel(variant, call).launch(
         grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
     )

@@ -19,8 +19,8 @@ from gdn_ops.chunk.hopper.variant import (
     CHUNK,
     DIM,
     FEWEST_SEGMENTS,
+    FLAG_BYTES,
     RECORD_BYTES,
-    SHORTEST_IN_PARTS,
     SHORTEST_IN_SEGMENTS,
     STATE_BYTES,
     STEP_BYTES,
@@ -53,6 +53,7 @@ class Scratch(NamedTuple):
     tasks: int
     later_tasks: int
     chains: int
+    flags: int
     sorted_checkpoints: int
     steps: int
 
@@ -133,7 +134,7 @@ def _load_kernel(call: DeltaRule, pooled: Pooled | None) -> Kernel:
 
     A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
     dtypes = (call.q.dtype, call.g.dtype, call.beta.dtype, A_log, dt_bias)
-    pool = (None, None) if pooled is None else (pooled.pool.dtype, pooled.layout)
+    pool = () if pooled is None else (pooled.pool.dtype, pooled.layout)
     variant = Variant(*dtypes, bool(call.l2norm_qk), bool(call.sigmoid_beta), *pool)
     return cached_kernel(compile_forward, variant, 90)
 
@@ -147,15 +148,13 @@ def _sizes(call: DeltaRule, batch_invariant: bool, gpu: Gpu, pooled: Pooled | No
         and length > (SHORTEST_IN_SEGMENTS - 1) * CHUNK
     )
     shape = (sequences, length, batch * length, key_heads, heads, gpu.sm_count)
-    sizes = Sizes(*shape, blocks_per_head if may_segment else 0, 0, 0, 0, -1)
+    sizes = Sizes(*shape, blocks_per_head if may_segment else 0, 0, 0, -1)
     if pooled is None:
         return sizes
     checkpoints = pooled.routing.checkpoints
-    may_part = blocks_per_head >= 4 * sequences and length > (SHORTEST_IN_PARTS - 1) * CHUNK
     return sizes._replace(
         slots=min(len(pooled.pool), 2**31 - 1),
         checkpoints=0 if checkpoints is None else len(checkpoints),
-        staged=sequences if may_part else 0,
         most_stepped=pooled.most_stepped,
     )
 
@@ -163,10 +162,11 @@ def _sizes(call: DeltaRule, batch_invariant: bool, gpu: Gpu, pooled: Pooled | No
 def _scratch_sizes(sizes: Sizes, is_pooled: bool) -> Scratch:
     tasks = (sizes.sequences + 2 * (sizes.blocks // sizes.value_heads) + 1) * RECORD_BYTES
     return Scratch(
-        maps=(2 * sizes.segments + sizes.staged) * sizes.value_heads * STATE_BYTES,
+        maps=2 * sizes.segments * sizes.value_heads * STATE_BYTES,
         tasks=tasks,
         later_tasks=tasks,
         chains=(sizes.segments + 1) * RECORD_BYTES,
+        flags=sizes.blocks * FLAG_BYTES if is_pooled else 0,
         sorted_checkpoints=2 * sizes.checkpoints * CHECKPOINT_BYTES,
         steps=sizes.sequences * STEP_BYTES if is_pooled else 0,
     )

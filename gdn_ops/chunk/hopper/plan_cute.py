@@ -12,9 +12,7 @@ segment maps its entering state S to `M S + B`. While one SM runs the lead, each
 the M and B of one segment, for all but the last. A chain turns each B into the state that leaves
 its segment, and a second pass runs the segments side by side.
 
-In a pooled call the later part could overwrite a slot that the earlier has yet to read. So parts
-need *staged* sources, which this kernel's other blocks copy out of the pool. The shortest sequences
-get no task, but a record for the steps' kernel.
+In a pooled call the shortest sequences get no task, but a record for the steps' kernel.
 """
 
 from typing import NamedTuple
@@ -24,7 +22,6 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from gdn_ops._runtime.ptx_cute import (
-    WARP,
     asm,
     follow_last_kernel,
     load_shared,
@@ -32,35 +29,32 @@ from gdn_ops._runtime.ptx_cute import (
     store_global,
     store_shared,
 )
-from gdn_ops._runtime.tiles_cute import new_product
 from gdn_ops.chunk.hopper.routes_cute import (
     checkpoints_until,
     sort_checkpoints,
     source_of,
     target_of,
 )
-from gdn_ops.chunk.hopper.shared_cute import Seat
-from gdn_ops.chunk.hopper.states_cute import load_state, store_scratch
 from gdn_ops.chunk.hopper.tasks_cute import (
     BOTH_HALVES,
+    EARLIER_PART,
     IDENTITY,
+    LATER_PART,
     NO_STATE,
     Task,
     chunks_of,
     load_checkpoint,
     packed_edge,
     record_address,
-    scratch_address,
     scratch_state,
     span_of,
-    staged_index,
     write_task,
 )
 from gdn_ops.chunk.hopper.variant import (
     CHUNK,
     DIM,
     FEWEST_SEGMENTS,
-    SHORTEST_IN_PARTS,
+    FLAG_BYTES,
     SHORTEST_IN_SEGMENTS,
     SHORTEST_SEGMENT,
     STEP_BYTES,
@@ -68,16 +62,17 @@ from gdn_ops.chunk.hopper.variant import (
     Variant,
 )
 
-PLAN_THREADS = 256  # as many as hold a state
+PLAN_THREADS = 256
 RANKS = 64  # of cost; tasks of one rank are in no particular order
 COST_OF_SILENCE = 0.72  # a chunk without output, against one with
-EARLIER_PART = 1 / (2 - COST_OF_SILENCE)  # of the chunks, so that both parts end together
+EARLIER_SHARE = 1 / (2 - COST_OF_SILENCE)  # of the chunks, so that both parts end together
 LEAD = 2 * COST_OF_SILENCE  # in segments, so that it ends with the maps
 COST_OF_A_HALF = 0.7
-COST_OF_STEPS = 2  # of a stepped sequence, in chunks
+SHORTEST_IN_PARTS = 8  # chunks
 
 # Counters in shared memory, in bytes.
 _TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS, _MAPS = 0, 8, 12, 16, 20
+_LOW_BITS = 22  # the total is two counters: a 64-bit atomic is a loop, and took 8 us
 _RANK_SIZES = 32
 _RANK_CURSORS = _RANK_SIZES + 4 * RANKS
 _COUNTER_BYTES = _RANK_CURSORS + 4 * RANKS
@@ -101,14 +96,13 @@ def _stretch(variant: Variant, call: Call, sequence: Int32, task: Task) -> Task:
 
 def _whole(variant: Variant, call: Call, sequence: Int32) -> tuple[Task, Boolean]:
     """The sequence as one task, and whether it is stepped. With no halves it is to be skipped."""
-    source = select(call.at.initial_state != 0, sequence, NO_STATE)
-    target = select(call.at.final_state != 0, sequence, NO_STATE)
-    if variant.pool is not None:
-        source, target = source_of(call, sequence), target_of(call, sequence)
     start, tokens = span_of(call, sequence)
-    task = Task(start, tokens, Int32(0), Int32(BOTH_HALVES), source, target)
     if variant.pool is None:
-        return task, Boolean(False)
+        given = (call.at.initial_state, call.at.final_state)
+        source, target = (select(states != 0, sequence, NO_STATE) for states in given)
+        return Task(start, tokens, Int32(0), Int32(BOTH_HALVES), source, target), Boolean(False)
+    source, target = source_of(call, sequence), target_of(call, sequence)
+    task = Task(start, tokens, Int32(0), Int32(BOTH_HALVES), source, target)
     task = _stretch(variant, call, sequence, task)
     moves = (task.tokens > 0) | (source != target)  # padding may name a slot that another writes
     is_stepped = moves & (task.tokens <= call.sizes.most_stepped) & (task.checkpoints == 0)
@@ -127,9 +121,8 @@ def _claim(counter: Int32, count: Int32) -> Int32:
 def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Division:
     """A sequence's tasks beyond the first are at most twice its SMs, which bounds the tables."""
     sizes, chunks = call.sizes, chunks_of(whole.tokens)
-    total = cutlass.max(
-        asm("ld.shared.b64 $0, [$1];", [Int64], counters + _TOTAL_CHUNKS)[0], Int64(1)
-    )
+    low, high = load_shared(counters + _TOTAL_CHUNKS, Int32, 2)
+    total = cutlass.max((Int64(high) << _LOW_BITS) + Int64(low), Int64(1))
     quarters = Int32(Int64(chunks) * (4 * sizes.blocks) // (total * sizes.value_heads))
     segments = cutlass.min(quarters >> 2, chunks // SHORTEST_SEGMENT)
     is_long = (segments >= FEWEST_SEGMENTS) & (chunks >= SHORTEST_IN_SEGMENTS)
@@ -138,8 +131,6 @@ def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Divis
     is_outlier = (quarters >= 5) & (Int64(chunks) * sizes.sequences >= 2 * total)
     tasks = select((quarters >= 8) | is_outlier, Int32(2), 1)
     in_parts = (quarters >= 16) & (chunks >= SHORTEST_IN_PARTS)
-    if variant.pool is not None:
-        in_parts = in_parts & (sizes.staged > 0)
     tasks = select(whole.halves != 0, select(in_parts, Int32(4), tasks), 0)
     cost = Float32(chunks) * select(tasks > 1, Float32(COST_OF_A_HALF), 1.0)
     cost = select(segments > 0, _lead_chunks(chunks, segments), cost)
@@ -147,6 +138,7 @@ def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Divis
     rank, map_rank = (
         cutlass.max(RANKS - 1 - Int32(x * RANKS / longest), Int32(0)) for x in (cost, cost / 2)
     )
+    rank = select(in_parts & (segments == 0), Int32(0), rank)  # for `meet_other_part`
     maps = cutlass.max(2 * segments - 2, Int32(0))
     return Division(segments, select(segments > 0, Int32(1), tasks), rank, maps, map_rank)
 
@@ -157,7 +149,7 @@ def _lead_chunks(chunks: Int32, segments: Int32) -> Float32:
 
 def _earlier_part(variant: Variant, call: Call, sequence: Int32, whole: Task) -> Task:
     """It ends where a chunk of the whole does, and those start afresh at each checkpoint."""
-    tokens = Int32(Float32(chunks_of(whole.tokens)) * EARLIER_PART) * CHUNK
+    tokens = Int32(Float32(chunks_of(whole.tokens)) * EARLIER_SHARE) * CHUNK
     part = _stretch(variant, call, sequence, whole._replace(tokens=tokens, target=Int32(NO_STATE)))
     if variant.pool is None:
         return part
@@ -176,18 +168,16 @@ def _write_halves(
     whole: Task,
 ) -> None:
     table, first = place
-    source = whole.source
-    if cutlass.const_expr(variant.pool is not None):
-        source = select(call.sizes.staged > 0, scratch_state(staged_index(call, sequence)), source)
     earlier = _earlier_part(variant, call, sequence, whole)
     for index in cutlass.range(tasks, unroll=1):
-        is_earlier = index >= 2
+        is_earlier, is_later = (tasks == 4) & (index < 2), index >= 2
+        part = select(is_earlier, Int32(EARLIER_PART), select(is_later, Int32(LATER_PART), 0))
         task = Task(
             whole.start,
             select(is_earlier, earlier.tokens, whole.tokens),
-            select((tasks == 4) & (index < 2), earlier.tokens, 0),
-            select(tasks > 1, (index & 1) + 1, BOTH_HALVES),
-            source,
+            select(is_later, earlier.tokens, 0),
+            select(tasks > 1, (index & 1) + 1, BOTH_HALVES) | part,
+            whole.source,
             select(is_earlier, earlier.target, whole.target),
             whole.first_checkpoint,
             select(is_earlier, Int32(earlier.checkpoints), whole.checkpoints),
@@ -233,14 +223,17 @@ def _write_segments(
 
 @cute.jit
 def _count_tasks(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
-    sequences = call.sizes.sequences
+    sequences, total = call.sizes.sequences, Int64(0)
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
         whole, is_stepped = _whole(variant, call, sequence)
-        chunks = select(is_stepped, Int32(COST_OF_STEPS), chunks_of(whole.tokens))
-        asm("red.shared.add.u64 [$0], $1;", [], counters + _TOTAL_CHUNKS, Int64(chunks))
+        chunks = chunks_of(whole.tokens)
+        total += Int64(chunks)
         asm("red.shared.max.s32 [$0], $1;", [], counters + _LONGEST, chunks)
         if cutlass.const_expr(variant.pool is not None):
             _write_steps(call, sequence, whole, is_stepped)
+    if total > 0:
+        _claim(counters + _TOTAL_CHUNKS, Int32(total & (2**_LOW_BITS - 1)))
+        _claim(counters + _TOTAL_CHUNKS + 4, Int32(total >> _LOW_BITS))
     cute.arch.sync_threads()
     for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
         division = _divide(variant, call, counters, _whole(variant, call, sequence)[0])
@@ -256,7 +249,10 @@ def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> Non
     if thread < _COUNTER_BYTES // 4:
         store_shared(counters + 4 * thread, [Int32(0)])
     if cutlass.const_expr(variant.pool is not None):
-        sort_checkpoints(call, thread, PLAN_THREADS)
+        for offset in cutlass.range(16 * thread, call.sizes.blocks * FLAG_BYTES, 16 * PLAN_THREADS):
+            store_global(at.flags + Int64(offset), [Int32(0)] * 4)
+        if call.sizes.checkpoints > 0:
+            sort_checkpoints(call, thread, PLAN_THREADS)
     cute.arch.sync_threads()
     _count_tasks(variant, call, thread, counters)
 
@@ -291,14 +287,6 @@ def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> Non
 
 
 @cute.jit
-def _stage_source(variant: Constexpr, call: Call, thread: Int32, item: Int32) -> None:
-    sequence, head = item // call.sizes.value_heads, item % call.sizes.value_heads
-    seat, state = Seat(Int32(0), thread >> 7, (thread >> 5) & 3, thread % WARP), new_product(DIM)
-    load_state(variant, call, seat, source_of(call, sequence), head, state)
-    store_scratch(seat, scratch_address(call, staged_index(call, sequence), head), state)
-
-
-@cute.jit
 def _zero_unowned_rows(call: Call, thread: Int32, block: Int32) -> None:
     """The blocks take turns at the output's rows before the first sequence and after the last."""
     sizes = call.sizes
@@ -318,8 +306,5 @@ def plan_kernel(variant: Constexpr, call: Call) -> None:
     follow_last_kernel()
     if block == 0:
         _plan(variant, call, thread, counters)
-    if cutlass.const_expr(variant.pool is not None):
-        if (block > 0) & (block <= call.sizes.staged * call.sizes.value_heads):
-            _stage_source(variant, call, thread, block - 1)
     if call.at.cu_seqlens != 0:
         _zero_unowned_rows(call, thread, block)

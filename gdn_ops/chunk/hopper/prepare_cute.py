@@ -39,6 +39,7 @@ from gdn_ops.chunk.hopper.inverse_cute import invert_diagonal_block
 from gdn_ops.chunk.hopper.shared_cute import PREPARERS, Seat, TensorMaps
 from gdn_ops.chunk.hopper.states_cute import prefetch_state
 from gdn_ops.chunk.hopper.tasks_cute import (
+    BOTH_HALVES,
     IDENTITY,
     Leg,
     Task,
@@ -53,7 +54,6 @@ from gdn_ops.chunk.hopper.triangles_cute import (
     store_inverse,
     store_lower,
     store_scores,
-    store_split_inverse,
 )
 from gdn_ops.chunk.hopper.variant import CHUNK, Call, Variant
 
@@ -149,7 +149,7 @@ def _split_triangles(
     invert_diagonal_block(seat, shared.lower(seat, turn))
     _sync_group(seat)
     shared.wait_until_scanned(seat, turn - 1)  # which may still read the low parts
-    store_split_inverse(seat, turn, dtype)
+    store_inverse(seat, turn, dtype, 2)
     if reads_out:
         _sync_group(seat)  # the inverse borrowed their room
         product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
@@ -192,7 +192,8 @@ def _prepare_leg(
 ) -> None:
     dtype, sizes = ELEMENT_TYPES[variant.dtype], call.sizes
     key_head = Uint32(head * sizes.key_heads) // Uint32(sizes.value_heads)
-    prefetches = select(task.source != IDENTITY, (task.halves << 1 >> seat.warp) & 1, 0)
+    halves = select(task.source != IDENTITY, task.halves & BOTH_HALVES, 0)
+    prefetches = (halves << 1 >> seat.warp) & 1
     job = Job(leg.start, leg.start + leg.tokens, leg.silent, prefetches, head, key_head)
     held = _hold(job, seat.lane)
     first, fetched = (seat.group - first_turn) & 1, cute.make_rmem_tensor(4, Int32)
@@ -224,7 +225,7 @@ def _prepare_leg(
         else:
             _look_ahead(*ahead, False)
         here = shared.afresh(seat)
-        is_large = store_inverse(here, turn, dtype)
+        is_large = store_inverse(here, turn, dtype, 1)
         is_split = any_thread(shared.group_barrier(here), WARP_GROUP, is_negative | is_large)
         flag = [select(is_split, Int32(1), 0)]
         store_shared(shared.vectors(here, turn) + shared.IS_SPLIT, flag, only_if=shared.leads(here))

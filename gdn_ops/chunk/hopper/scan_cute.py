@@ -38,6 +38,7 @@ from gdn_ops.chunk.hopper.tasks_cute import (
     chunks_of,
     leg_of,
     legs_of,
+    meet_other_part,
     rounds_of_block,
     task_of_round,
 )
@@ -156,6 +157,8 @@ def _scan_task(
     dtype, state, done = ELEMENT_TYPES[variant.dtype], new_product(DIM), Int32(0)
     value_head = select(task.source == IDENTITY, call.sizes.value_heads, head)
     load_state(variant, call, shared.afresh(seat), task.source, head, state)
+    if cutlass.const_expr(variant.pool is not None):
+        meet_other_part(call, task, shared.WARPS * seat.group + seat.warp)
     for index in cutlass.range(legs_of(variant, task), unroll=1):
         leg = leg_of(variant, call, task, index)
         turn, chunks = first_turn + done, chunks_of(leg.tokens)

@@ -34,7 +34,6 @@ from gdn_ops.chunk.hopper.variant import DIM, STATE_BYTES, Call, Variant
 
 # The key and the column of each of a thread's entries, from those of its first.
 _ENTRIES = [(8 * (i // 4) + i % 2, 8 * (i // 2 % 2)) for i in range(DIM // 2)]
-_DENSE_STRIDES: dict[str | None, tuple[int, int]] = {"V": (DIM, 1), "K": (1, DIM)}
 _LINE_BYTES = 128
 
 
@@ -73,38 +72,67 @@ def _inner_strides(call: Call) -> list[Int64]:
     return [opaque(stride) for stride in call.strides.initial_state[2:]]
 
 
-def _given_addresses(
-    call: Call, seat: Seat, place: tuple[Int32, Int32], dtype: torch.dtype, layout: str | None
-) -> list[Int64]:
-    """With constant strides, no access waits for the register of another's address."""
-    by_key, by_column = _DENSE_STRIDES.get(layout) or _inner_strides(call)
-    matrix = _given(call, *place, dtype.itemsize)
-    return list(_addresses(seat, matrix, by_key, by_column, dtype.itemsize))
+def _pair_addresses(seat: Seat, matrix: Int64, itemsize: int, layout: str) -> list[Int64]:
+    """In a dense matrix a thread moves two neighbours at once, which halves the cache's lookups."""
+    if layout == "K":
+        return list(_addresses(seat, matrix, 1, DIM, itemsize))[::2]
+    key, column = first_entry(seat)
+    first = matrix + Int64(itemsize * (key * DIM + column + 7 * (column & 1)))
+    return [first + itemsize * DIM * (8 * (i // 2) + i % 2) for i in range(DIM // 4)]
+
+
+def _trade_columns(seat: Seat, x: Float32, y: Float32) -> list[Float32]:
+    """From a key's entries in columns c and c + 8 to two neighbours, or back."""
+    is_odd = (seat.lane & 4) != 0
+    other = Float32(cute.arch.shuffle_sync_bfly(select(is_odd, x, y), 4))
+    return [select(is_odd, other, x), select(is_odd, y, other)]
+
+
+def _load_pairs(seat: Seat, matrix: Int64, dtype: torch.dtype, layout: str) -> list[Float32]:
+    addresses = _pair_addresses(seat, matrix, dtype.itemsize, layout)
+    if dtype == torch.float32:
+        pairs = [load_global(address, Float32, 2) for address in addresses]
+    else:
+        words = [load_global(address, Int32) for address in addresses]
+        pairs = [unpack(word, ELEMENT_TYPES[dtype]) for word in words]
+    if layout == "K":
+        return [x for pair in pairs for x in pair]
+    by_key = [_trade_columns(seat, *pair) for pair in pairs]
+    return [by_key[2 * (i // 4) + i % 2][i // 2 % 2] for i in range(DIM // 2)]
+
+
+def _store_pairs(
+    seat: Seat, matrix: Int64, dtype: torch.dtype, layout: str, state: cute.Tensor
+) -> None:
+    for i, address in enumerate(_pair_addresses(seat, matrix, dtype.itemsize, layout)):
+        if layout == "K":
+            pair = elements(state, 2 * i, 2)
+        else:
+            pair = _trade_columns(seat, *elements(state, 4 * (i // 2) + i % 2, 3)[::2])
+        store_global(address, pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype]))
 
 
 def _load_given(
-    variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32, layout: str | None
+    call: Call, seat: Seat, matrix: Int64, dtype: torch.dtype, layout: str
 ) -> list[Float32]:
-    dtype = variant.pool or torch.float32
-    addresses = _given_addresses(call, seat, (source, head), dtype, layout)
-    if layout != "K":
-        return [widen(bits, dtype) for bits in [load_bits(at, dtype) for at in addresses]]
-    if dtype == torch.float32:
-        return [x for pair in addresses[::2] for x in load_global(pair, Float32, 2)]
-    return unpack([load_global(pair, Int32)[0] for pair in addresses[::2]], ELEMENT_TYPES[dtype])
+    if layout != "strided":
+        return _load_pairs(seat, matrix, dtype, layout)
+    by_key, by_column = _inner_strides(call)
+    addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
+    return [widen(bits, dtype) for bits in [load_bits(address, dtype) for address in addresses]]
 
 
 def prefetch_state(variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32) -> None:
     """Two groups call this, some chunks before the scanners load a given state that is dense."""
     itemsize, (by_key, by_column) = (
-        (variant.pool or torch.float32).itemsize,
+        variant.state_dtype.itemsize,
         call.strides.initial_state[2:],
     )
     thread = ((seat.group & 1) * WARPS + seat.warp) * WARP + seat.lane
     first = _given(call, source, head, itemsize) + Int64(thread * _LINE_BYTES)
     is_wanted = (source >= 0) & (by_key * by_column == DIM) & (by_key + by_column == DIM + 1)
     for offset in range(0, DIM * DIM * itemsize, 2 * WARP_GROUP * _LINE_BYTES):
-        prefetch_line(first + offset, is_wanted)
+        prefetch_line(first + offset, "L2", is_wanted)
 
 
 def load_dense(seat: Seat, matrix: Int64) -> list[Float32]:
@@ -125,35 +153,35 @@ def identity_times(seat: Seat, factor: Float32) -> list[Float32]:
 def load_state(
     variant: Constexpr, call: Call, seat: Seat, source: Int32, head: Int32, state: cute.Tensor
 ) -> None:
-    by_key, by_column = call.strides.initial_state[2:]
+    dtype, (by_key, by_column) = variant.state_dtype, call.strides.initial_state[2:]
+    matrix = _given(call, source, head, dtype.itemsize)
     if source < IDENTITY:
         assign(state, load_scratch(seat, scratch_address(call, scratch_state(source), head)))
     elif source < 0:
         assign(state, identity_times(seat, select(source == IDENTITY, Float32(1.0), 0.0)))
     elif cutlass.const_expr(variant.pool is not None):
-        assign(state, _load_given(variant, call, seat, source, head, variant.pool_layout))
-    elif (by_key == DIM) & (by_column == 1):
-        assign(state, _load_given(variant, call, seat, source, head, "V"))
+        assign(state, _load_given(call, seat, matrix, dtype, variant.pool_layout))
+    elif (by_key == DIM) & (by_column == 1) & (matrix & 7 == 0):
+        assign(state, _load_given(call, seat, matrix, dtype, "V"))
     else:
-        assign(state, _load_given(variant, call, seat, source, head, "strided"))
+        assign(state, _load_given(call, seat, matrix, dtype, "strided"))
 
 
 def _store_final(
     variant: Variant, call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor
 ) -> None:
-    if (dtype := variant.pool) is None:
-        index = Int64(target) * call.sizes.value_heads + head
-        return store_dense(seat, call.at.final_state + index * STATE_BYTES, state)
-    addresses = _given_addresses(call, seat, (target, head), dtype, variant.pool_layout)
-    if variant.pool_layout != "K":
-        for address, entry in zip(addresses, elements(state), strict=True):
-            store_rounded(address, entry, dtype)
+    dtype = variant.state_dtype
+    if variant.pool is None:
+        matrix = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
+    else:
+        matrix = _given(call, target, head, dtype.itemsize)
+    if variant.pool_layout != "strided":
+        _store_pairs(seat, matrix, dtype, variant.pool_layout, state)
         return
-    for i in range(0, len(addresses), 2):
-        pair = elements(state, i, 2)
-        store_global(
-            addresses[i], pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype])
-        )
+    by_key, by_column = _inner_strides(call)
+    addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
+    for address, entry in zip(addresses, elements(state), strict=True):
+        store_rounded(address, entry, dtype)
 
 
 def store_dense(seat: Seat, matrix: Int64, state: cute.Tensor) -> None:

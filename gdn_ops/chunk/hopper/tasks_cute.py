@@ -8,9 +8,12 @@ from cutlass import Boolean, Int32, Int64, Uint32
 
 from gdn_ops._runtime.ptx_cute import (
     WARP,
+    asm,
+    is_set,
     load_global,
     load_global_or_zero,
     load_integer,
+    prefetch_line,
     select,
     store_global,
 )
@@ -18,6 +21,7 @@ from gdn_ops.chunk.hopper.variant import (
     CHECKPOINT_BYTES,
     CHUNK,
     DIM,
+    FLAG_BYTES,
     RECORD_BYTES,
     STATE_BYTES,
     Call,
@@ -28,6 +32,7 @@ from gdn_ops.chunk.hopper.variant import (
 NO_STATE = -1  # zero as a source
 IDENTITY = -2  # as a source; v is then taken for zero, which leaves the stretch's M
 BOTH_HALVES = 0b11
+EARLIER_PART, LATER_PART = 0b100, 0b1000  # further bits of a task's halves
 
 
 class Task(NamedTuple):
@@ -57,15 +62,8 @@ class Leg(NamedTuple):
 
 
 def scratch_state(index: Int32) -> Int32:
-    """Index 2 s enters segment s; its B and M are at 2 s + 2 and 3. This is its own inverse.
-
-    After those of all segments come the staged sources.
-    """
+    """Index 2 s enters segment s; its B and M are at 2 s + 2 and 3. This is its own inverse."""
     return IDENTITY - 1 - index
-
-
-def staged_index(call: Call, sequence: Int32) -> Int32:
-    return 2 * call.sizes.segments + sequence
 
 
 def scratch_address(call: Call, index: Int32, head: Int32) -> Int64:
@@ -86,18 +84,16 @@ def chunks_of(tokens: Int32) -> Int32:
 
 def packed_edge(call: Call, index: Int32) -> Int32:
     """Clamped to the tensor, as in `gdn_ops._runtime.sequences`."""
-    edge = load_integer(call.at.cu_seqlens, index, call.widths.cu_seqlens)
+    edge = load_integer(call.at.cu_seqlens, index, call.widths.cu_seqlens, call.at.cu_seqlens != 0)
     return Int32(cutlass.min(cutlass.max(edge, Int64(0)), Int64(call.sizes.length)))
 
 
-@cute.jit
 def span_of(call: Call, sequence: Int32) -> tuple[Int32, Int32]:
     """Its first token, and how many it has."""
-    start, tokens = sequence * call.sizes.length, call.sizes.length
-    if call.at.cu_seqlens != 0:
-        start = packed_edge(call, sequence)
-        tokens = cutlass.max(packed_edge(call, sequence + 1) - start, Int32(0))
-    return start, tokens
+    is_packed, length = call.at.cu_seqlens != 0, call.sizes.length
+    start, end = (packed_edge(call, sequence + i) for i in range(2))
+    tokens = cutlass.max(end - start, Int32(0))
+    return select(is_packed, start, sequence * length), select(is_packed, tokens, length)
 
 
 def checkpoint_address(call: Call, index: Int32) -> Int64:
@@ -142,7 +138,27 @@ def leg_of(variant: Variant, call: Call, task: Task, index: Int32) -> Leg:
     return Leg(*(Int32(cute.arch.make_warp_uniform(x)) for x in fields))
 
 
+@cute.jit
+def meet_other_part(call: Call, task: Task, warp: Int32) -> None:
+    """After loading a slot. The later part may overwrite it, so it waits until the earlier has.
+
+    The same warp of both holds the same entries. Parts are the costliest tasks and no more than
+    the blocks, so they all begin the first round, the earlier ones on blocks that start earlier.
+    """
+    block = Int32(cute.arch.block_idx()[0])
+    flag = call.at.flags + Int64(block * FLAG_BYTES + 4 * warp)
+    if task.halves & EARLIER_PART != 0:
+        cute.arch.sync_warp()
+        asm("st.release.gpu.global.b32 [$0], $1;", [], flag, Int32(1))
+    flag -= Int64(2 * call.sizes.value_heads * FLAG_BYTES)
+    waits = task.halves & LATER_PART != 0
+    while waits:
+        waits = is_set(asm("ld.acquire.gpu.global.b32 $0, [$1];", [Int32], flag)[0] ^ 1)
+
+
 def rounds_of_block(call: Call, table: Int64) -> Int32:
+    first = Uint32(_item(call, Int32(0))) // Uint32(call.sizes.value_heads)
+    prefetch_line(record_address(table, Int32(first)), "L1")  # while the count is on its way
     blocks, items = call.sizes.blocks, load_uniform(table, 1)[0] * call.sizes.value_heads
     whole = Int32(Uint32(items) // Uint32(blocks))
     return whole + select(_item(call, whole) < items, Int32(1), 0)

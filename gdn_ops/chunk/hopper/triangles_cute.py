@@ -5,7 +5,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float16, Float32, Int32
+from cutlass import Boolean, Constexpr, Float16, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._runtime.ptx_cute import (
@@ -123,24 +123,44 @@ def _dithered(seat: Seat, entries: list[Float32]) -> list[Int32]:
     ]
 
 
-def store_inverse(seat: Seat, turn: Int32, dtype: Any) -> Boolean:
-    """Every warp must have inverted its diagonal block. Return whether the chunk is to be split.
+def _add_up_squares(squares: list[Int32]) -> Int32:
+    """Over the warp, in sixteenths: it adds up integers in one instruction."""
+    a, b, c, d = unpack(squares, Float16)
+    own = Int32(cute.arch.fmin(a + b + c + d, 1e4) * 16.0)
+    return asm("redux.sync.add.s32 $0, $1, 0xffffffff;", [Int32], own)[0]
 
-    Each half of a word sums every eighth square of a row. Holding those sums to a third of the
-    limit splits much the same chunks as adding them up would, and needs no shuffle.
+
+def _store_row(seat: Seat, turn: Int32, dtype: Any, parts: int, row: int) -> Int32:
+    """Return the sum of its squares. The last row's leaves out the corner, not to wait for it."""
+    tiles, squares, total = shared.inverse(seat, turn), [Int32(0)] * 2, Int32(0)
+    for block in range(row + 1, 4):
+        _store_block(seat, tiles, block, [[Int32(0)] * 4] * parts)
+    for block, entries in substitute(seat, shared.lower(seat, turn)[:parts], row):
+        dithers = parts == 1 and dtype is not Float16
+        words = [_dithered(seat, entries)] if dithers else split(entries, dtype, parts)
+        _store_block(seat, tiles, block, words)
+        if parts == 1 and row - block < 3:
+            for i, word in enumerate(pack(entries, Float16)):
+                text = "fma.rn.f16x2 $0, $1, $1, $2;"
+                squares[i % 2] = asm(text, [Int32], word, squares[i % 2], pure=True)[0]
+            total = _add_up_squares(squares) if block == max(row - 2, 0) else total
+    return total
+
+
+@cute.jit
+def store_inverse(seat: Seat, turn: Int32, dtype: Constexpr, parts: Constexpr) -> Boolean:
+    """Every warp must have inverted its diagonal block. Return whether its rows are too large.
+
+    Each row has its own code. The first is the shortest, which leaves its warp time to drive TMA.
     """
-    squares = [Int32(0)] * 2
-    for block, entries in substitute(seat, shared.lower(seat, turn)[:1]):
-        words = pack(entries, Float16)
-        for i, word in enumerate(words):
-            text = "fma.rn.f16x2 $0, $1, $1, $2;"
-            squares[i % 2] = asm(text, [Int32], word, squares[i % 2], pure=True)[0]
-        words = words if dtype is Float16 else _dithered(seat, entries)
-        _store_block(seat, shared.inverse(seat, turn), block, [words])
-    largest = functools.reduce(cute.arch.fmax, unpack(squares, Float16))
-    return largest > prepare_triton.INVERSE_LIMIT.value / 3
-
-
-def store_split_inverse(seat: Seat, turn: Int32, dtype: Any) -> None:
-    for block, entries in substitute(seat, shared.lower(seat, turn)):
-        _store_block(seat, shared.inverse(seat, turn), block, split(entries, dtype, 2))
+    squares = Int32(0)
+    # Without the votes, ptxas would take the warp's lanes to part here, and spill registers.
+    if cute.arch.vote_any_sync(seat.warp == 3):
+        squares = _store_row(seat, turn, dtype, parts, 3)
+    elif cute.arch.vote_any_sync(seat.warp == 2):
+        squares = _store_row(seat, turn, dtype, parts, 2)
+    elif cute.arch.vote_any_sync(seat.warp == 1):
+        squares = _store_row(seat, turn, dtype, parts, 1)
+    else:
+        squares = _store_row(seat, turn, dtype, parts, 0)
+    return squares > int(16 * prepare_triton.INVERSE_LIMIT.value)

@@ -12,12 +12,12 @@ STATE_BYTES = DIM * DIM * 4
 # A table starts with a record that holds the number of records after it.
 RECORD_BYTES = 32
 CHECKPOINT_BYTES = STEP_BYTES = 16
+FLAG_BYTES = 4 * 8  # for each block: a word for each warp that holds state
 
 # Fewer or shorter segments than these cost more than they save.
 FEWEST_SEGMENTS = 3
 SHORTEST_SEGMENT = 8  # chunks
 SHORTEST_IN_SEGMENTS = 64  # chunks of a sequence
-SHORTEST_IN_PARTS = 8  # likewise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,11 @@ class Variant:
     l2norm_qk: bool
     sigmoid_beta: bool
     pool: torch.dtype | None = None  # with one, states come from and go to its slots
-    pool_layout: str | None = None  # as `gdn_ops.decode.steps.state_layout` names it
+    pool_layout: str = "V"  # as `gdn_ops.decode.steps.state_layout` names it
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return self.pool or torch.float32
 
 
 class Addresses(NamedTuple):
@@ -52,10 +56,11 @@ class Addresses(NamedTuple):
     checkpoints: Any
     output: Any
     final_state: Any
-    maps: Any  # fp32 [2 segments + staged, HV, K, V]; see `tasks_cute.scratch_state`
+    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's entering state, and an M
     tasks: Any  # the tables that the planning kernel fills, for the first pass ...
     later_tasks: Any  # ... and for the second
     chains: Any
+    flags: Any  # see `tasks_cute.meet_other_part`
     sorted_checkpoints: Any
     steps: Any  # as `gdn_ops.prefill.table_triton.Table.steps`
 
@@ -70,7 +75,6 @@ class Sizes(NamedTuple):
     segments: Any  # how many the scratch has room for; 0 forbids them
     slots: Any  # of the pool
     checkpoints: Any
-    staged: Any  # all sequences if their sources are copied out of the pool first, or else 0
     most_stepped: Any  # tokens of a sequence that is left to the steps' kernel; -1 for none
 
 
