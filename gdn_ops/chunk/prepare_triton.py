@@ -55,8 +55,8 @@ FACTORS = tl.constexpr(5)
 
 # A chunk is split when the squares in 16 rows of its inverse add up to more than this. A row gives
 # at most 2 wherever beta <= 1 and no key is longer than 1. For one repeated key it gives
-# 1 + beta / (2 - beta), so that is split from a beta of 1.8; at 2 it would diverge in 16 bits.
-INVERSE_LIMIT = tl.constexpr(16 * 9.0)
+# 1 + beta / (2 - beta), so that is split above a beta of 1.8; at 2 it would diverge in 16 bits.
+INVERSE_LIMIT = tl.constexpr(16 * 11.0)
 DITHER_STEP = tl.constexpr(40503)  # 2^16 over the golden ratio
 
 
@@ -206,7 +206,8 @@ def prepare_kernel(
         squares = tl.sum(inverse * inverse, 1)
         if L2NORM and DTYPE == tl.float16:
             squares = tl.where(is_extreme, float("inf"), squares)
-        split = tl.max(tl.sum(tl.reshape(squares, (CHUNK // 16, 16)), 1), 0) > INVERSE_LIMIT
+        # With an axis for the maximum, Triton 3.6 aborts on sm_100.
+        split = tl.max(tl.sum(tl.reshape(squares, (CHUNK // 16, 16)), 1)) > INVERSE_LIMIT
         # The scan's split operands give a short sequence's final state more than 16 bits.
         tl.store(is_split + chunk, split | (size < CHUNK) if factors is None else split)
         if split:

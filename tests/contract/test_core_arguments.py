@@ -101,5 +101,4 @@ def test_the_layer_hands_on_batch_invariant_and_takes_cute_for_triton(method, ba
     with Stages() as stages:
         getattr(layer, method)(*requests(layer, method, 9, 3, 4))
     assert set(stages.given("backend")) == {"triton"}
-    # A pooled prefill is always invariant.
-    assert stages.given("batch_invariant") == [batch_invariant] * (method == "forward")
+    assert stages.given("batch_invariant") == [batch_invariant]
