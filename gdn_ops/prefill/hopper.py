@@ -30,6 +30,7 @@ from gdn_ops.prefill.steps_triton import launch_pooled_steps
 from gdn_ops.prefill.table_triton import MOST_STEPPED_TOKENS, STEP_FIELDS, launch_table
 
 _OPTION_TYPES = {float, int, bool, type(None)}
+_RULE_INPUTS = Tensors._fields.index("pool")  # both kernels take them first
 
 
 class _Remembered(NamedTuple):
@@ -63,12 +64,10 @@ def repeat_hopper_prefill(x: Tensors, options: Options) -> Tensor | None:
     stream = torch._C._cuda_getCurrentRawStream(device)
     output, scratch = known.scan.start(x.v, addresses, 0, stream)
     if known.steps is not None:
-        results = [
-            scratch.data_ptr() + known.scan.offsets.steps,
-            x.pool.data_ptr(),
-            output.data_ptr(),
-        ]
-        known.steps(addresses[:7] + results, stream)
+        steps = scratch.data_ptr() + known.scan.offsets.steps
+        known.steps(
+            [*addresses[:_RULE_INPUTS], steps, x.pool.data_ptr(), output.data_ptr()], stream
+        )
     return output
 
 

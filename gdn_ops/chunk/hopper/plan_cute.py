@@ -72,7 +72,7 @@ SHORTEST_IN_PARTS = 8  # chunks
 
 # Counters in shared memory, in bytes.
 _TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS, _MAPS = 0, 8, 12, 16, 20
-_LOW_BITS = 22  # the total is two counters: a 64-bit atomic is a loop, and took 8 us
+_LOW_BITS = 22  # the total is two counters, since a 64-bit atomic is a slow loop
 _RANK_SIZES = 32
 _RANK_CURSORS = _RANK_SIZES + 4 * RANKS
 _COUNTER_BYTES = _RANK_CURSORS + 4 * RANKS
