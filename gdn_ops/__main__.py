@@ -17,8 +17,8 @@ from tqdm import tqdm
 
 from gdn_ops._runtime.backend import BACKENDS, choose_backend
 from gdn_ops._runtime.device import gpu_of
-from gdn_ops.chunk.hopper.launch import obstacle_for
-from gdn_ops.decode.ops import choose_update_backend
+from gdn_ops.delta_rule.chunked.sm90.forward.launch import obstacle_for
+from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn import GatedDeltaNet
 
 

@@ -4,9 +4,9 @@ import hypothesis
 import pytest
 import torch
 
-from tests.support.targets import INTERPRETER, REFERENCE, TRITON
+from tests.harness.targets import INTERPRETER, REFERENCE, TRITON
 
-pytest_plugins = ["tests.support.fresh_caches"]
+pytest_plugins = ["tests.harness.fresh_caches"]
 
 hypothesis.settings.register_profile(
     "seeded",

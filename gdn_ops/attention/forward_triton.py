@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.library import wrap_triton
 
+from gdn_ops._device.triton.gates import LOG2_E
+from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.device import Gpu
-from gdn_ops._runtime.gates import LOG2_E
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
-from gdn_ops._runtime.sequences import Sequences
 from gdn_ops.attention.arguments import Attention
 from gdn_ops.attention.layout import kernel_layout
 from gdn_ops.attention.merge_triton import gated, launch_merge, unit_strides

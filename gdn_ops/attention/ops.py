@@ -12,12 +12,12 @@ from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops.attention.arguments import SCHEMA, Attention
 from gdn_ops.attention.autograd import register_attention_autograd
 from gdn_ops.attention.forward_triton import launch_forward
-from gdn_ops.attention.hopper.launch import (
+from gdn_ops.attention.reference import reference_forward
+from gdn_ops.attention.sm90.launch import (
     hopper_obstacle,
     launch_hopper_forward,
     repeat_hopper_forward,
 )
-from gdn_ops.attention.reference import reference_forward
 
 
 def choose_attention_backend(backend: str, q: Tensor, k: Tensor, page_table: Tensor | None) -> str:

@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
-from gdn_ops._runtime.ptx_cute import WARP
+from gdn_ops._device.cute.ptx import WARP
 
 VECTOR_BYTES = 16
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gdn_ops._runtime.sequences import Sequences
+from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops.attention.arguments import Attention
 
 

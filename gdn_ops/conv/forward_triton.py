@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
+from gdn_ops._device.triton.sequences import locate_chunk
 from gdn_ops._runtime.launch import cdiv
-from gdn_ops._runtime.sequences import locate_chunk
 from gdn_ops.conv.layout import (
     Tiling,
     new_final_state,

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.launch import STRIDE_UNIT, with_aligned_rows
-from gdn_ops._runtime.sequences import Sequences
 
 
 class Tiling(NamedTuple):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.library import custom_op, triton_op
 
+from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.launch import on_device_of
-from gdn_ops._runtime.pool import PoolView
-from gdn_ops._runtime.sequences import Sequences
+from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.conv.arguments import check_conv_arguments, check_update_arguments
 from gdn_ops.conv.backward_triton import launch_conv_backward
 from gdn_ops.conv.forward_triton import launch_conv_forward

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gdn_ops._runtime.sequences import Sequences
+from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops.conv.layout import new_final_state, new_gradients
 
 

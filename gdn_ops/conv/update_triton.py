@@ -7,7 +7,7 @@ from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.launch import cdiv, early_launch
-from gdn_ops._runtime.pool import PoolView
+from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.conv.window_triton import (
     activate,
     apply_filter,

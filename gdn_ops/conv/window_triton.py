@@ -7,8 +7,8 @@ loaded and widened once, and no value crosses threads.
 import triton
 import triton.language as tl
 
-from gdn_ops._runtime.gates import LOG2_E
-from gdn_ops._runtime.sequences import unowned_rows
+from gdn_ops._device.triton.gates import LOG2_E
+from gdn_ops._device.triton.sequences import unowned_rows
 
 
 @triton.jit

@@ -12,9 +12,9 @@ from torch import Tensor
 import gdn_ops.norm.ops  # noqa: F401
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
-from gdn_ops.chunk.hopper.launch import obstacle_for
 from gdn_ops.core.arguments import SCHEMA, Core, Heads
-from gdn_ops.core.mix import mix
+from gdn_ops.core.autograd import mix
+from gdn_ops.delta_rule.chunked.sm90.forward.launch import obstacle_for
 
 
 def _portable_backend(call: Core, heads: Heads) -> str:

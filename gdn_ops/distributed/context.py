@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from gdn_ops._runtime.backend import BACKENDS, Backend
 from gdn_ops._runtime.checks import check_choice, check_optional_tensors, check_tensors
-from gdn_ops.chunk.arguments import DeltaRule
 from gdn_ops.conv.arguments import check_conv_arguments
 from gdn_ops.conv.functions import Activation, causal_conv1d
+from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.distributed.collectives import check_mesh, stack_ranks
 from gdn_ops.distributed.piece import Piece
 

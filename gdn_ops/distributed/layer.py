@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from gdn_ops.chunk.arguments import DeltaRule
+from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.distributed.context import check_plain, convolve_piece, scan_piece
 from gdn_ops.distributed.heads import LocalHeads
 from gdn_ops.distributed.piece import Piece

@@ -3,7 +3,7 @@
 import string
 from collections.abc import Sequence
 
-from gdn_ops.chunk.arguments import DIFFERENTIABLE as DELTA_RULE_INPUTS
+from gdn_ops.delta_rule.arguments import DIFFERENTIABLE as DELTA_RULE_INPUTS
 from gdn_ops.distributed.strategies import Arguments, Layout, Rule, register
 from gdn_ops.norm.layer_ops import DIFFERENTIABLE as NORM_INPUTS
 

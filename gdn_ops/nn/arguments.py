@@ -24,8 +24,8 @@ from gdn_ops._runtime.checks import (
     show_shape,
 )
 from gdn_ops.conv.arguments import WIDTHS
+from gdn_ops.core.step.layout import MAX_DRAFTS
 from gdn_ops.nn.state_pool import RingPool, StatePool, check_pool
-from gdn_ops.step.layout import MAX_DRAFTS
 
 if TYPE_CHECKING:
     from gdn_ops.nn.gated_delta_net import GatedDeltaNet

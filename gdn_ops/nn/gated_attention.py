@@ -21,8 +21,8 @@ from gdn_ops._runtime.checks import (
     check_tensors,
     show_shape,
 )
-from gdn_ops._slots.ops import scatter_slots
 from gdn_ops.attention import gqa_attention
+from gdn_ops.attention.cache_write import scatter_slots
 from gdn_ops.attention.ops import choose_attention_backend
 from gdn_ops.nn.arguments import is_debugging
 from gdn_ops.nn.kv_cache import KVCache, check_cache, check_cache_indices, locate_tokens

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gdn_ops._pools.routing import Routing
 from gdn_ops._runtime.checks import check_shape
+from gdn_ops.core.step import (
+    accept_drafts,
+    decode_step,
+    deferred_decode_step,
+    flush_ring,
+    verify_drafts,
+)
 from gdn_ops.nn.arguments import (
     check_drafts,
     check_ring_pool,
@@ -19,8 +27,6 @@ from gdn_ops.nn.arguments import (
 from gdn_ops.nn.staged import decode_in_stages
 from gdn_ops.nn.state_pool import RingPool, StatePool
 from gdn_ops.prefill import causal_conv1d_prefill, gated_delta_rule_prefill
-from gdn_ops.prefill.routing import Routing
-from gdn_ops.step import accept_drafts, decode_step, deferred_decode_step, flush_ring, verify_drafts
 
 if TYPE_CHECKING:
     from gdn_ops.nn.gated_delta_net import GatedDeltaNet

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gdn_ops.conv import causal_conv1d_update
-from gdn_ops.decode import gated_delta_rule_update
-from gdn_ops.decode.ops import choose_update_backend
+from gdn_ops.delta_rule import gated_delta_rule_update
+from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn.state_pool import StatePool
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from gdn_ops._runtime.checks import (
     check_tensors,
     show_shape,
 )
-from gdn_ops.step import flush_ring, new_ring
-from gdn_ops.step.layout import MAX_RING_SIZE
+from gdn_ops.core.step import flush_ring, new_ring
+from gdn_ops.core.step.layout import MAX_RING_SIZE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

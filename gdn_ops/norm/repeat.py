@@ -13,7 +13,7 @@ from torch._library.triton import set_wrap_triton_enabled
 
 from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_on_current_gpu, is_traced
-from gdn_ops.decode.repeat import MOST_REMEMBERED, _is_observed
+from gdn_ops.delta_rule.recurrent.repeat import MOST_REMEMBERED, _is_observed
 from gdn_ops.norm.backward_triton import launch_backward
 from gdn_ops.norm.formula import Formula, InputGradients, Inputs, OutputGradients, Outputs, Saved
 from gdn_ops.norm.forward_triton import launch_forward

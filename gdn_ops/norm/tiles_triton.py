@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gdn_ops._runtime.gates import LOG2_E
+from gdn_ops._device.triton.gates import LOG2_E
 
 
 @triton.jit

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gdn_ops._pools.routing import Routing
 from gdn_ops._runtime.checks import check_finite, check_rank
-from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.decode.arguments import Update, check_update
-from gdn_ops.prefill.routing import Routing
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.pool_arguments import Update, check_update
 
 
 class Tensors(NamedTuple):

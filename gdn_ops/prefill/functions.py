@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gdn_ops._pools.routing import Routing
 from gdn_ops._runtime.backend import BACKENDS, Backend
 from gdn_ops._runtime.checks import (
     check_choice,
@@ -14,7 +15,6 @@ from gdn_ops.conv.functions import Activation
 from gdn_ops.prefill.arguments import Options, Tensors
 from gdn_ops.prefill.hopper import repeat_undispatched
 from gdn_ops.prefill.ops import conv_prefill_op, delta_rule_prefill_op
-from gdn_ops.prefill.routing import Routing
 
 
 def gated_delta_rule_prefill(

@@ -8,11 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gdn_ops._pools.routing import Routing
+from gdn_ops._pools.table_triton import MOST_STEPPED_TOKENS, STEP_FIELDS, launch_table
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.device import Gpu, gpu_of
 from gdn_ops._runtime.launch import is_observed, on_device_of
-from gdn_ops._runtime.pool import PoolView
-from gdn_ops.chunk.hopper.launch import (
+from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops.delta_rule.chunked.layout import kernel_layout
+from gdn_ops.delta_rule.chunked.plan import make_plan
+from gdn_ops.delta_rule.chunked.sm90.forward.launch import (
     MOST_REMEMBERED,
     Launch,
     Pooled,
@@ -20,14 +24,10 @@ from gdn_ops.chunk.hopper.launch import (
     plan_launch,
     readable_layout,
 )
-from gdn_ops.chunk.layout import kernel_layout
-from gdn_ops.chunk.plan import make_plan
-from gdn_ops.decode.repeat import PLAIN_TYPES
-from gdn_ops.decode.steps import VECTOR_BYTES, Relaunch, state_layout
+from gdn_ops.delta_rule.recurrent.pooled_steps_triton import launch_pooled_steps
+from gdn_ops.delta_rule.recurrent.repeat import PLAIN_TYPES
+from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES, Relaunch, state_layout
 from gdn_ops.prefill.arguments import Options, Tensors, as_delta_rule
-from gdn_ops.prefill.routing import Routing
-from gdn_ops.prefill.steps_triton import launch_pooled_steps
-from gdn_ops.prefill.table_triton import MOST_STEPPED_TOKENS, STEP_FIELDS, launch_table
 
 _OPTION_TYPES = {float, int, bool, type(None)}
 _RULE_INPUTS = Tensors._fields.index("pool")  # both kernels take them first

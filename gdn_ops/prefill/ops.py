@@ -6,22 +6,22 @@ from torch import Tensor
 from torch._library.triton import set_wrap_triton_enabled
 from torch.library import custom_op, triton_op
 
+from gdn_ops._pools.routing import SCHEMA as ROUTING_SCHEMA
+from gdn_ops._pools.routing import Routing
+from gdn_ops._pools.table_triton import launch_table
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.checks import check_rank
 from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_traced, on_device_of
-from gdn_ops._runtime.pool import PoolView
-from gdn_ops.chunk.hopper.launch import hopper_obstacle
+from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.conv.arguments import check_pool_and_filter
+from gdn_ops.conv.prefill_triton import launch_pooled_conv
+from gdn_ops.delta_rule.chunked.sm90.forward.launch import hopper_obstacle
 from gdn_ops.prefill.arguments import Options, Tensors, as_delta_rule, check_prefill
-from gdn_ops.prefill.conv_triton import launch_pooled_conv
 from gdn_ops.prefill.hopper import launch_hopper_prefill, repeat_hopper_prefill
 from gdn_ops.prefill.passes import launch_triton
 from gdn_ops.prefill.reference import conv_prefill_reference, delta_rule_prefill_reference
-from gdn_ops.prefill.routing import SCHEMA as ROUTING_SCHEMA
-from gdn_ops.prefill.routing import Routing
-from gdn_ops.prefill.table_triton import launch_table
 
 _POOL_SCHEMA = "Tensor(a!) base, SymInt offset, SymInt[] shape, SymInt[] strides"
 _RULE_SCHEMA = (

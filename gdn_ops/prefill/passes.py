@@ -2,18 +2,18 @@
 
 from torch import Tensor
 
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._pools.routing import Routing
+from gdn_ops._pools.table_triton import launch_table
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import on_device_of
-from gdn_ops._runtime.pool import PoolView
-from gdn_ops._runtime.sequences import Sequences
-from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.layout import kernel_layout
-from gdn_ops.chunk.plan import make_plan
-from gdn_ops.chunk.prepare_triton import launch_prepare
-from gdn_ops.prefill.routing import Routing
-from gdn_ops.prefill.scan_triton import launch_pooled_scan
-from gdn_ops.prefill.steps_triton import launch_pooled_steps
-from gdn_ops.prefill.table_triton import launch_table
+from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.layout import kernel_layout
+from gdn_ops.delta_rule.chunked.plan import make_plan
+from gdn_ops.delta_rule.chunked.pooled_scan_triton import launch_pooled_scan
+from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare
+from gdn_ops.delta_rule.recurrent.pooled_steps_triton import launch_pooled_steps
 
 
 def launch_triton(call: DeltaRule, pool: PoolView, routing: Routing, gpu: Gpu) -> Tensor:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gdn_ops.chunk.arguments import DeltaRule
-from gdn_ops.chunk.reference import reference_forward
+from gdn_ops._pools.routing import Routing
 from gdn_ops.conv.reference import conv_reference
-from gdn_ops.prefill.routing import Routing
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.reference import reference_forward
 
 # (the state `[1, ...]`, some of the B * T tokens) -> their outputs `[1, T, ...]`, the next state
 Advance = Callable[[Tensor, slice], tuple[Tensor, Tensor]]

@@ -3,10 +3,10 @@ import torch
 from torch.export import Dim
 
 from gdn_ops.adapters import fla
-from tests.support import oracle
-from tests.support.compare import assert_same_bits, assert_within
-from tests.support.signatures import signature
-from tests.support.targets import REFERENCE, TRITON, on
+from tests.delta_rule import oracle
+from tests.harness.compare import assert_same_bits, assert_within
+from tests.harness.signatures import signature
+from tests.harness.targets import REFERENCE, TRITON, on
 
 both = pytest.mark.parametrize("rule", [fla.chunk_gdn, fla.fused_recurrent_gdn])
 EDGES = [0, 3, 3, 70]

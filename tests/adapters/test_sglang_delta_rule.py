@@ -6,10 +6,10 @@ import torch
 
 import gdn_ops
 from gdn_ops.adapters import sglang
-from tests.support.compare import assert_same_bits
-from tests.support.decode import assert_update_is_right, make_update
-from tests.support.signatures import signature
-from tests.support.targets import CUTE, REFERENCE, on
+from tests.delta_rule.recurrent_support import assert_update_is_right, make_update
+from tests.harness.compare import assert_same_bits
+from tests.harness.signatures import signature
+from tests.harness.targets import CUTE, REFERENCE, on
 
 cutedsl_update = sglang.cutedsl_fused_sigmoid_gating_delta_rule_update
 triton_update = sglang.fused_sigmoid_gating_delta_rule_update

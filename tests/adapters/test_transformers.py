@@ -8,9 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.compare import assert_same_bits, assert_within, relative_error
-from tests.support.interpreter import interpreted
-from tests.support.transformers_models import (
+from tests.adapters.transformers_models import (
     FAMILIES,
     IMAGE_TOKEN,
     cache_of,
@@ -24,6 +22,8 @@ from tests.support.transformers_models import (
     stock_model,
     transformers,
 )
+from tests.harness.compare import assert_same_bits, assert_within, relative_error
+from tests.harness.interpreter import interpreted
 
 LIMIT = 2e-5
 GRADIENT_LIMIT = 2e-4  # those of A_log and dt_bias are sums that mostly cancel

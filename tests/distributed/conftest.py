@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.ranks import Ranks
+from tests.distributed.ranks import Ranks
 
 
 @pytest.fixture(scope="session")

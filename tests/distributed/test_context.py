@@ -12,11 +12,10 @@ from gdn_ops.distributed import (
     context_parallel_conv1d,
     context_parallel_delta_rule,
 )
-from tests.support import oracle
-from tests.support.compare import assert_within
-from tests.support.conv_oracle import convolve
-from tests.support.layer import TINY, integers, tokens_for
-from tests.support.parallel import (
+from tests.conv.oracle import convolve
+from tests.delta_rule import oracle
+from tests.distributed.ranks import grid, line, on_ranks
+from tests.distributed.support import (
     Traffic,
     assert_step_matches,
     long_memory_layer,
@@ -24,7 +23,8 @@ from tests.support.parallel import (
     piece_of,
     summed,
 )
-from tests.support.ranks import grid, line, on_ranks
+from tests.harness.compare import assert_within
+from tests.nn.support import TINY, integers, tokens_for
 
 # Each rank's tokens, and cu_seqlens.
 CUTS = {

@@ -8,9 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from gdn_ops.distributed import ContextParallel
-from tests.support.layer import make_layer, requests
-from tests.support.offline import compile_only
-from tests.support.parallel import parallel_copy
+from tests.distributed.support import parallel_copy
+from tests.harness.offline import compile_only
+from tests.nn.support import make_layer, requests
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import gdn_ops
 from gdn_ops.distributed import ContextParallel, HeadParallel
-from tests.support.compare import assert_within
-from tests.support.interpreter import interpreted
-from tests.support.layer import TINY
-from tests.support.parallel import assert_step_matches, long_memory_layer, parallel_copy
-from tests.support.ranks import Ranks, grid, line, on_ranks
+from tests.distributed.ranks import Ranks, grid, line, on_ranks
+from tests.distributed.support import assert_step_matches, long_memory_layer, parallel_copy
+from tests.harness.compare import assert_within
+from tests.harness.interpreter import interpreted
+from tests.nn.support import TINY
 
 
 def through_the_host(name):

@@ -15,9 +15,8 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from gdn_ops.distributed import ContextParallel, HeadParallel
 from gdn_ops.nn import GatedDeltaNet
-from tests.support.compare import assert_within
-from tests.support.layer import expected_layer, integers, tokens_for
-from tests.support.parallel import (
+from tests.distributed.ranks import grid, line, on_ranks
+from tests.distributed.support import (
     SIZES,
     Traffic,
     assert_step_matches,
@@ -27,7 +26,8 @@ from tests.support.parallel import (
     piece_of,
     whole,
 )
-from tests.support.ranks import grid, line, on_ranks
+from tests.harness.compare import assert_within
+from tests.nn.support import expected_layer, integers, tokens_for
 
 
 def head_layers(mesh, **options):

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 import gdn_ops
 from gdn_ops.distributed.rules import RULES
-from tests.support.compare import assert_same_bits, assert_within
-from tests.support.parallel import Traffic, whole
-from tests.support.ranks import grid, line, on_ranks
-from tests.support.step import make_round, run_round
+from tests.core.step_support import make_round, run_round
+from tests.distributed.ranks import grid, line, on_ranks
+from tests.distributed.support import Traffic, whole
+from tests.harness.compare import assert_same_bits, assert_within
 
 # The tests spell each tensor's dimensions: batch, tokens, key heads, value heads, sequences, slots.
 SIZES = {"B": 4, "T": 5, "H": 4, "G": 8, "N": 4, "P": 6, "K": 16, "V": 32, "W": 3, "C": 16}

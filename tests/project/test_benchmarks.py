@@ -16,9 +16,9 @@ from benchmarks.results import Results
 from benchmarks.row import OURS, Row
 from benchmarks.runner import run_jobs
 from benchmarks.suites import Job, all_rows, plan
-from tests.support.offline import compile_only
-from tests.support.oracle import log_decay
-from tests.support.workers import scripted_work
+from tests.delta_rule.oracle import log_decay
+from tests.harness.offline import compile_only
+from tests.project.workers import scripted_work
 
 
 def test_every_row_has_a_contender_of_ours():

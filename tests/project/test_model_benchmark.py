@@ -8,8 +8,8 @@ from torch._dynamo.utils import counters
 
 from benchmarks import model
 from benchmarks.row import OURS
-from tests.support.compare import assert_within
-from tests.support.transformers_models import TINY
+from tests.adapters.transformers_models import TINY
+from tests.harness.compare import assert_within
 
 
 @pytest.mark.parametrize("mode", ["", pytest.param(" compiled", marks=pytest.mark.slow)])

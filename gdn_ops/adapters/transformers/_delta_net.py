@@ -12,8 +12,8 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 from gdn_ops._runtime.checks import check_choice
 from gdn_ops.adapters.transformers._subclass import Patched
 from gdn_ops.core import gated_delta_core
+from gdn_ops.core.step import decode_step
 from gdn_ops.nn.arguments import check_sizes
-from gdn_ops.step import decode_step
 
 
 class Projections(NamedTuple):

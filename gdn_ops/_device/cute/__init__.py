@@ -1,0 +1,1 @@
+"""CuTe DSL device functions. Importing one of these modules imports the DSL."""

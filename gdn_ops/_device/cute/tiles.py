@@ -1,0 +1,183 @@
+"""Swizzled 64 x 64 tiles of 16-bit numbers in shared memory, for Hopper's TMA and wgmma.
+
+A tile is named by its address. A matrix of 128 columns is two tiles, one after the other. Where a
+function takes `rows`, the tiles have that many, a multiple of 8.
+
+A warp group holds a product of 64 rows in registers, 16 rows to a warp. Element `4 b + 2 h + e` of
+lane l is row `8 h + l // 4`, column `8 b + 2 (l % 4) + e`. Packed in pairs, in that order, the same
+registers are the left operand of another product.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from gdn_ops._device.cute.ptx import PTX_NAMES, asm, vector
+
+SIDE = 64
+ROW_BYTES = 2 * SIDE
+TILE_BYTES = SIDE * ROW_BYTES
+WARP_GROUP = 128
+_SWIZZLE_128 = 1  # as a matrix descriptor names it
+
+
+def piece_offset(row: Int32, piece: Int32) -> Int32:
+    """Where a tile keeps the 16 bytes that begin at column `8 * piece`."""
+    return row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
+
+
+def _layout(dtype: Any, columns: int, rows: int = SIDE) -> cute.ComposedLayout:
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
+    return cute.tile_to_shape(atom, (rows, columns), (0, 1))
+
+
+def matrix_at(address: Int32, dtype: Any, columns: int = SIDE, rows: int = SIDE) -> cute.Tensor:
+    layout = _layout(dtype, columns, rows)
+    pointer = cute.make_ptr(dtype, Int32(address), cutlass.AddressSpace.smem, assumed_align=1024)
+    return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
+
+
+class TensorMap(NamedTuple):
+    """A `[tokens, heads, dim]` tensor as TMA sees it. Loads from outside it give zeros."""
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+
+
+def tensor_map(
+    first: cute.Pointer,
+    shape: tuple[Any, ...],
+    strides: tuple[Any, ...],
+    store: bool = False,
+    rows: int = SIDE,
+    add: bool = False,
+) -> TensorMap:
+    """The tensor's rows must start on 16-byte boundaries. It may have two dimensions of heads."""
+    tokens, *heads, dim = shape
+    by_token, *by_head = (cute.assume(Int64(stride), divby=8) for stride in strides)
+    pointer = cute.make_ptr(first.dtype, first.toint(), cutlass.AddressSpace.gmem, assumed_align=16)
+    layout = cute.make_layout((tokens, dim, *heads), stride=(by_token, 1, *by_head))
+    op = cpasync.CopyBulkTensorTileS2GOp() if store else cpasync.CopyBulkTensorTileG2SOp()
+    op = cpasync.CopyReduceBulkTensorTileS2GOp() if add else op
+    atom, coordinates = cpasync.make_tiled_tma_atom(
+        op, cute.make_tensor(pointer, layout), _layout(first.dtype, SIDE, rows), (rows, SIDE)
+    )
+    return TensorMap(atom, coordinates)
+
+
+def _ends(
+    tensor: TensorMap, corner: tuple[Any, ...], address: Int32, rows: int = SIDE
+) -> tuple[cute.Tensor, cute.Tensor]:
+    token, *head, column = corner
+    rest = cute.domain_offset((token, column), tensor.coordinates[None, None, *head])
+    box = cute.local_tile(rest, (rows, SIDE), (0, 0))
+    tile = matrix_at(address, tensor.atom.value_type, rows=rows)
+    grouped = (cute.group_modes(x, 0, 2) for x in (tile, box))
+    return cpasync.tma_partition(tensor.atom, 0, cute.make_layout(1), *grouped)
+
+
+def load_tile(
+    tensor: TensorMap,
+    corner: tuple[Any, ...],
+    address: Int32,
+    barrier: cute.Pointer,
+    rows: int = SIDE,
+) -> None:
+    """One whole warp calls this and the three below. `corner` is (token, head, column)."""
+    tile, box = _ends(tensor, corner, address, rows)
+    cute.copy(tensor.atom, box, tile, tma_bar_ptr=barrier)
+
+
+@cute.jit
+def prefetch_tile(tensor: TensorMap, corner: tuple[Any, Any, Any]) -> None:
+    with cute.arch.elect_one():  # the DSL elects a lane only for loads and sums
+        cute.prefetch(tensor.atom, _ends(tensor, corner, Int32(0))[1])
+
+
+@cute.jit
+def store_tile(tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32) -> None:
+    with cute.arch.elect_one():
+        cute.copy(tensor.atom, *_ends(tensor, corner, address))
+    cute.arch.cp_async_bulk_commit_group()
+
+
+def add_tile(tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32) -> None:
+    """The sums are rounded to the tensor's type."""
+    cute.copy(tensor.atom, *_ends(tensor, corner, address))
+    cute.arch.cp_async_bulk_commit_group()
+
+
+def new_product(columns: int = SIDE) -> cute.Tensor:
+    return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
+
+
+def elements(registers: cute.Tensor, first: int = 0, count: int | None = None) -> list[Any]:
+    end = cute.size(registers) if count is None else first + count
+    return [registers.element_type(registers[i]) for i in range(first, end)]
+
+
+def assign(registers: cute.Tensor, values: Sequence[Any], first: int = 0) -> None:
+    for i, value in enumerate(values):
+        registers[first + i] = value
+
+
+def _descriptor_base(tile: Int32) -> Int32:
+    """The mask changes nothing, but without it ptxas runs out of registers in some kernels."""
+    return Int32((tile >> 4) & 0x3FC0)
+
+
+def _descriptor(name: str, operand: int, offset: int, tile_bytes: int) -> str:
+    """PTX for that of the matrix at this offset from an operand, which is a `_descriptor_base`."""
+    low, high = (offset >> 4) + (tile_bytes << 12), _SWIZZLE_128 << 30 | 8 * ROW_BYTES >> 4
+    return f"add.s32 x, ${operand}, {low}; mov.b64 {name}, {{x, {high}}}; "
+
+
+def _step_offset(step: int, along_rows: bool, tile_bytes: int) -> int:
+    """Of the block of 16 that a product sums over in this step."""
+    return 16 * ROW_BYTES * step if along_rows else step // 4 * tile_bytes + step % 4 * 32
+
+
+def start_product(
+    total: cute.Tensor,
+    left: Sequence[Int32] | Int32,
+    right: Int32,
+    dtype: Any,
+    *,
+    columns: int = SIDE,
+    transposed: bool = True,
+    add: bool = False,
+    skip: int = 0,
+    rows: int = SIDE,
+    steps: int | None = None,
+    left_transposed: bool = False,
+) -> None:
+    """Start `total = left @ right.T`, or `left @ right`. `right` has these `rows` and `columns`.
+
+    `left` is the address of a matrix of 64 rows, or of one tile to transpose, or a thread's words.
+    Those may be a part of the whole, which starts after `skip` blocks of 16 columns. With `steps`,
+    only so many of its blocks count. The caller fences before, and commits and waits after.
+
+    This is one piece of inline PTX, because `cute.gemm` takes 60 ms to compile for each block.
+    """
+    width, depth = (rows, columns) if transposed else (columns, rows)
+    in_registers, count, name = isinstance(left, Sequence), width // 2, PTX_NAMES[dtype]
+    lefts = left if isinstance(left, Sequence) else [_descriptor_base(left)]
+    text = "{.reg .b32 x; .reg .b64 a, b; .reg .pred p; "
+    for step in range(steps or (len(lefts) // 4 if in_registers else depth // 16)):
+        offset = _step_offset(skip + step, not transposed, rows * ROW_BYTES)
+        text += _descriptor("b", count, offset, rows * ROW_BYTES)
+        if in_registers:
+            a, majors = vector(count + 1 + 4 * step, 4), f"{int(not transposed)}"
+        else:
+            offset = _step_offset(step, left_transposed, TILE_BYTES)
+            text += _descriptor("a", count + 1, offset, TILE_BYTES)
+            a, majors = "a", f"{int(left_transposed)}, {int(not transposed)}"
+        text += f"setp.ne.b32 p, {int(add or step > 0)}, 0; "
+        text += f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{name}.{name} "
+        text += f"{vector(0, count)}, {a}, b, p, 1, 1, {majors}; "
+    operands = (_descriptor_base(right), *lefts)
+    assign(total, asm(text + "}", [Float32] * count, *operands, updates=elements(total)))

@@ -1,0 +1,45 @@
+"""The inverse of I + L, for a strictly lower triangular L of 16, 32 or 64 rows.
+
+Diagonal blocks of 16 rows are inverted by doubling: if X inverts the blocks of one size and C holds
+the entries of L that join them in pairs, X - X C X inverts the blocks of twice the size. Block
+substitution does the rest. Every intermediate is a piece of the true inverse, so nothing grows as
+it does in repeated squaring or Newton-Schulz iteration.
+
+Operands are fp16, for its 11 bits: the entries of a stable recurrence are at most about 2.
+"""
+
+import triton
+import triton.language as tl
+
+from gdn_ops._device.triton.products import product, split_product
+
+
+@triton.jit
+def _multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    return split_product(a, b, total, tl.float16) if PRECISE else product(a, b, total, tl.float16)
+
+
+@triton.jit
+def unit_lower_inverse(lower: tl.tensor, SIZE: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
+    """To about 11 bits, or 22 if PRECISE. `lower` is zero above its diagonal, which is not read."""
+    BLOCKS: tl.constexpr = SIZE // 16
+    block = tl.arange(0, BLOCKS)
+    on_diagonal = tl.where(block[:, None, None, None] == block[None, None, :, None], 1.0, 0.0)
+    tiled = tl.reshape(lower * -1.0, (BLOCKS, 16, BLOCKS, 16))
+
+    diagonal = tl.sum(tiled * on_diagonal, 2)  # each warp has a block to itself
+    distance = tl.arange(0, 16)[None, :, None] ^ tl.arange(0, 16)[None, None, :]
+    small = tl.where(distance == 0, 1.0, tl.where(distance == 1, diagonal, 0.0))
+    for level in tl.static_range(1, 4):
+        joins = tl.where((distance >> level) == 1, diagonal, 0.0)
+        small = _multiply(_multiply(small, joins, None, PRECISE), small, small, PRECISE)
+
+    rest = tl.reshape(tiled * (1.0 - on_diagonal), (SIZE, SIZE))
+    # The added zeros give the sum a product's register layout, which Triton would not infer.
+    blocks = tl.reshape(small[:, :, None, :] * on_diagonal + tiled * 0.0, (SIZE, SIZE))
+    inverse = blocks
+    if BLOCKS > 1:
+        step = _multiply(rest, blocks, None, PRECISE)
+        for _ in tl.static_range(BLOCKS - 1):  # each pass settles one more block diagonal
+            inverse = _multiply(inverse, step, blocks, PRECISE)
+    return inverse

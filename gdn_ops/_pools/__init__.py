@@ -1,0 +1,1 @@
+"""What the ops on pools share: layouts, routing and index checks."""

@@ -1,0 +1,130 @@
+"""Where each sequence of a prefill takes its state from and leaves it. Both ops share this."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._runtime import debug
+from gdn_ops._runtime.checks import (
+    INDEX_DTYPES,
+    check_cu_seqlens,
+    check_dtype,
+    check_optional_tensors,
+    check_rank,
+    check_same_device,
+    check_shape,
+    check_tensors,
+)
+
+SCHEMA = (
+    "Tensor indices, Tensor? cu_seqlens, Tensor? sources, Tensor? fresh, Tensor? start_positions, "
+    "Tensor? checkpoints"
+)
+
+
+class Stop(NamedTuple):
+    """A place where a sequence's state is stored."""
+
+    end: int  # the token before which, among the B * T
+    slot: int
+    label: str  # where the caller gave the slot
+
+
+class Route(NamedTuple):
+    """One sequence's course, on the host. Its slots are as given, and may lie outside the pool."""
+
+    start: int
+    source: int
+    stops: list[Stop]  # its checkpoints in order, and then its end
+
+
+class Routing(NamedTuple):
+    """In the order of the ops' schemas."""
+
+    indices: Tensor
+    cu_seqlens: Tensor | None
+    sources: Tensor | None
+    fresh: Tensor | None
+    start_positions: Tensor | None
+    checkpoints: Tensor | None
+
+    def named(self) -> dict[str, Tensor | None]:
+        return dict(zip(Routing._fields, self, strict=True))
+
+    def check_types(self) -> None:
+        check_tensors(indices=self.indices)
+        check_optional_tensors(**self.named())
+
+    def check(self, name: str, batch: Tensor) -> None:
+        """`batch` is the op's first `[B, T, ...]` argument, and `name` its name."""
+        sequences = check_cu_seqlens(self.cu_seqlens, batch.shape[0])
+        for label, vector in self.named().items():
+            if vector is not None and label not in ("cu_seqlens", "checkpoints"):
+                check_shape(label, vector, "N", (sequences,))
+                check_dtype(label, vector, (torch.bool,) if label == "fresh" else INDEX_DTYPES)
+        if (self.checkpoints is None) != (self.start_positions is None):
+            absent = "checkpoints" if self.checkpoints is None else "start_positions"
+            raise ValueError(
+                f"checkpoints and start_positions must be given together, got None for {absent}"
+            )
+        if self.checkpoints is not None:
+            check_rank("checkpoints", self.checkpoints, "M, 3")
+            check_shape("checkpoints", self.checkpoints, "M, 3", (self.checkpoints.shape[0], 3))
+            check_dtype("checkpoints", self.checkpoints, INDEX_DTYPES)
+        check_same_device(name, batch, **self.named())
+
+    def with_sources(self) -> "Routing":
+        return self._replace(sources=self.indices) if self.sources is None else self
+
+    def slots(self) -> Tensor:
+        """Every slot that the call may read or write, with repeats."""
+        named = [self.indices]
+        if self.sources is not None:
+            fresh, sources = self.fresh, self.sources
+            named += [sources if fresh is None else sources.masked_fill(fresh, debug.PADDING)]
+        if self.checkpoints is not None:
+            named += [self.checkpoints.select(1, 2)]
+        return torch.cat(named) if len(named) > 1 else self.indices
+
+    def routes(self, batch: Tensor, name: str = "indices") -> list[Route]:
+        """It reads the tensors on the host: for references and the debug switch only."""
+        spans, indices = Sequences.of(batch, self.cu_seqlens).spans(), self.indices.tolist()
+        sources = indices if self.sources is None else self.sources.tolist()
+        fresh = [False] * len(spans) if self.fresh is None else self.fresh.tolist()
+        routes = [
+            Route(start, debug.PADDING if is_fresh else source, [])
+            for (start, _), source, is_fresh in zip(spans, sources, fresh, strict=True)
+        ]
+        if self.checkpoints is not None and self.start_positions is not None:
+            before = self.start_positions.tolist()
+            for m, (n, position, slot) in enumerate(self.checkpoints.tolist()):
+                if 0 <= n < len(spans) and 0 < position - before[n] <= spans[n][1] - spans[n][0]:
+                    end = spans[n][0] + position - before[n]
+                    routes[n].stops.append(Stop(end, slot, f"checkpoints[{m}, 2]"))
+        for n, (route, (start, end)) in enumerate(zip(routes, spans, strict=True)):
+            route.stops.sort()
+            if start < end or route.source != indices[n]:  # or else it leaves its slot alone
+                route.stops.append(Stop(end, indices[n], f"{name}[{n}]"))
+        return routes
+
+    def check_values(self, batch: Tensor, pool_size: int, name: str = "indices") -> None:
+        """The checks of the debug switch. `name` is the caller's for `indices`."""
+        if self.cu_seqlens is not None:
+            debug.check_edges(self.cu_seqlens, batch.shape[1])
+        if self.checkpoints is not None and self.start_positions is not None:
+            debug.check_counts("start_positions", self.start_positions, 0, 2**63 - 1)
+            for m, n in enumerate(self.checkpoints[:, 0].tolist()):
+                if not debug.PADDING <= n < len(self.indices):
+                    raise ValueError(
+                        f"checkpoints[{m}, 0] must be one of the {len(self.indices)} sequences, "
+                        f"or {debug.PADDING} for none, got {n}"
+                    )
+        routes = [(n, route) for n, route in enumerate(self.routes(batch, name)) if route.stops]
+        read = name if self.sources is None else "sources"
+        debug.check_accesses(
+            pool_size,
+            [debug.Access(stop.label, n, stop.slot) for n, route in routes for stop in route.stops],
+            [debug.Access(f"{read}[{n}]", n, route.source) for n, route in routes],
+        )

@@ -1,0 +1,111 @@
+"""Flushing: each value head's program applies its pending entries and clears its cursors."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2
+from gdn_ops.core.step.layout import Sizes
+from gdn_ops.core.step.tiles_triton import (
+    RING_GEOMETRY,
+    STATE_GEOMETRY,
+    below,
+    clamp_cursor,
+    load_pending,
+    replay,
+    ring_arguments,
+    rounded,
+    state_arguments,
+    tile_elements,
+)
+
+SEARCH_BLOCK = tl.constexpr(256)
+
+
+@triton.jit(
+    do_not_specialize=["slots", *STATE_GEOMETRY, *RING_GEOMETRY],
+    do_not_specialize_on_alignment=["indices", "seed"],
+)
+def _flush_kernel(
+    pool: tl.tensor,
+    ring: tl.tensor,
+    indices: tl.tensor,
+    seed: tl.tensor,
+    folded: tl.tensor,
+    slots: tl.tensor,
+    state_offset: tl.tensor,
+    state_by_slot: tl.tensor,
+    state_by_head: tl.tensor,
+    state_by_k: tl.tensor,
+    state_by_v: tl.tensor,
+    ring_offset: tl.tensor,
+    ring_by_slot: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr,
+    V_CONTIGUOUS: tl.constexpr,
+    STATE_UNIT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    RING_SIZE: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    ENTRY: tl.constexpr,
+) -> None:
+    GATES_AT: tl.constexpr = HV * V + H * K
+    row, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    slot = (row if indices is None else tl.load(indices + row)).to(tl.int64)
+    live = (slot >= 0) & (slot < slots)
+    if indices is not None:  # a slot belongs to the first row that names it
+        for start in range(0, row, SEARCH_BLOCK):
+            others = start + tl.arange(0, SEARCH_BLOCK)
+            same = tl.load(indices + others, others < row, -1) == slot
+            live &= tl.sum(same.to(tl.int32)) == 0
+    ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT
+    cursors = ring + GATES_AT + HV + head
+    pending = clamp_cursor(tl.load(cursors, live, 0.0), RING_SIZE)
+
+    pool += (slot * state_by_slot + head.to(tl.int64) * state_by_head + state_offset) * STATE_UNIT
+    key_lanes, gates = tl.arange(0, BLOCK_K), ring + GATES_AT + head
+    keys, has_key = ring + HV * V + head // (HV // H) * K + key_lanes, below(key_lanes, K, BLOCK_K)
+    for block in range(tl.where(pending > 0, (V + BLOCK_V - 1) // BLOCK_V, 0)):
+        value_lanes = block * BLOCK_V + tl.arange(0, BLOCK_V)
+        corrections, has_column = ring + head * V + value_lanes, below(value_lanes, V, BLOCK_V)
+        offsets, positions, in_tile = tile_elements(
+            block, state_by_k, state_by_v, K, V, K_CONTIGUOUS, V_CONTIGUOUS, BLOCK_K, RUN, BLOCK_V
+        )
+        state = tl.load(pool + offsets, in_tile, 0.0).to(tl.float32)
+        state = state.reshape(BLOCK_K // RUN, BLOCK_V, RUN)
+        entries = load_pending(
+            keys, corrections, gates, pending, has_key, has_column, ENTRIES, ENTRY
+        )
+        state = replay(state, entries, pending)
+        tl.debug_barrier()  # several threads may hold one element of a small tile
+        tl.store(pool + offsets, rounded(state, seed, slot, head, positions), in_tile)
+
+    tl.debug_barrier()  # every thread reads the cursor
+    tl.store(cursors, 0.0, live)
+    tl.store(cursors + HV, 0.0, live)
+    tl.store(folded + row, pending, head == 0)
+
+
+def launch_flush(
+    pool: Tensor, ring: Tensor, indices: Tensor | None, seed: Tensor | None, sizes: Sizes
+) -> Tensor:
+    rows = pool.shape[0] if indices is None else indices.shape[0]
+    folded = pool.new_empty(rows, dtype=torch.int32)
+    if rows == 0:
+        return folded
+    wrap_triton(_flush_kernel)[(rows * sizes.HV,)](
+        indices=None if indices is None else indices.contiguous(),
+        seed=seed,
+        folded=folded,
+        ENTRIES=next_power_of_2(ring.shape[1]),
+        **state_arguments(pool, sizes, "flush"),
+        **ring_arguments(ring, sizes),
+    )
+    return folded

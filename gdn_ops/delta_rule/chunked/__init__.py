@@ -1,0 +1,1 @@
+"""The delta rule in chunks of tokens, as matrix products."""

@@ -1,0 +1,191 @@
+"""The gradients of g, beta, A_log and dt_bias, from the terms that the other kernels leave.
+
+A gate's gradient is the sum over everything whose decay spans its token: reads of the entering
+state from that token on, writes to the leaving state before it, and pairs of tokens around it.
+What spans no token is left out, not added and subtracted: under strong decay its rounding error
+would dwarf the result.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._device.triton.gates import LOWEST_GATE
+from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.edge_gradients_triton import ACROSS, EDGE_TERMS, ENTERING, LEAVING
+from gdn_ops.delta_rule.chunked.gates_triton import (
+    edge_decays,
+    gate_step,
+    log_decays,
+    running_sums,
+    write_strengths,
+)
+from gdn_ops.delta_rule.chunked.pair_gradients_triton import (
+    AS_READER,
+    AS_WRITER,
+    OWN,
+    PAIR_TERMS,
+    WRITE_SCALE,
+)
+from gdn_ops.delta_rule.chunked.plan import Plan
+from gdn_ops.delta_rule.chunked.prepare_triton import FACTORS, KEY_FACTOR
+from gdn_ops.delta_rule.chunked.repeated_key_triton import RepeatedKeys
+from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import load_hopper_terms
+
+
+@triton.jit
+def sum_parts(
+    terms: tl.tensor, ROW: tl.constexpr, PARTS: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    total = tl.load(terms + ROW * CHUNK)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(terms + (part * EDGE_TERMS + ROW) * CHUNK)
+    return total
+
+
+@triton.jit
+def load_terms(
+    edge_terms: tl.tensor,
+    pair_terms: tl.tensor,
+    chunk: tl.tensor,
+    PARTS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    edge_terms += chunk * (PARTS * EDGE_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    pair_terms += chunk * (PAIR_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    entering = sum_parts(edge_terms, ENTERING, PARTS, CHUNK)
+    return (
+        entering + tl.load(pair_terms + AS_READER * CHUNK),
+        tl.load(pair_terms + AS_WRITER * CHUNK),
+        tl.load(pair_terms + OWN * CHUNK),
+        tl.load(pair_terms + WRITE_SCALE * CHUNK),
+        sum_parts(edge_terms, LEAVING, PARTS, CHUNK),
+        sum_parts(edge_terms, ACROSS, PARTS, CHUNK),
+    )
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "length", "tokens", "slots", "g_stride", "beta_stride"],
+    do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "cu_seqlens"],
+)
+def gate_gradients_kernel(
+    g: tl.tensor,
+    beta: tl.tensor,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    factors: tl.tensor,
+    edge_terms: tl.tensor,
+    pair_terms: tl.tensor,
+    repeats: tl.tensor,
+    shares: tl.tensor,
+    d_g: tl.tensor,
+    d_beta: tl.tensor,
+    parameter_sums: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    g_stride: tl.tensor,
+    beta_stride: tl.tensor,
+    beta_scale: tl.tensor,
+    HV: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PARTS: tl.constexpr,
+    SHARES: tl.constexpr,
+    SIGMOID_BETA: tl.constexpr,
+) -> None:
+    slot, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
+    if cu_seqlens is not None:
+        rows, unowned, _any = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
+        tl.store(d_g + rows * HV + head, 0.0, unowned)
+        tl.store(d_beta + rows * HV + head, 0.0, unowned)
+    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    if position >= size:
+        return
+    token, chunk = tl.arange(0, CHUNK), head * slots + slot
+    row, count = start + position + token, tl.minimum(size - position, CHUNK)
+    valid = token < count
+    raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
+    raw_beta = tl.load(beta + row * beta_stride + head, valid, 0.0).to(tl.float32)
+    key_factor = tl.load(factors + (chunk * FACTORS + KEY_FACTOR) * CHUNK + token)
+    if pair_terms is None:
+        terms = load_hopper_terms(edge_terms, chunk, CHUNK)
+    else:
+        terms = load_terms(edge_terms, pair_terms, chunk, PARTS, CHUNK)
+    as_reader, as_writer, own, write_scale, leaving, across = terms
+
+    strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
+    gate = log_decays(raw_g, A_log, dt_bias, head, valid)
+    _from_start, to_end, total = edge_decays(running_sums(gate))
+    leaving *= key_factor * to_end
+    # The quotient has no terms to cancel among similar keys; the sum also holds at beta = 0.
+    d_strength = tl.where(strength > 1 / 8, write_scale / strength, own + as_writer + leaving)
+    d_strength *= tl.cast(beta_scale, tl.float32)
+    if SIGMOID_BETA:
+        d_strength *= tl.sigmoid(raw_beta) * tl.sigmoid(-raw_beta)
+    tl.store(d_beta + row * HV + head, d_strength, valid)
+
+    carried = tl.where(token < count - 1, leaving * strength, 0.0)
+    d_gate = tl.cumsum(as_reader - as_writer * strength, 0, reverse=True)
+    d_gate += (tl.cumsum(carried, 0) - carried) + total * across
+    if repeats is not None:
+        if tl.load(repeats + sequence.to(tl.int64) * HV + head) != 0:
+            d_gate = tl.zeros([CHUNK], tl.float32)
+            for block in tl.static_range(SHARES):
+                d_gate += tl.load(shares + (head * SHARES + block) * tokens + row, valid, 0.0)
+    d_gate = tl.where(valid & (gate != LOWEST_GATE), d_gate, 0.0)
+    if A_log is not None:
+        tl.store(parameter_sums + chunk, tl.sum(d_gate * gate, 0))
+        rate = tl.exp(tl.load(A_log + head).to(tl.float32))
+        d_gate *= -rate * tl.sigmoid(gate_step(raw_g, dt_bias, head))
+        tl.store(parameter_sums + (HV + head) * slots + slot, tl.sum(d_gate, 0))
+    tl.store(d_g + row * HV + head, d_gate, valid)
+
+
+def launch_gate_gradients(
+    call: DeltaRule,
+    sequences: Sequences,
+    plan: Plan,
+    factors: Tensor,
+    terms: tuple[Tensor, Tensor | None],
+    repeated: RepeatedKeys | None,
+    gradients: tuple[Tensor, Tensor, Tensor, Tensor],
+) -> None:
+    """`terms` are the edge and the pair terms, or the Hopper backward's and None."""
+    (edge_terms, pair_terms), (d_g, d_beta, d_A_log, d_dt_bias) = terms, gradients
+    slots, parameter_sums = sequences.chunk_slots(plan.chunk), None
+    if call.A_log is not None:
+        parameter_sums = factors.new_zeros(2, plan.value_heads, slots)
+    wrap_triton(gate_gradients_kernel)[(slots * plan.value_heads,)](
+        call.g,
+        call.beta,
+        call.A_log,
+        call.dt_bias,
+        factors,
+        edge_terms,
+        pair_terms,
+        *(repeated or (None, None)),
+        d_g,
+        d_beta,
+        parameter_sums,
+        *sequences,
+        call.g.shape[0],
+        slots,
+        call.g.stride(0),
+        call.beta.stride(0),
+        call.beta_scale,
+        HV=plan.value_heads,
+        CHUNK=plan.chunk,
+        PARTS=int(edge_terms.shape[2]),
+        SHARES=plan.value_blocks,
+        SIGMOID_BETA=call.sigmoid_beta,
+        num_warps=1,
+    )
+    if parameter_sums is not None:
+        sums = parameter_sums.sum(2)
+        d_A_log.copy_(sums[0])
+        if call.dt_bias is not None:
+            d_dt_bias.copy_(sums[1])

@@ -1,0 +1,53 @@
+"""The kernels in order: the forward and the backward pass."""
+
+from torch import Tensor
+
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._runtime.device import Gpu
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.edge_gradients_triton import launch_edge_gradients
+from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
+from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows
+from gdn_ops.delta_rule.chunked.pair_gradients_triton import launch_pair_gradients
+from gdn_ops.delta_rule.chunked.plan import make_plan
+from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
+from gdn_ops.delta_rule.chunked.repeated_key_triton import launch_repeated_key
+from gdn_ops.delta_rule.chunked.scan_triton import launch_backward_scans, launch_forward_scan
+
+
+def launch_forward(call: DeltaRule, gpu: Gpu) -> tuple[Tensor, Tensor]:
+    output, final_state = call.new_outputs()
+    plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
+    if sequences.number == 0:
+        return output.zero_(), final_state
+    call = kernel_layout(call)
+    prepared = launch_prepare(call, sequences, plan, output)
+    wanted_state = final_state if call.output_final_state else None
+    launch_forward_scan(call, sequences, plan, prepared, output, wanted_state)
+    return output, final_state
+
+
+def launch_backward(
+    call: DeltaRule, d_output: Tensor, d_final: Tensor | None, gpu: Gpu
+) -> list[Tensor]:
+    """The gradients of the arguments in DIFFERENTIABLE; an absent one's is an empty stand-in."""
+    gradients = call.new_gradients()
+    plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
+    if sequences.number == 0:
+        return [gradient.zero_() for gradient in gradients]
+    d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
+    call, d_output = kernel_layout(call), token_rows(d_output)
+
+    factors = new_factors(d_v, sequences, plan)
+    prepared = launch_prepare(call, sequences, plan, d_v, factors)
+    wanted = None if call.initial_state is None else d_initial
+    scanned = launch_backward_scans(call, sequences, plan, prepared, d_output, d_final, d_v, wanted)
+
+    edges = launch_edge_gradients(
+        call, sequences, plan, d_output, scanned, prepared.gains, d_q, d_k
+    )
+    pairs = launch_pair_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
+    repeated = launch_repeated_key(call, sequences, plan, factors, d_output, d_final)
+    results = (d_g, d_beta, d_A_log, d_dt_bias)
+    launch_gate_gradients(call, sequences, plan, factors, (edges, pairs), repeated, results)
+    return gradients

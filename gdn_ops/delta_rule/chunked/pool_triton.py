@@ -1,0 +1,39 @@
+"""How the delta rule's kernels address a pool `[P, HV, K, V]` of any strides."""
+
+import triton
+import triton.language as tl
+
+from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES, state_layout
+
+GEOMETRY = ["pool_offset", "by_slot", "by_head", "by_key", "by_value"]
+
+
+@triton.jit
+def state_entries(
+    pool: tl.tensor,
+    geometry: tl.tuple,
+    slot: tl.tensor,
+    head: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> tl.tensor:
+    """Pointers to `pool[slot, head, key, value]`. A UNIT of 1 means matrices that are not dense."""
+    offset, by_slot, by_head, by_key, by_value = geometry
+    if UNIT == 1:
+        entry = key.to(tl.int64) * by_key + value.to(tl.int64) * by_value
+    else:
+        entry = key + value * K if K_CONTIGUOUS else key * V + value
+    return pool + (slot.to(tl.int64) * by_slot + head * by_head + offset) * UNIT + entry
+
+
+def pool_arguments(pool: PoolView) -> tuple[list[int], dict[str, int]]:
+    """The values of GEOMETRY, and the constants that go with them."""
+    layout = state_layout(pool)
+    unit = 1 if layout == "strided" else VECTOR_BYTES // pool.base.element_size()
+    outer = [step // unit for step in (pool.offset, *pool.strides[:2])]
+    return [*outer, *pool.strides[2:]], {"K_CONTIGUOUS": layout == "K", "UNIT": unit}

@@ -1,0 +1,262 @@
+"""The gate's gradient in a sequence that repeats one key from its first token to its last.
+
+There each write erases most of what the state holds. The gradient is then far smaller than the
+state times its own gradient, and 16-bit snapshots of those two drown it. A single other key leaves
+something in the state that is not erased, and the snapshots are good enough again.
+
+What follows a token is linear in the state before it and in the later values. With S the initial
+state, that gives
+
+    dg[t] = <S, dS> + sum over s < t of (dv[s] . v[s] - do[s] . o[s])
+
+which a program takes token by token in fp32. Under strong decay this sum would cancel, so such a
+sequence is left alone. Columns of the state are independent: each block of them gives a share.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._device.triton.sequences import Sequences, first_chunk_slot, sequence_span
+from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.layout import head_strides, state_layout
+from gdn_ops.delta_rule.chunked.plan import Plan
+from gdn_ops.delta_rule.chunked.prepare_triton import (
+    FACTORS,
+    KEY_FACTOR,
+    QUERY_FACTOR,
+    RUNNING,
+    STRENGTH,
+)
+
+SAME_KEY = tl.constexpr(0.999)  # a cosine. Up to here the snapshots leave dg within 2%
+WEAKEST_DECAY = tl.constexpr(0.25)
+ROWS_AT_ONCE = tl.constexpr(16)  # ordinary keys are told apart by the first of these tiles
+
+
+class RepeatedKeys(NamedTuple):
+    repeats: Tensor  # [N, HV]: 0 or 1
+    shares: Tensor  # of dg where it is 1: [HV, blocks, B * T]
+
+
+@triton.jit
+def token_factors(factors: tl.tensor, token: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """Where a token's first factor lies. `factors` is where its sequence's do."""
+    return factors + token // CHUNK * (FACTORS * CHUNK) + token % CHUNK
+
+
+@triton.jit
+def token_decay(factors: tl.tensor, token: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    running = token_factors(factors, token, CHUNK) + RUNNING * CHUNK
+    return tl.exp2(tl.load(running) - tl.load(running - 1, token % CHUNK > 0, 0.0))
+
+
+@triton.jit
+def repeats_one_key(
+    keys: tl.tensor,
+    stride: tl.tensor,
+    in_key: tl.tensor,
+    factors: tl.tensor,
+    size: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """`keys` points at the channels of the sequence's first."""
+    first = tl.load(keys, in_key & (size > 0), 0.0).to(tl.float32)
+    first *= tl.rsqrt(tl.sum(first * first) + 1e-30)
+    top, repeats = 0, size > 0
+    while repeats & (top < size):
+        token = tl.minimum(top + tl.arange(0, ROWS_AT_ONCE), size - 1)
+        rows = tl.load(keys[None, :] + token[:, None] * stride, in_key[None, :], 0.0).to(tl.float32)
+        along = tl.abs(tl.sum(rows * first[None, :], 1))
+        is_same = along > SAME_KEY * tl.sqrt(tl.sum(rows * rows, 1))
+        is_remembered = token_decay(factors, token, CHUNK) > WEAKEST_DECAY
+        repeats = tl.min((is_same & is_remembered).to(tl.int32)) != 0
+        top += ROWS_AT_ONCE
+    return repeats
+
+
+@triton.jit
+def load_token(
+    rows: tl.tensor,
+    strides: tl.tensor,
+    masks: tl.tensor,
+    factors: tl.tensor,
+    token: tl.tensor,
+    scale: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """q, k, v, do, the decay and beta, as the recurrence sees them."""
+    loaded: tl.tuple = ()
+    for i in tl.static_range(4):
+        loaded += (tl.load(rows[i] + token * strides[i], masks[i // 2], 0.0).to(tl.float32),)
+    own = token_factors(factors, token, CHUNK)
+    query = loaded[0] * (tl.load(own + QUERY_FACTOR * CHUNK) * tl.cast(scale, tl.float32))
+    key, strength = loaded[1] * tl.load(own + KEY_FACTOR * CHUNK), tl.load(own + STRENGTH * CHUNK)
+    decay = token_decay(factors, token, CHUNK)
+    return query[None, :], key[None, :], loaded[2], loaded[3], decay, strength
+
+
+@triton.jit
+def load_state(
+    states: tl.tensor,
+    strides: tl.tensor,
+    place: tl.tensor,
+    wanted: tl.tensor,
+    KEY_CONTIGUOUS: tl.constexpr,
+) -> tl.tensor:
+    """Transposed, and zero if there are no `states`."""
+    sequence, head, column, channel = place
+    if states is None:
+        state = tl.zeros(wanted.shape, tl.float32)
+    else:
+        states += (sequence * strides[0] + head * strides[1]) * STRIDE_UNIT
+        pitch = tl.cast(strides[2], tl.int64) * STRIDE_UNIT
+        entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
+        state = tl.load(states + entry, wanted, 0.0).to(tl.float32)
+    return state
+
+
+@triton.jit(
+    do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
+)
+def repeated_key_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_output: tl.tensor,
+    initial_state: tl.tensor,
+    d_final: tl.tensor,
+    factors: tl.tensor,
+    repeats: tl.tensor,
+    shares: tl.tensor,
+    write_terms: tl.tensor,
+    cu_seqlens: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    do_stride: tl.tensor,
+    do_head_stride: tl.tensor,
+    state_stride: tl.tensor,
+    state_head_stride: tl.tensor,
+    state_row_stride: tl.tensor,
+    d_final_stride: tl.tensor,
+    d_final_head_stride: tl.tensor,
+    d_final_row_stride: tl.tensor,
+    scale: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    KEY_CONTIGUOUS: tl.constexpr,
+    D_KEY_CONTIGUOUS: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    sequence = (tl.program_id(0) // (HV * BLOCKS)).to(tl.int64)
+    head, block = (tl.program_id(0) // BLOCKS % HV).to(tl.int64), tl.program_id(0) % BLOCKS
+    start, size = sequence_span(cu_seqlens, sequence, length)
+    first_chunk = head * slots + first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)
+    factors += first_chunk * (FACTORS * CHUNK)
+    column, channel, key_head = block * BV + tl.arange(0, BV), tl.arange(0, BK), head // (HV // H)
+    rows = (
+        q + (start * q_stride + key_head * q_head_stride) * STRIDE_UNIT + channel,
+        k + (start * k_stride + key_head * k_head_stride) * STRIDE_UNIT + channel,
+        v + (start * v_stride + head * v_head_stride) * STRIDE_UNIT + column,
+        d_output + (start * do_stride + head * do_head_stride) * STRIDE_UNIT + column,
+    )
+    strides = (
+        tl.cast(q_stride, tl.int64) * STRIDE_UNIT,
+        tl.cast(k_stride, tl.int64) * STRIDE_UNIT,
+        tl.cast(v_stride, tl.int64) * STRIDE_UNIT,
+        tl.cast(do_stride, tl.int64) * STRIDE_UNIT,
+    )
+    masks = (channel < K, column < V)
+    is_repeated = repeats_one_key(rows[1], strides[1], masks[0], factors, size, CHUNK)
+    tl.store(repeats + sequence * HV + head, is_repeated, block == 0)
+    if not is_repeated:
+        return
+
+    place = (sequence, head, column[:, None], channel[None, :])
+    in_state = masks[1][:, None] & masks[0][None, :]
+    d_strides = (d_final_stride, d_final_head_stride, d_final_row_stride)
+    d_state = load_state(d_final, d_strides, place, in_state, D_KEY_CONTIGUOUS)
+    own = (head * BLOCKS + block) * tokens + start
+    for step in range(size):
+        token = size - 1 - step
+        query, key, value, d_read, decay, strength = load_token(
+            rows, strides, masks, factors, token, scale, CHUNK
+        )
+        d_state += d_read[:, None] * query
+        d_value = strength * tl.sum(d_state * key, 1)
+        d_state = (d_state - d_value[:, None] * key) * decay
+        tl.store(write_terms + own + token, tl.sum(d_value * value))
+    tl.debug_barrier()  # other threads read those
+
+    state_strides = (state_stride, state_head_stride, state_row_stride)
+    state = load_state(initial_state, state_strides, place, in_state, KEY_CONTIGUOUS)
+    share = tl.sum(tl.sum(state * d_state, 1))
+    for token in range(size):
+        tl.store(shares + own + token, share)
+        query, key, value, d_read, decay, strength = load_token(
+            rows, strides, masks, factors, token, scale, CHUNK
+        )
+        state *= decay
+        state += (strength * (value - tl.sum(state * key, 1)))[:, None] * key
+        share += tl.load(write_terms + own + token) - tl.sum(tl.sum(state * query, 1) * d_read)
+
+
+def launch_repeated_key(
+    call: DeltaRule,
+    sequences: Sequences,
+    plan: Plan,
+    factors: Tensor,
+    d_output: Tensor,
+    d_final: Tensor | None,
+) -> RepeatedKeys | None:
+    if call.k.dtype == torch.float32:  # its snapshots are wide enough
+        return None
+    tokens = call.k.shape[0]
+    found = RepeatedKeys(
+        factors.new_empty(sequences.number, plan.value_heads, dtype=torch.int32),
+        factors.new_empty(plan.value_heads, plan.value_blocks, tokens),
+    )
+    state, state_strides, key_contiguous = state_layout(call.initial_state)
+    d_final, d_final_strides, d_key_contiguous = state_layout(d_final)
+    rows = (call.q, call.k, call.v, d_output)
+    wrap_triton(repeated_key_kernel)[(sequences.number * plan.value_heads * plan.value_blocks,)](
+        *rows,
+        state,
+        d_final,
+        factors,
+        *found,
+        factors.new_empty(found.shares.shape),
+        sequences.cu_seqlens,
+        sequences.length,
+        tokens,
+        sequences.chunk_slots(plan.chunk),
+        *(stride for x in rows for stride in head_strides(x)),
+        *state_strides,
+        *d_final_strides,
+        call.query_scale,
+        **plan.constants,
+        BK=plan.key_block,
+        BV=plan.value_block,
+        KEY_CONTIGUOUS=key_contiguous,
+        D_KEY_CONTIGUOUS=d_key_contiguous,
+        num_warps=4,
+        num_stages=1,
+    )
+    return found

@@ -1,0 +1,214 @@
+"""The serial passes, which carry each head's state or its gradient through a sequence's chunks."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._runtime.launch import allow_device_descriptors
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.layout import head_strides, state_layout
+from gdn_ops.delta_rule.chunked.plan import Plan
+from gdn_ops.delta_rule.chunked.prepare_triton import Prepared
+from gdn_ops.delta_rule.chunked.runs_triton import BACKWARD, FORWARD, REPLAY
+from gdn_ops.delta_rule.chunked.stream_triton import scan_stream
+
+
+class Scanned(NamedTuple):
+    """What the backward pass's two scans leave."""
+
+    corrections: Tensor  # u, [B * T, HV, V]
+    d_value: Tensor  # likewise
+    states: Tensor  # before each chunk, transposed: [HV, slots, padded V, K]
+    d_states: Tensor  # after each chunk, likewise
+
+
+@triton.jit(
+    do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
+)
+def forward_scan_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    triangles: tl.tensor,
+    gains: tl.tensor,
+    is_split: tl.tensor,
+    cu_seqlens: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    initial_state: tl.tensor,
+    state_stride: tl.tensor,
+    state_head_stride: tl.tensor,
+    state_row_stride: tl.tensor,
+    output: tl.tensor,
+    final_state: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+    KEY_CONTIGUOUS: tl.constexpr,
+) -> None:
+    # fmt: off
+    scan_stream(
+        tl.program_id(0), (q, q_stride, q_head_stride, k, k_stride, k_head_stride),
+        (triangles, gains, is_split), (length, tokens, slots),
+        v, (v_stride, v_head_stride),
+        initial_state, (state_stride, state_head_stride, state_row_stride),
+        output, final_state, None, cu_seqlens,
+        H, HV, K, V, CHUNK, BK, BV, FORWARD, KEY_CONTIGUOUS, TMA, STAGES,
+    )
+    # fmt: on
+
+
+@triton.jit(
+    do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
+)
+def backward_scans_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    triangles: tl.tensor,
+    gains: tl.tensor,
+    is_split: tl.tensor,
+    cu_seqlens: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    initial_state: tl.tensor,
+    state_stride: tl.tensor,
+    state_head_stride: tl.tensor,
+    state_row_stride: tl.tensor,
+    d_output: tl.tensor,
+    do_stride: tl.tensor,
+    do_head_stride: tl.tensor,
+    d_final: tl.tensor,
+    d_final_stride: tl.tensor,
+    d_final_head_stride: tl.tensor,
+    d_final_row_stride: tl.tensor,
+    corrections: tl.tensor,
+    d_value: tl.tensor,
+    states: tl.tensor,
+    d_states: tl.tensor,
+    d_initial: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+    KEY_CONTIGUOUS: tl.constexpr,
+    D_KEY_CONTIGUOUS: tl.constexpr,
+) -> None:
+    """The replay and the backward scan need nothing of each other, so they share the card."""
+    queries_and_keys = (q, q_stride, q_head_stride, k, k_stride, k_head_stride)
+    prepared, sizes = (triangles, gains, is_split), (length, tokens, slots)
+    # fmt: off
+    if tl.program_id(1) == 0:
+        scan_stream(
+            tl.program_id(0), queries_and_keys, prepared, sizes,
+            d_output, (do_stride, do_head_stride),
+            d_final, (d_final_stride, d_final_head_stride, d_final_row_stride),
+            d_value, d_initial, d_states, cu_seqlens,
+            H, HV, K, V, CHUNK, BK, BV, BACKWARD, D_KEY_CONTIGUOUS, TMA, STAGES,
+        )
+    else:
+        scan_stream(
+            tl.program_id(0), queries_and_keys, prepared, sizes,
+            v, (v_stride, v_head_stride),
+            initial_state, (state_stride, state_head_stride, state_row_stride),
+            corrections, None, states, cu_seqlens,
+            H, HV, K, V, CHUNK, BK, BV, REPLAY, KEY_CONTIGUOUS, TMA, STAGES,
+        )
+    # fmt: on
+
+
+def _common_arguments(
+    call: DeltaRule, sequences: Sequences, plan: Plan, prepared: Prepared
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    state, state_strides, key_contiguous = state_layout(call.initial_state)
+    sizes = (sequences.length, call.k.shape[0], sequences.chunk_slots(plan.chunk))
+    arguments = (
+        *(call.q, call.k, *prepared, sequences.cu_seqlens, *sizes),
+        *(*head_strides(call.q), *head_strides(call.k)),
+        *(call.v, *head_strides(call.v), state, *state_strides),
+    )
+    return arguments, {
+        **plan.constants,
+        "BK": plan.key_block,
+        "BV": plan.value_block,
+        "TMA": plan.use_tma,
+        "STAGES": plan.scan_stages,
+        "KEY_CONTIGUOUS": key_contiguous,
+        "num_warps": 4,
+        "num_stages": 1,
+    }
+
+
+def launch_forward_scan(
+    call: DeltaRule,
+    sequences: Sequences,
+    plan: Plan,
+    prepared: Prepared,
+    output: Tensor,
+    final_state: Tensor | None,
+) -> None:
+    arguments, constants = _common_arguments(call, sequences, plan, prepared)
+    grid = (sequences.number * plan.value_heads * plan.value_blocks,)
+    allow_device_descriptors()
+    wrap_triton(forward_scan_kernel)[grid](*arguments, output, final_state, **constants)
+
+
+def launch_backward_scans(
+    call: DeltaRule,
+    sequences: Sequences,
+    plan: Plan,
+    prepared: Prepared,
+    d_output: Tensor,
+    d_final: Tensor | None,
+    d_value: Tensor,
+    d_initial: Tensor | None,
+) -> Scanned:
+    rows = plan.value_blocks * plan.value_block
+    shape = (plan.value_heads, sequences.chunk_slots(plan.chunk), rows, plan.key_dim)
+    new = call.v.new_empty
+    scanned = Scanned(new(call.v.shape), d_value, new(shape), new(shape))
+    arguments, constants = _common_arguments(call, sequences, plan, prepared)
+    d_final, d_final_strides, key_contiguous = state_layout(d_final)
+    grid = (sequences.number * plan.value_heads * plan.value_blocks, 2)
+    allow_device_descriptors()
+    wrap_triton(backward_scans_kernel)[grid](
+        *arguments,
+        d_output,
+        *head_strides(d_output),
+        d_final,
+        *d_final_strides,
+        *scanned,
+        d_initial,
+        **constants,
+        D_KEY_CONTIGUOUS=key_contiguous,
+    )
+    return scanned

@@ -1,0 +1,1 @@
+"""The chunked delta rule in CuTe DSL, for Hopper."""

@@ -1,0 +1,75 @@
+"""The Hopper backward's kernels in order, between the Triton ones that it shares."""
+
+import torch
+from torch import Tensor
+
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._runtime.device import Gpu
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
+from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_head_stride
+from gdn_ops.delta_rule.chunked.plan import make_plan
+from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
+from gdn_ops.delta_rule.chunked.repeated_key_triton import launch_repeated_key
+from gdn_ops.delta_rule.chunked.sm90.backward.compiling import (
+    compiling_scan_kernel,
+    load_scan_kernel,
+)
+from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
+from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import HOPPER_TERMS
+from gdn_ops.delta_rule.chunked.sm90.backward.variant import Addresses, Sizes, Strides
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
+
+# Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
+LARGEST_GROUP = 16
+
+
+def suits_hopper_backward(call: DeltaRule) -> bool:
+    return int(call.v.shape[2]) <= LARGEST_GROUP * int(call.k.shape[2])
+
+
+def _dense_state(state: Tensor | None) -> Tensor | None:
+    return None if state is None else state.float().contiguous()
+
+
+def launch_hopper_backward(
+    call: DeltaRule, d_output: Tensor, d_final: Tensor | None, batch_invariant: bool, gpu: Gpu
+) -> list[Tensor]:
+    """As `gdn_ops.delta_rule.chunked.passes.launch_backward`, for at least one sequence and one token."""
+    gradients = call.new_gradients()
+    d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
+    plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
+    call, d_output = kernel_layout(call), token_rows(d_output)
+    factors = new_factors(d_v, sequences, plan)
+    segments = segments_for(sequences, plan, gpu.sm_count)
+    with compiling_scan_kernel(call):
+        prepared = launch_prepare(call, sequences, plan, d_v, factors)
+        tasks = launch_plan(sequences, plan, segments, d_q, d_k)
+
+    heads, slots, fp32 = plan.value_heads, factors.shape[1], factors.new_empty
+    snapshots = d_v.new_empty(heads, slots, DIM, DIM)
+    terms = fp32(heads, slots, HOPPER_TERMS.value, CHUNK)
+    wide_d_initial = d_initial if d_initial.dtype == torch.float32 else fp32(d_initial.shape)
+    rows = [with_head_stride(x) for x in (call.q, call.k, call.v, d_output)]
+    tensors = (
+        *(*rows, _dense_state(call.initial_state), _dense_state(d_final)),
+        *(*prepared, factors, tasks, *fp32(2, segments, heads, DIM, DIM), snapshots, terms),
+        *(d_q, d_k, d_v, None if call.initial_state is None else wide_d_initial),
+    )
+    chains = 0 if batch_invariant else min(segments // 3, sequences.number)
+    table = (len(tasks), segments, chains, int(batch_invariant))
+    load_scan_kernel(call)(
+        Addresses._make(0 if x is None else x.data_ptr() for x in tensors),
+        Sizes(len(call.v), slots, plan.key_heads, heads, *table),
+        Strides._make(x.stride()[:2] for x in rows),
+        float(call.query_scale),
+        torch._C._cuda_getCurrentRawStream(d_v.get_device()),
+    )
+    del tensors, rows, prepared, snapshots  # what follows can have their memory
+    if wide_d_initial is not d_initial:
+        d_initial.copy_(wide_d_initial)
+
+    repeated = launch_repeated_key(call, sequences, plan, factors, d_output, d_final)
+    results = (d_g, d_beta, d_A_log, d_dt_bias)
+    launch_gate_gradients(call, sequences, plan, factors, (terms, None), repeated, results)
+    return gradients

@@ -1,0 +1,231 @@
+"""A chunk's vectors: its gates and the l2norm's factors, as the products and the scan use them.
+
+Every warp works out all the gates, lane l those of tokens 2 l and 2 l + 1, so that no warp waits
+for another's sums. It then publishes the vectors of its own 16 tokens.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass.cute.nvgpu import warpgroup
+
+from gdn_ops._device.cute.gates import LOG2_E, exp, log1p_exp, sigmoid
+from gdn_ops._device.cute.ptx import (
+    ELEMENT_TYPES,
+    WARP,
+    asm,
+    exp2,
+    load_bits,
+    load_matrices,
+    log2,
+    opaque,
+    pack,
+    publish_to_async_proxy,
+    select,
+    store_matrices,
+    store_shared,
+    unpack,
+    widen,
+)
+from gdn_ops._device.cute.tiles import elements
+from gdn_ops._device.triton import gates
+from gdn_ops.delta_rule.chunked.sm90.forward import shared_cute as shared
+from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, Call, Variant
+
+LOWEST_GATE = gates.LOWEST_GATE.value
+
+
+class Gates(NamedTuple):
+    """Each but the last for the lane's two tokens."""
+
+    running: list[Float32]  # the sum of g in base 2
+    from_start: list[Float32]
+    to_end: list[Float32]
+    strength: list[Float32]
+    across: Float32
+
+
+def head_parameters(variant: Variant, call: Call, head: Int32) -> tuple[Float32, ...]:
+    """exp(A_log) and dt_bias."""
+    A_log, dt_bias = (
+        Float32(0.0)
+        if dtype is None
+        else widen(load_bits(first + dtype.itemsize * head, dtype), dtype)
+        for first, dtype in ((call.at.A_log, variant.A_log), (call.at.dt_bias, variant.dt_bias))
+    )
+    return exp(A_log), dt_bias
+
+
+def fetch_gates(
+    variant: Variant, call: Call, lane: Int32, head: Int32, top: Int32, end: Int32
+) -> list[Int32]:
+    """The bits of g and of beta. Tokens from `end` on repeat the one before it."""
+    rows = [Uint32(cutlass.min(top + 2 * lane + i, end - 1)) for i in range(2)]
+    return [
+        load_bits(
+            first + dtype.itemsize * head + Int64(row) * Int64(Uint32(stride * dtype.itemsize)),
+            dtype,
+        )
+        for first, stride, dtype in (
+            (call.at.g, call.strides.g, variant.g),
+            (call.at.beta, call.strides.beta, variant.beta),
+        )
+        for row in rows
+    ]
+
+
+def _running_sums(pair: list[Float32], lane: Int32) -> tuple[list[Float32], Float32]:
+    total = pair[0] + pair[1]
+    for level in range(5):
+        earlier = cute.arch.shuffle_sync_up(total, 1 << level, mask_and_clamp=0)
+        total += select(lane >= 1 << level, Float32(earlier), 0.0)
+    return [total - pair[1], total], cute.arch.shuffle_sync(total, WARP - 1)
+
+
+def chunk_gates(
+    variant: Variant,
+    call: Call,
+    lane: Int32,
+    fetched: list[Int32],
+    parameters: list[Float32],
+    tokens: Int32,
+) -> Gates:
+    """As `gdn_ops.delta_rule.chunked.gates_triton`, with its coarse and fine sums."""
+    coarse, fine, strength = [], [], []
+    for i in range(2):
+        g, beta = widen(fetched[i], variant.g), widen(fetched[2 + i], variant.beta)
+        if variant.A_log is not None:
+            g = -parameters[0] * log1p_exp(g + parameters[1])
+        valid = 2 * lane + i < tokens
+        g = select(valid, select(g < LOWEST_GATE, Float32(LOWEST_GATE), g) * LOG2_E, 0.0)
+        rounded = asm("cvt.rni.f32.f32 $0, $1;", [Float32], g * 256.0, pure=True)[0] * (1 / 256)
+        coarse.append(rounded)
+        fine.append(g - rounded)
+        beta = sigmoid(beta) if variant.sigmoid_beta else beta
+        strength.append(select(valid, beta * call.beta_scale, 0.0))
+    (coarse, all_coarse), (fine, all_fine) = _running_sums(coarse, lane), _running_sums(fine, lane)
+    running = [coarse[i] + fine[i] for i in range(2)]
+    to_end = [exp2((all_coarse - coarse[i]) + (all_fine - fine[i])) for i in range(2)]
+    return Gates(running, [exp2(x) for x in running], to_end, strength, exp2(all_coarse + all_fine))
+
+
+def _inverse_root(square: Float32) -> Float32:
+    return cute.math.rsqrt(square + 1e-6, fastmath=True)
+
+
+def _inverse_lengths(seat: Seat, matrix: Int32, dtype: Any) -> list[Float32]:
+    """Not on tensor cores, where every dependent product queues behind the scanners'."""
+    squares = [Float32(0.0)] * 4
+    for step in range(DIM // 16):
+        for i, x in enumerate(unpack(load_matrices(shared.own_rows(seat, matrix, step)), dtype)):
+            squares[i % 4] += x * x
+    sums = [squares[0] + squares[1], squares[2] + squares[3]]
+    for distance in (1, 2):
+        sums = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in sums]
+    return [_inverse_root(x) for x in sums]
+
+
+def key_factors_from(seat: Seat, product: cute.Tensor) -> tuple[Float32, Float32]:
+    """Await `k k.T`, and read them off its diagonal. Only its lanes get them right."""
+    warpgroup.wait_group(0)
+    squares = [elements(product, 6 * half, 2) for half in range(2)]
+    for warp in range(1, shared.WARPS):
+        for half, pair in enumerate(squares):
+            others = elements(product, 8 * warp + 6 * half, 2)
+            pair[:] = [select(seat.warp == warp, *both) for both in zip(others, pair, strict=True)]
+    first, second = (_inverse_root(select((seat.lane & 4) == 0, *pair)) for pair in squares)
+    return first, second
+
+
+def power_of_two(factor: Float32) -> Float32:
+    """1 for an ordinary factor, and else one near it that fp16 holds."""
+    floor = "{.reg .b32 x; mov.b32 x, $1; and.b32 x, x, 0x7f800000; mov.b32 $0, x;}"
+    power = cute.arch.fmax(asm(floor, [Float32], factor, pure=True)[0], 2.0**-14)
+    return select((factor > 16.0) | (factor < 1 / 256), Float32(power), 1.0)
+
+
+def _scale_rows(seat: Seat, matrix: Int32, powers: list[Float32]) -> None:
+    scales = [pack([power, power], cutlass.Float16)[0] for power in powers]
+    for step in range(DIM // 16):
+        address = shared.own_rows(seat, matrix, step)
+        words = [
+            asm("mul.f16x2 $0, $1, $2;", [Int32], word, scales[i % 2], pure=True)[0]
+            for i, word in enumerate(load_matrices(address))
+        ]
+        store_matrices(address, words)
+    publish_to_async_proxy()
+
+
+def rescales_rows(variant: Variant) -> bool:
+    return variant.l2norm_qk and variant.dtype == torch.float16
+
+
+@cute.jit
+def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32, Float32]:
+    """What the l2norm multiplies the thread's two rows of a product by.
+
+    An extreme factor would take operands out of fp16's range, so most of it goes into the rows.
+    """
+    first, second = Float32(1.0), Float32(1.0)
+    if cutlass.const_expr(variant.l2norm_qk):
+        dtype = ELEMENT_TYPES[variant.dtype]
+        first, second = _inverse_lengths(seat, matrix, dtype)
+        if cutlass.const_expr(rescales_rows(variant)):
+            powers = [power_of_two(first), power_of_two(second)]
+            if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):
+                _scale_rows(seat, matrix, powers)
+                first, second = first / powers[0], second / powers[1]
+    return first, second
+
+
+def _by_token(variant: Variant, factors: tuple[Float32, Float32], lane: Int32) -> list[Float32]:
+    """Row factors, moved to the lanes that hold their tokens' gates."""
+    if not variant.l2norm_qk:
+        return list(factors)
+    pairs = [
+        [Float32(cute.arch.shuffle_sync(x, 9 * (lane & 3) + 4 * i)) for x in factors]
+        for i in range(2)
+    ]
+    return [select((lane & 4) == 0, *pair) for pair in pairs]
+
+
+def _times(xs: list[Float32], ys: list[Float32]) -> list[Float32]:
+    return [x * y for x, y in zip(xs, ys, strict=True)]
+
+
+def publish_vectors(
+    variant: Variant,
+    seat: Seat,
+    vectors: Int32,
+    gates: Gates,
+    key_factors: tuple[Float32, Float32],
+    query_factors: tuple[Float32, Float32],
+    scale: Float32,
+) -> None:
+    """The exponents hold magnitudes. The triangles restore the signs of beta and the scale."""
+    lane = seat.lane
+    keys, queries = _by_token(variant, key_factors, lane), _by_token(variant, query_factors, lane)
+    writes, queries = _times(keys, gates.strength), _times(queries, [scale] * 2)
+
+    def exponents(factors: list[Float32], sign: float) -> list[Float32]:
+        return [x + sign * log2(factor) for x, factor in zip(gates.running, factors, strict=True)]
+
+    pairs = {
+        shared.KEY_GAIN: _times(keys, gates.from_start),
+        shared.QUERY_GAIN: _times(queries, gates.from_start),
+        shared.CARRY_GAIN: _times(writes, gates.to_end),
+        shared.COLUMN_EXPONENT: exponents(writes, -1.0),
+        shared.KEY_EXPONENT: exponents(keys, 1.0) if variant.l2norm_qk else gates.running,
+        shared.QUERY_EXPONENT: exponents(queries, 1.0),
+    }
+    # Predicated stores would get a branch each, so the lanes of other warps' tokens store aside.
+    is_own = lane >> 3 == seat.warp
+    first = select(is_own, vectors + shared.token_offset(2 * lane), shared.spare_pair(seat))
+    step = opaque(select(is_own, Int32(1), 0))
+    for vector, pair in pairs.items():
+        store_shared(first + step * vector, pair)
+    store_shared(vectors + shared.STATE_GAIN, [gates.across], only_if=shared.leads(seat))

@@ -1,0 +1,132 @@
+"""The scan kernel, and the host function that launches it with the planning and chain kernels."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass.cute.nvgpu import cpasync
+from cutlass.cute.runtime import make_fake_stream
+
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, follow_last_kernel, select
+from gdn_ops._device.cute.tiles import tensor_map
+from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import (
+    CHAIN_BLOCKS,
+    CHAIN_BYTES,
+    CHAIN_THREADS,
+    chain_kernel,
+)
+from gdn_ops.delta_rule.chunked.sm90.forward.plan_cute import PLAN_THREADS, plan_kernel
+from gdn_ops.delta_rule.chunked.sm90.forward.prepare_cute import run_preparer
+from gdn_ops.delta_rule.chunked.sm90.forward.scan_cute import run_scanner
+from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import (
+    SCANNERS,
+    SHARED_BYTES,
+    THREADS,
+    Seat,
+    TensorMaps,
+    initialise_barriers,
+)
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
+    DIM,
+    FEWEST_SEGMENTS,
+    Addresses,
+    Call,
+    Sizes,
+    Strides,
+    Variant,
+    Widths,
+)
+
+# The block starts with 128 a thread. Both kinds of group use all they get.
+SCANNER_REGISTERS = 184
+PREPARER_REGISTERS = 256 - SCANNER_REGISTERS
+
+
+@cute.kernel
+def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64) -> None:
+    thread = Int32(cute.arch.thread_idx()[0])
+    warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
+    shared = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
+    seat = Seat(shared, warp >> 2, warp & 3, thread & (WARP - 1))
+    if thread == 0:
+        initialise_barriers(shared)
+    if warp == 1:
+        for i in cutlass.range_constexpr(len(maps)):
+            cpasync.prefetch_descriptor(maps[i].atom)
+    cute.arch.sync_threads()
+    follow_last_kernel()
+    if seat.group < SCANNERS:
+        cute.arch.setmaxregister_increase(SCANNER_REGISTERS)
+        run_scanner(variant, call, maps, table, seat)
+    else:
+        cute.arch.setmaxregister_decrease(PREPARER_REGISTERS)
+        run_preparer(variant, call, maps, table, seat)
+
+
+def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
+    def of(address: Int64, heads: Int32, strides: Any, store: bool = False) -> Any:
+        first = cute.make_ptr(ELEMENT_TYPES[variant.dtype], address, cutlass.AddressSpace.gmem)
+        return tensor_map(first, (call.sizes.tokens, heads, DIM), strides, store)
+
+    at, sizes, strides = call.at, call.sizes, call.strides
+    return TensorMaps(
+        of(at.q, sizes.key_heads, strides.q),
+        of(at.k, sizes.key_heads, strides.k),
+        of(at.v, sizes.value_heads, strides.v),
+        of(at.output, sizes.value_heads, (sizes.value_heads * DIM, DIM), store=True),
+    )
+
+
+@cute.jit
+def _launch(
+    variant: Constexpr,
+    at: Addresses,
+    sizes: Sizes,
+    widths: Widths,
+    strides: Strides,
+    scale: Float32,
+    beta_scale: Float32,
+    stream: Any,
+) -> None:
+    call = Call(at, sizes, widths, strides, scale, beta_scale)
+    maps = _tensor_maps(variant, call)
+    planners = select(at.cu_seqlens != 0, sizes.blocks, 1)
+    plan_kernel(variant, call).launch(
+        grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
+    )
+    # A loop, because a second mention of the kernel would compile it twice.
+    for is_second in cutlass.range(select(sizes.segments > 0, Int32(2), 1), unroll=1):
+        if is_second == 1:
+            chains = cutlass.min(sizes.segments // FEWEST_SEGMENTS, sizes.sequences)
+            chain_kernel(call).launch(
+                grid=(CHAIN_BLOCKS, sizes.value_heads, chains),
+                block=(CHAIN_THREADS, 1, 1),
+                smem=CHAIN_BYTES,
+                stream=stream,
+                min_blocks_per_mp=1,
+                use_pdl=True,
+            )
+        table = select(is_second == 1, call.at.later_tasks, call.at.tasks)
+        _scan_kernel(variant, call, maps, table).launch(
+            grid=(sizes.blocks, 1, 1),
+            block=(THREADS, 1, 1),
+            smem=SHARED_BYTES,
+            stream=stream,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+        )
+
+
+def compile_forward(variant: Variant, options: str) -> Any:
+    """Return a function of the fields of `Call` and a stream, all as plain numbers."""
+    wide = Int64(0)
+    call = Call(
+        Addresses(*[wide] * len(Addresses._fields)),
+        Sizes(*[Int32(0)] * len(Sizes._fields)),
+        Widths(*[Int32(0)] * len(Widths._fields)),
+        Strides((wide, wide), (wide, wide), (wide, wide), Int32(0), Int32(0), (wide,) * 4),
+        Float32(0.0),
+        Float32(0.0),
+    )
+    return cute.compile(_launch, variant, *call, make_fake_stream(), options=options)

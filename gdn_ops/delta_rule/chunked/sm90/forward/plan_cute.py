@@ -1,0 +1,310 @@
+"""The planning kernel, whose first block turns the sequences into tasks, the costliest first.
+
+A sequence's share of the tokens earns each of its heads a share of the SMs, which it uses so:
+
+    under 2 SMs   one task
+    from 2        a task for each half of V
+    from 3        segments, if they are allowed and the sequence is long
+    from 4        else the halves in two parts, the later of which runs silently through the earlier
+
+Only segments change the result's bits. With p SMs, a sequence is a *lead* and then p segments. A
+segment maps its entering state S to `M S + B`. While one SM runs the lead, each of the others finds
+the M and B of one segment, for all but the last. A chain turns each B into the state that leaves
+its segment, and a second pass runs the segments side by side.
+
+In a pooled call the shortest sequences get no task, but a record for the steps' kernel.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
+
+from gdn_ops._device.cute.ptx import (
+    asm,
+    follow_last_kernel,
+    load_shared,
+    select,
+    store_global,
+    store_shared,
+)
+from gdn_ops.delta_rule.chunked.sm90.forward.routes_cute import (
+    checkpoints_until,
+    sort_checkpoints,
+    source_of,
+    target_of,
+)
+from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
+    BOTH_HALVES,
+    EARLIER_PART,
+    IDENTITY,
+    LATER_PART,
+    NO_STATE,
+    Task,
+    chunks_of,
+    load_checkpoint,
+    packed_edge,
+    record_address,
+    scratch_state,
+    span_of,
+    write_task,
+)
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
+    CHUNK,
+    DIM,
+    FEWEST_SEGMENTS,
+    FLAG_BYTES,
+    SHORTEST_IN_SEGMENTS,
+    SHORTEST_SEGMENT,
+    STEP_BYTES,
+    Call,
+    Variant,
+)
+
+PLAN_THREADS = 256
+RANKS = 64  # of cost; tasks of one rank are in no particular order
+COST_OF_SILENCE = 0.72  # a chunk without output, against one with
+EARLIER_SHARE = 1 / (2 - COST_OF_SILENCE)  # of the chunks, so that both parts end together
+LEAD = 2 * COST_OF_SILENCE  # in segments, so that it ends with the maps
+COST_OF_A_HALF = 0.7
+SHORTEST_IN_PARTS = 8  # chunks
+
+# Counters in shared memory, in bytes.
+_TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS, _MAPS = 0, 8, 12, 16, 20
+_LOW_BITS = 22  # the total is two counters, since a 64-bit atomic is a slow loop
+_RANK_SIZES = 32
+_RANK_CURSORS = _RANK_SIZES + 4 * RANKS
+_COUNTER_BYTES = _RANK_CURSORS + 4 * RANKS
+
+
+class Division(NamedTuple):
+    segments: Int32  # 0 if there are none
+    tasks: Int32  # the lead, if there are segments
+    rank: Int32
+    maps: Int32  # tasks that find an M or a B
+    map_rank: Int32
+
+
+def _stretch(variant: Variant, call: Call, sequence: Int32, task: Task) -> Task:
+    """The task with the sequence's checkpoints that lie in it."""
+    if variant.pool is None:
+        return task
+    first, end = (checkpoints_until(call, sequence, task.start + x) for x in (0, task.tokens))
+    return task._replace(first_checkpoint=first, checkpoints=end - first)
+
+
+def _whole(variant: Variant, call: Call, sequence: Int32) -> tuple[Task, Boolean]:
+    """The sequence as one task, and whether it is stepped. With no halves it is to be skipped."""
+    start, tokens = span_of(call, sequence)
+    if variant.pool is None:
+        given = (call.at.initial_state, call.at.final_state)
+        source, target = (select(states != 0, sequence, NO_STATE) for states in given)
+        return Task(start, tokens, Int32(0), Int32(BOTH_HALVES), source, target), Boolean(False)
+    source, target = source_of(call, sequence), target_of(call, sequence)
+    task = Task(start, tokens, Int32(0), Int32(BOTH_HALVES), source, target)
+    task = _stretch(variant, call, sequence, task)
+    moves = (task.tokens > 0) | (source != target)  # padding may name a slot that another writes
+    is_stepped = moves & (task.tokens <= call.sizes.most_stepped) & (task.checkpoints == 0)
+    return task._replace(halves=select(moves & ~is_stepped, task.halves, 0)), is_stepped
+
+
+def _write_steps(call: Call, sequence: Int32, whole: Task, is_stepped: Boolean) -> None:
+    record = [whole.start, select(is_stepped, whole.tokens, -1), whole.source, whole.target]
+    store_global(call.at.steps + Int64(sequence) * STEP_BYTES, record)
+
+
+def _claim(counter: Int32, count: Int32) -> Int32:
+    return asm("atom.shared.add.s32 $0, [$1], $2;", [Int32], Int32(counter), Int32(count))[0]
+
+
+def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Division:
+    """A sequence's tasks beyond the first are at most twice its SMs, which bounds the tables."""
+    sizes, chunks = call.sizes, chunks_of(whole.tokens)
+    low, high = load_shared(counters + _TOTAL_CHUNKS, Int32, 2)
+    total = cutlass.max((Int64(high) << _LOW_BITS) + Int64(low), Int64(1))
+    quarters = Int32(Int64(chunks) * (4 * sizes.blocks) // (total * sizes.value_heads))
+    segments = cutlass.min(quarters >> 2, chunks // SHORTEST_SEGMENT)
+    is_long = (segments >= FEWEST_SEGMENTS) & (chunks >= SHORTEST_IN_SEGMENTS)
+    segments = select(is_long & (sizes.segments > 0), Int32(segments), 0)
+    # An outlier would finish last, and the short tasks can fill any gap that its halves leave.
+    is_outlier = (quarters >= 5) & (Int64(chunks) * sizes.sequences >= 2 * total)
+    tasks = select((quarters >= 8) | is_outlier, Int32(2), 1)
+    in_parts = (quarters >= 16) & (chunks >= SHORTEST_IN_PARTS)
+    tasks = select(whole.halves != 0, select(in_parts, Int32(4), tasks), 0)
+    cost = Float32(chunks) * select(tasks > 1, Float32(COST_OF_A_HALF), 1.0)
+    cost = select(segments > 0, _lead_chunks(chunks, segments), cost)
+    longest = Float32(load_shared(counters + _LONGEST, Int32)[0] + 1)
+    rank, map_rank = (
+        cutlass.max(RANKS - 1 - Int32(x * RANKS / longest), Int32(0)) for x in (cost, cost / 2)
+    )
+    rank = select(in_parts & (segments == 0), Int32(0), rank)  # for `meet_other_part`
+    maps = cutlass.max(2 * segments - 2, Int32(0))
+    return Division(segments, select(segments > 0, Int32(1), tasks), rank, maps, map_rank)
+
+
+def _lead_chunks(chunks: Int32, segments: Int32) -> Float32:
+    return Float32(chunks) * LEAD / (Float32(segments) + LEAD)
+
+
+def _earlier_part(variant: Variant, call: Call, sequence: Int32, whole: Task) -> Task:
+    """It ends where a chunk of the whole does, and those start afresh at each checkpoint."""
+    tokens = Int32(Float32(chunks_of(whole.tokens)) * EARLIER_SHARE) * CHUNK
+    part = _stretch(variant, call, sequence, whole._replace(tokens=tokens, target=Int32(NO_STATE)))
+    if variant.pool is None:
+        return part
+    last = load_checkpoint(call, part.first_checkpoint + part.checkpoints - 1, part.checkpoints > 0)
+    before = select(part.checkpoints > 0, last.edge - whole.start, 0)
+    return part._replace(tokens=before + ((tokens - before) & -CHUNK))
+
+
+@cute.jit
+def _write_halves(
+    variant: Constexpr,
+    call: Call,
+    place: tuple[Int64, Int32],
+    tasks: Int32,
+    sequence: Int32,
+    whole: Task,
+) -> None:
+    table, first = place
+    earlier = _earlier_part(variant, call, sequence, whole)
+    for index in cutlass.range(tasks, unroll=1):
+        is_earlier, is_later = (tasks == 4) & (index < 2), index >= 2
+        part = select(is_earlier, Int32(EARLIER_PART), select(is_later, Int32(LATER_PART), 0))
+        task = Task(
+            whole.start,
+            select(is_earlier, earlier.tokens, whole.tokens),
+            select(is_later, earlier.tokens, 0),
+            select(tasks > 1, (index & 1) + 1, BOTH_HALVES) | part,
+            whole.source,
+            select(is_earlier, earlier.target, whole.target),
+            whole.first_checkpoint,
+            select(is_earlier, Int32(earlier.checkpoints), whole.checkpoints),
+        )
+        write_task(table, first + index, task)
+
+
+@cute.jit
+def _write_segments(
+    variant: Constexpr,
+    call: Call,
+    counters: Int32,
+    first: Int32,
+    division: Division,
+    sequence: Int32,
+    whole: Task,
+) -> None:
+    at, count, chunks = call.at, division.segments, chunks_of(whole.tokens)
+    first_segment = _claim(counters + _SEGMENTS, count)
+    first_map = _claim(counters + _RANK_CURSORS + 4 * division.map_rank, division.maps)
+    chain = record_address(at.chains, _claim(counters + _CHAINS, Int32(1)))
+    store_global(chain, [first_segment, count])
+
+    leading = Int32(_lead_chunks(chunks, count))
+    top, each = leading * CHUNK, (chunks - leading) // count
+    left_over = chunks - leading - each * count
+    lead = Task(whole.start, top, 0, BOTH_HALVES, whole.source, scratch_state(2 * first_segment))
+    write_task(at.tasks, first, _stretch(variant, call, sequence, lead))
+    for index in cutlass.range(count, unroll=1):
+        entering, is_last = 2 * (first_segment + index), index == count - 1
+        size = (each + select(index >= count - left_over, Int32(1), 0)) * CHUNK
+        start, tokens = whole.start + top, cutlass.min(size, whole.tokens - top)
+        target = select(is_last, whole.target, NO_STATE)
+        task = Task(start, tokens, 0, BOTH_HALVES, scratch_state(entering), target)
+        write_task(at.later_tasks, first_segment + index, _stretch(variant, call, sequence, task))
+        if index < count - 1:
+            for is_m in cutlass.range_constexpr(2):
+                ends = (IDENTITY if is_m else NO_STATE, scratch_state(entering + 2 + is_m))
+                map_task = Task(start, tokens, tokens, BOTH_HALVES, *ends)
+                write_task(at.tasks, first_map + 2 * index + is_m, map_task)
+        top += tokens
+
+
+@cute.jit
+def _count_tasks(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
+    sequences, total = call.sizes.sequences, Int64(0)
+    for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
+        whole, is_stepped = _whole(variant, call, sequence)
+        chunks = chunks_of(whole.tokens)
+        total += Int64(chunks)
+        asm("red.shared.max.s32 [$0], $1;", [], counters + _LONGEST, chunks)
+        if cutlass.const_expr(variant.pool is not None):
+            _write_steps(call, sequence, whole, is_stepped)
+    if total > 0:
+        _claim(counters + _TOTAL_CHUNKS, Int32(total & (2**_LOW_BITS - 1)))
+        _claim(counters + _TOTAL_CHUNKS + 4, Int32(total >> _LOW_BITS))
+    cute.arch.sync_threads()
+    for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
+        division = _divide(variant, call, counters, _whole(variant, call, sequence)[0])
+        _claim(counters + _RANK_SIZES + 4 * division.rank, division.tasks)
+        _claim(counters + _RANK_SIZES + 4 * division.map_rank, division.maps)
+        _claim(counters + _MAPS, division.maps)
+    cute.arch.sync_threads()
+
+
+@cute.jit
+def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
+    at = call.at
+    if thread < _COUNTER_BYTES // 4:
+        store_shared(counters + 4 * thread, [Int32(0)])
+    if cutlass.const_expr(variant.pool is not None):
+        for offset in cutlass.range(16 * thread, call.sizes.blocks * FLAG_BYTES, 16 * PLAN_THREADS):
+            store_global(at.flags + Int64(offset), [Int32(0)] * 4)
+        if call.sizes.checkpoints > 0:
+            sort_checkpoints(call, thread, PLAN_THREADS)
+    cute.arch.sync_threads()
+    _count_tasks(variant, call, thread, counters)
+
+    # Tasks that need only one of two passes take the second, which the steps' kernel can overlap.
+    waits = (call.sizes.segments > 0) & (load_shared(counters + _MAPS, Int32)[0] == 0)
+    table = select(waits, at.later_tasks, at.tasks)
+    if thread <= RANKS:
+        before = Int32(0)
+        for four in cutlass.range_constexpr(0, RANKS, 4):
+            ranks = load_shared(counters + _RANK_SIZES + 4 * four, Int32, 4)
+            for i in cutlass.range_constexpr(4):
+                before += select(four + i < thread, ranks[i], 0)
+        if thread < RANKS:
+            store_shared(counters + _RANK_CURSORS + 4 * thread, [before])
+        else:
+            store_global(table, [before])
+    cute.arch.sync_threads()
+
+    for sequence in cutlass.range(thread, call.sizes.sequences, PLAN_THREADS, unroll=1):
+        whole = _whole(variant, call, sequence)[0]
+        division = _divide(variant, call, counters, whole)
+        first = _claim(counters + _RANK_CURSORS + 4 * division.rank, division.tasks)
+        if division.segments > 0:
+            _write_segments(variant, call, counters, first, division, sequence, whole)
+        else:
+            _write_halves(variant, call, (table, first), division.tasks, sequence, whole)
+    cute.arch.sync_threads()
+    if thread == 0:
+        other = select(waits, at.tasks, at.later_tasks)
+        store_global(other, load_shared(counters + _SEGMENTS, Int32))
+        store_global(at.chains, load_shared(counters + _CHAINS, Int32))
+
+
+@cute.jit
+def _zero_unowned_rows(call: Call, thread: Int32, block: Int32) -> None:
+    """The blocks take turns at the output's rows before the first sequence and after the last."""
+    sizes = call.sizes
+    first = packed_edge(call, Int32(0))
+    owned = cutlass.max(packed_edge(call, sizes.sequences) - first, Int32(0))
+    row_bytes = 2 * DIM * sizes.value_heads
+    for index in cutlass.range(block, sizes.length - owned, sizes.blocks, unroll=1):
+        row = call.at.output + Int64(select(index < first, index, index + owned)) * row_bytes
+        for offset in cutlass.range(16 * thread, row_bytes, 16 * PLAN_THREADS, unroll=1):
+            store_global(row + offset, [Int32(0)] * 4)
+
+
+@cute.kernel
+def plan_kernel(variant: Constexpr, call: Call) -> None:
+    thread, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
+    counters = Int32(cute.arch.alloc_smem(Int32, _COUNTER_BYTES // 4, 16).toint())
+    follow_last_kernel()
+    if block == 0:
+        _plan(variant, call, thread, counters)
+    if call.at.cu_seqlens != 0:
+        _zero_unowned_rows(call, thread, block)

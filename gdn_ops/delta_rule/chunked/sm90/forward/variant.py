@@ -1,0 +1,108 @@
+"""What the Hopper kernels are compiled for and what they are called with."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+CHUNK = 64
+DIM = 128  # K and V
+STATE_BYTES = DIM * DIM * 4
+
+# A table starts with a record that holds the number of records after it.
+RECORD_BYTES = 32
+CHECKPOINT_BYTES = STEP_BYTES = 16
+FLAG_BYTES = 4 * 8  # for each block: a word for each warp that holds state
+
+# Fewer or shorter segments than these cost more than they save.
+FEWEST_SEGMENTS = 3
+SHORTEST_SEGMENT = 8  # chunks
+SHORTEST_IN_SEGMENTS = 64  # chunks of a sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    dtype: torch.dtype
+    g: torch.dtype
+    beta: torch.dtype
+    A_log: torch.dtype | None
+    dt_bias: torch.dtype | None
+    l2norm_qk: bool
+    sigmoid_beta: bool
+    pool: torch.dtype | None = None  # with one, states come from and go to its slots
+    pool_layout: str = "V"  # as `gdn_ops.delta_rule.recurrent.steps.state_layout` names it
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return self.pool or torch.float32
+
+
+class Addresses(NamedTuple):
+    """In bytes, and 0 for a tensor that is absent or empty."""
+
+    q: Any
+    k: Any
+    v: Any
+    g: Any
+    beta: Any
+    A_log: Any
+    dt_bias: Any
+    cu_seqlens: Any
+    initial_state: Any  # or the pool
+    indices: Any  # these five as in `gdn_ops._pools.routing`, but a pooled call has sources
+    sources: Any
+    fresh: Any
+    start_positions: Any
+    checkpoints: Any
+    output: Any
+    final_state: Any
+    maps: Any  # fp32 [segments, 2, HV, K, V]: each segment's entering state, and an M
+    tasks: Any  # the tables that the planning kernel fills, for the first pass ...
+    later_tasks: Any  # ... and for the second
+    chains: Any
+    flags: Any  # see `tasks_cute.meet_other_part`
+    sorted_checkpoints: Any
+    steps: Any  # as `gdn_ops._pools.table_triton.Table.steps`
+
+
+class Sizes(NamedTuple):
+    sequences: Any
+    length: Any  # of each sequence if dense, of all together if packed
+    tokens: Any
+    key_heads: Any
+    value_heads: Any
+    blocks: Any
+    segments: Any  # how many the scratch has room for; 0 forbids them
+    slots: Any  # of the pool
+    checkpoints: Any
+    most_stepped: Any  # tokens of a sequence that is left to the steps' kernel; -1 for none
+
+
+class Widths(NamedTuple):
+    """The bytes of an entry."""
+
+    cu_seqlens: Any
+    indices: Any
+    sources: Any
+    start_positions: Any
+    checkpoints: Any
+
+
+class Strides(NamedTuple):
+    """In elements."""
+
+    q: Any  # by token and head, like k and v
+    k: Any
+    v: Any
+    g: Any  # by token, like beta; both under 2^29
+    beta: Any
+    initial_state: Any  # all four
+
+
+class Call(NamedTuple):
+    at: Addresses
+    sizes: Sizes
+    widths: Widths
+    strides: Strides
+    scale: Any
+    beta_scale: Any

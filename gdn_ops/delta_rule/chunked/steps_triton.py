@@ -1,0 +1,107 @@
+"""One chunk of the serial pass, forwards and backwards.
+
+Columns of the state S are independent, so a program owns a block of them. It holds that block
+transposed, in registers, where it and all that derives from it is the left operand of every product
+and never passes through shared memory. The formulas below are written untransposed.
+"""
+
+import triton
+import triton.language as tl
+
+from gdn_ops._device.triton.products import product
+from gdn_ops.delta_rule.chunked.prepare_triton import GAINS, unpack_triangle
+from gdn_ops.delta_rule.chunked.tiles_triton import load_tile
+
+
+@triton.jit
+def load_gains(gains: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The key, query and carry gains as rows, and the state's. One load is faster than four."""
+    rows = tl.arange(0, GAINS)[None, None, :] * CHUNK + tl.arange(0, CHUNK)[None, :, None]
+    even, odd = tl.split(
+        tl.reshape(tl.load(gains + chunk * (GAINS * CHUNK) + rows), (1, CHUNK, 2, 2))
+    )
+    key_gain, carry_gain = tl.split(even)
+    query_gain, state_gain = tl.split(odd)
+    return key_gain, query_gain, carry_gain, tl.max(state_gain, 1)[:, None]
+
+
+@triton.jit
+def load_triangle(
+    window: tl.tensor,
+    position: tl.tensor,
+    LEFT: tl.constexpr,
+    TMA: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> tl.tensor:
+    tile = load_tile(window, position, TMA, LEFT)
+    if SPLIT:
+        tile = unpack_triangle(tile, tile.shape[0])
+    return tile
+
+
+@triton.jit
+def forward_step(
+    state: tl.tensor,
+    key: tl.tensor,
+    recalled: tl.tensor,
+    windows: tl.tensor,
+    chunk: tl.tensor,
+    TMA: tl.constexpr,
+    SPLIT: tl.constexpr,
+    READ_OUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Given `recalled` = k S, return the next state, and o if READ_OUT or else u.
+
+    u = inverse (v - key_gain k S)
+    o = query_gain q S + scores u
+    S = state_gain S + k^T (carry_gain u)
+    """
+    DTYPE: tl.constexpr = key.dtype
+    CHUNK: tl.constexpr = key.shape[0]
+    queries, values, triangles, gains = windows
+    position = chunk * CHUNK
+    value = tl.trans(load_tile(values, position, TMA))
+    inverse = load_triangle(triangles, position, 0, TMA, SPLIT)
+    if READ_OUT:
+        query = load_tile(queries, position, TMA)
+        read = product(state, tl.trans(query), None, DTYPE, SPLIT)
+    key_gain, query_gain, carry_gain, state_gain = load_gains(gains, chunk, CHUNK)
+
+    correction = product(value - recalled * key_gain, tl.trans(inverse), None, DTYPE, SPLIT)
+    if READ_OUT:
+        score = load_triangle(triangles, position, CHUNK, TMA, SPLIT)
+        result = product(correction, tl.trans(score), read * query_gain, DTYPE, SPLIT)
+    else:
+        result = correction
+    return product(correction * carry_gain, key, state * state_gain, DTYPE, SPLIT), result
+
+
+@triton.jit
+def backward_step(
+    d_state: tl.tensor,
+    key: tl.tensor,
+    recalled: tl.tensor,
+    windows: tl.tensor,
+    chunk: tl.tensor,
+    TMA: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Given `recalled` = k dS, return the entering state's gradient, and dv.
+
+    dv = inverse^T (scores^T do + carry_gain k dS)
+    dS = state_gain dS + q^T (query_gain do) - k^T (key_gain dv)
+    """
+    DTYPE: tl.constexpr = key.dtype
+    CHUNK: tl.constexpr = key.shape[0]
+    queries, d_outputs, triangles, gains = windows
+    position = chunk * CHUNK
+    query = load_tile(queries, position, TMA)
+    d_output = tl.trans(load_tile(d_outputs, position, TMA))
+    inverse = load_triangle(triangles, position, 0, TMA, SPLIT)
+    score = load_triangle(triangles, position, CHUNK, TMA, SPLIT)
+    key_gain, query_gain, carry_gain, state_gain = load_gains(gains, chunk, CHUNK)
+
+    d_correction = product(d_output, score, recalled * carry_gain, DTYPE, SPLIT)
+    d_value = product(d_correction, inverse, None, DTYPE, SPLIT)
+    d_state = product(d_output * query_gain, query, d_state * state_gain, DTYPE, SPLIT)
+    return product(d_value * key_gain * -1.0, key, d_state, DTYPE, SPLIT), d_value

@@ -1,0 +1,67 @@
+"""The public function of the chunked delta rule."""
+
+import torch
+from torch import Tensor
+
+import gdn_ops.delta_rule.ops  # noqa: F401
+from gdn_ops._runtime.backend import Backend
+from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.chunked.sm90.forward.launch import repeat_undispatched
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    output_final_state: bool = False,
+    l2norm_qk: bool = False,
+    sigmoid_beta: bool = False,
+    beta_scale: float = 1.0,
+    backend: Backend = "auto",
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule over whole sequences, for prefill and training. Differentiable.
+
+    Per value head and token, with a K x V state S::
+
+        S = exp(g) * S
+        S = S + outer(k, beta * (v - k @ S))
+        o = scale * q @ S
+
+    Args:
+        q, k: `[B, T, H, K]`, in bf16, fp16 or fp32. K is a multiple of 16 up to 256.
+        v: `[B, T, HV, V]`, of the same dtype; V likewise. Head j uses key head `j // (HV // H)`.
+        g: `[B, T, HV]`, the natural logarithm of the decay.
+        beta: `[B, T, HV]`, from 0 to 2.
+        scale: `K ** -0.5` if None.
+        initial_state: `[N, HV, K, V]` with any strides; zero if None. It is not changed.
+        cu_seqlens: `[N + 1]`, int32 or int64: the edges of N sequences packed into B = 1. Rows
+            outside them give zeros. Without it N = B.
+        A_log, dt_bias: `[HV]`. With `A_log`, g is raw: the decay's logarithm is
+            `-exp(A_log) * softplus(g + dt_bias)`.
+        output_final_state: whether to return the state after each sequence.
+        l2norm_qk: first divide each row of q and k by `sqrt(sum(x ** 2) + 1e-6)`.
+        sigmoid_beta: beta is a logit.
+        beta_scale: multiplies beta, after the sigmoid; 2 gives OLMo's negative eigenvalues.
+        backend: "auto", "triton", "reference", or "cute" for the Hopper kernels.
+        batch_invariant: give a sequence the same bits alone and in any batch. It slows the
+            Hopper kernels on a few long sequences; other backends always do so.
+
+    Returns:
+        The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.
+    """
+    inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
+    call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
+    call.check_types()
+    op = torch.ops.gdn.chunk_gated_delta_rule.default
+    results = repeat_undispatched(call, backend, batch_invariant)
+    output, final_state = results or op(*call, backend, batch_invariant)
+    return output, final_state if output_final_state else None

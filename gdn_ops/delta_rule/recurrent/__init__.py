@@ -1,0 +1,1 @@
+"""The delta rule token by token."""

@@ -1,0 +1,62 @@
+"""One token's arithmetic for the CuTe DSL update: plain Python that unrolls as it is traced."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32
+
+from gdn_ops._device.cute.gates import exp, log1p_exp, sigmoid
+from gdn_ops.delta_rule.recurrent.variant_cute import Scalars
+
+
+def widen(registers: cute.Tensor) -> list[Float32]:
+    return [Float32(registers[i]) for i in range(cute.size(registers))]
+
+
+def gates(a: Float32, b: Float32, A_log: Float32, scalars: Scalars) -> tuple[Float32, Float32]:
+    """The decay factor and beta. `a` includes dt_bias."""
+    sharpened = scalars.softplus_beta * a
+    curved = log1p_exp(sharpened) * cute.arch.rcp_approx(scalars.softplus_beta)
+    softplus = Float32(cutlass.select_(sharpened > scalars.softplus_threshold, a, curved))
+    return exp(-exp(A_log) * softplus), scalars.beta_scale * sigmoid(b)
+
+
+def _dot(xs: list[Float32], ys: list[Float32]) -> Float32:
+    total = xs[0] * ys[0]
+    for x, y in zip(xs[1:], ys[1:], strict=True):
+        total += x * y
+    return total
+
+
+def partial_sums(state: cute.Tensor, q: list[Float32], k: list[Float32]) -> list[Float32]:
+    """A thread's terms of k S and q S for each of its columns, then of q.k, q.q and k.k."""
+    columns = [widen(state[None, column]) for column in range(state.shape[1])]
+    products = [_dot(column, vector) for vector in (k, q) for column in columns]
+    return [*products, _dot(q, k), _dot(q, q), _dot(k, k)]
+
+
+def advance(
+    state: cute.Tensor,
+    k: list[Float32],
+    v: list[Float32],
+    decay: Float32,
+    beta: Float32,
+    sums: list[Float32],
+    l2norm_qk: bool,
+) -> list[Float32]:
+    """Step `state`, given the totals of `partial_sums`, and return the unscaled output.
+
+    The output is formed from the old state, so that no sum waits for another.
+    """
+    *products, q_dot_k, q_dot_q, k_dot_k = sums
+    recalled, answered = products[: len(v)], products[len(v) :]
+    q_factor = k_factor = Float32(1.0)
+    if l2norm_qk:
+        q_factor = cute.math.rsqrt(q_dot_q + 1e-6, fastmath=True)
+        k_factor = cute.math.rsqrt(k_dot_k + 1e-6, fastmath=True)
+    o = []
+    for column in range(len(v)):
+        correction = (beta * k_factor) * (v[column] - (decay * k_factor) * recalled[column])
+        o.append(q_factor * (decay * answered[column] + q_dot_k * correction))
+        for key in range(len(k)):
+            state[key, column] = decay * state[key, column] + k[key] * correction
+    return o

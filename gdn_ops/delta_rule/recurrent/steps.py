@@ -1,0 +1,67 @@
+"""A call of the recurrence in the one form that the reference and both kernels take."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gdn_ops._runtime.launch import with_aligned_rows
+from gdn_ops._runtime.pool_view import PoolView
+
+VECTOR_BYTES = 16  # the widest access of one thread
+# Launches a kernel on a raw stream, given the addresses of an update's tensors and of its output.
+Relaunch = Callable[[list[int], int], object]
+
+
+class Options(NamedTuple):
+    scale: float
+    l2norm_qk: bool
+    sigmoid_beta: bool
+    beta_scale: float
+    softplus_beta: float = 1.0
+    softplus_threshold: float = 20.0
+
+
+class Steps(NamedTuple):
+    """Row n of the batch is sequence n, unless `cu_seqlens` divides a batch of one."""
+
+    q: Tensor  # [B, T, H, K]
+    k: Tensor
+    v: Tensor  # [B, T, HV, V]
+    g: Tensor  # [B, T, HV]: the log decay, or its raw input if there is an A_log
+    beta: Tensor
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    cu_seqlens: Tensor | None
+
+    @property
+    def sequences(self) -> int:
+        return self.v.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    def for_kernels(self) -> "Steps":
+        """Slices of a projection stay where they are; only what no kernel can read is copied."""
+        A_log, dt_bias, cu_seqlens = (
+            None if vector is None else vector.contiguous()
+            for vector in (self.A_log, self.dt_bias, self.cu_seqlens)
+        )
+        q, k, v = with_aligned_rows(self.q), with_aligned_rows(self.k), with_aligned_rows(self.v)
+        return Steps(q, k, v, self.g, self.beta, A_log, dt_bias, cu_seqlens)
+
+    def sequence_strides(self, tensor: Tensor) -> tuple[int, int, int]:
+        """Strides by sequence, token and head. A packed sequence is found by its first token."""
+        by_row, by_token, by_head = tensor.stride()[:3]
+        return (by_row if self.cu_seqlens is None else by_token), by_token, by_head
+
+
+def state_layout(states: PoolView) -> str:
+    """Which dimension of `[P, HV, K, V]` can be read in vectors: "K", "V", or else "strided"."""
+    _, _, key_dim, value_dim = states.shape
+    by_slot, by_head, by_key, by_value = states.strides
+    vector = VECTOR_BYTES // states.base.element_size()
+    if by_slot % vector != 0 or by_head % vector != 0 or states.offset % vector != 0:
+        return "strided"
+    if by_value == 1 and by_key == value_dim:
+        return "V"
+    if by_key == 1 and by_value == key_dim:
+        return "K"
+    return "strided"

@@ -1,0 +1,98 @@
+"""What the CuTe DSL kernel is compiled for and what it is called with. Needs no DSL to import."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES
+
+
+class Addresses(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    a: Any
+    b: Any
+    A_log: Any
+    dt_bias: Any
+    pool: Any
+    indices: Any
+    cu_seqlens: Any
+    o: Any
+
+
+class Geometry(NamedTuple):
+    sequences: Any
+    length: Any
+    slots: Any
+    pool_by_slot: Any
+    pool_by_head: Any
+    input_strides: Any  # of q, k, v, a and b, each by sequence, token and head
+    lookahead: Any  # a block prefetches for the one this many after it
+
+
+class Scalars(NamedTuple):
+    scale: Any
+    beta_scale: Any
+    softplus_beta: Any
+    softplus_threshold: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    key_threads: int  # threads that share a column
+    value_threads: int
+    columns: int  # of each thread
+
+    @property
+    def threads(self) -> int:
+        return self.key_threads * self.value_threads
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    H: int
+    HV: int
+    K: int
+    V: int
+    dtypes: Addresses
+    layout: str  # the pool's contiguous dimension: "K" or "V"
+    tokens: str  # of each sequence: "one", "dense" (the same number) or "packed"
+    l2norm_qk: bool
+    tiling: Tiling
+    prefetches: bool  # needs sm_90: programmatic dependent launch and bulk prefetch
+
+    @property
+    def blocks_per_head(self) -> int:
+        return self.V // (self.tiling.value_threads * self.tiling.columns)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """Three leave a thread 168 registers."""
+        return 3 if self.K // self.tiling.key_threads * self.tiling.columns <= 64 else 2
+
+    @property
+    def key_run(self) -> int:
+        """How many of a thread's keys are neighbours: a vector's worth if the pool runs along K."""
+        keys = self.K // self.tiling.key_threads
+        if self.layout == "V":
+            return keys
+        return math.gcd(keys, VECTOR_BYTES // self.dtypes.pool.itemsize)
+
+
+def choose_tiling(layout: str, element_size: int, K: int, V: int) -> Tiling:
+    """A tiling that divides the head exactly, so the kernel needs no masks.
+
+    A thread holds at most 128 elements. A V-contiguous pool wants rows of 128 bytes or more from a
+    block, and reaches the speed of a plain pass at 256.
+    """
+    if (layout, element_size, K, V) == ("V", 2, 128, 128):
+        return Tiling(4, 32, 4)  # whole rows, which outweighs its 8-byte accesses
+    if layout == "K":
+        key_threads = 16 if K > 128 and K % 32 == 0 else 8
+        columns = 8 // element_size if K <= 16 * key_threads else 2
+    elif K > 128:
+        key_threads, columns = 16, 4
+    else:
+        key_threads, columns = 32 // element_size, VECTOR_BYTES // element_size
+    return Tiling(key_threads, math.gcd(V // columns, 128 // key_threads), columns)

@@ -1,0 +1,188 @@
+"""A = (I + L)^-1 of each chunk and value head, and its gradients."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._device.triton.products import product, split_product
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._device.triton.triangular import unit_lower_inverse
+from gdn_ops.delta_rule.wy.layout import (
+    KEY_STRIDES,
+    has_no_tokens,
+    key_constants,
+    new_inverse,
+    new_like,
+    with_strides,
+)
+from gdn_ops.delta_rule.wy.tiles_triton import (
+    clear_unowned,
+    find_chunk,
+    load_tile,
+    row_products,
+    store_tile,
+    strided_rows,
+)
+
+
+@triton.jit
+def decay_matrix(gate_sums: tl.tensor, below: tl.tensor) -> tl.tensor:
+    """exp(G_i - G_j) where `below`, else 0. As two factors it would overflow."""
+    return tl.exp(tl.where(below, gate_sums[:, None] - gate_sums[None, :], -float("inf")))
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "length", *KEY_STRIDES],
+    do_not_specialize_on_alignment=["beta", "g_cumsum", "cu_seqlens"],
+)
+def wy_inverse_kernel(
+    k: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    beta: tl.tensor,
+    g_cumsum: tl.tensor,
+    A: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """One program a chunk and key head: its value heads share the products of the keys."""
+    GROUP: tl.constexpr = HV // H
+    clear_unowned(A, cu_seqlens, sequences, length, H, GROUP * CHUNK, CHUNK)
+    batch, token, key_head, count = find_chunk(cu_seqlens, sequences, length, H, CHUNK)
+    if count <= 0:
+        return
+    steps = tl.arange(0, CHUNK)
+    valid = steps < count
+    below = (steps[:, None] > steps[None, :]) & valid[:, None]
+    keys = strided_rows(
+        k, batch, token, key_head, k_batch_stride, k_token_stride, k_head_stride, CHUNK
+    )
+    gram = row_products(keys, keys, valid, K, BLOCK_K)
+    for member in tl.range(GROUP, num_stages=1):
+        rows = (batch * length + token + steps) * HV + key_head * GROUP + member
+        strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)
+        decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
+        lower = tl.where(below, strength[:, None] * gram * decay, 0.0)
+        if A.dtype.element_ty == tl.bfloat16:
+            inverse = unit_lower_inverse(lower, CHUNK, False)
+        else:
+            inverse = unit_lower_inverse(lower, CHUNK, True)
+        store_tile(A + rows[:, None] * CHUNK, valid, 0, inverse.to(tl.float32))
+
+
+def launch_wy_inverse(
+    k: Tensor,
+    beta: Tensor,
+    g_cumsum: Tensor,
+    cu_seqlens: Tensor | None,
+    chunk_size: int,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    sequences, A = Sequences.of(k, cu_seqlens), new_inverse(beta, chunk_size, out_dtype)
+    if has_no_tokens(sequences):
+        return A.zero_()
+    wrap_triton(wy_inverse_kernel)[(sequences.chunk_slots(chunk_size) * int(k.shape[2]),)](
+        *with_strides(k),
+        beta.contiguous(),
+        g_cumsum.contiguous(),
+        A,
+        *sequences,
+        **key_constants(k, beta, chunk_size),
+    )
+    return A
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "length", *KEY_STRIDES],
+    do_not_specialize_on_alignment=["beta", "g_cumsum", "cu_seqlens"],
+)
+def wy_inverse_backward_kernel(
+    k: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    beta: tl.tensor,
+    g_cumsum: tl.tensor,
+    A: tl.tensor,
+    dA: tl.tensor,
+    dk: tl.tensor,
+    d_beta: tl.tensor,
+    d_sums: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """dL is the strictly lower part of -A.T @ dA @ A.T; the rest follows from L's factors."""
+    GROUP: tl.constexpr = HV // H
+    clear_unowned(dk, cu_seqlens, sequences, length, H, K, CHUNK)
+    clear_unowned(d_beta, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    clear_unowned(d_sums, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    batch, token, key_head, count = find_chunk(cu_seqlens, sequences, length, H, CHUNK)
+    if count <= 0:
+        return
+    steps = tl.arange(0, CHUNK)
+    tokens, valid = batch * length + token + steps, steps < count
+    below = (steps[:, None] > steps[None, :]) & valid[:, None]
+    keys = strided_rows(
+        k, batch, token, key_head, k_batch_stride, k_token_stride, k_head_stride, CHUNK
+    )
+    gram = row_products(keys, keys, valid, K, BLOCK_K)
+
+    d_gram = tl.zeros([CHUNK, CHUNK], tl.float32)
+    for member in tl.range(GROUP, num_stages=1):
+        rows = tokens * HV + key_head * GROUP + member
+        transposed = tl.trans(load_tile(A + rows[:, None] * CHUNK, valid, 0, CHUNK))
+        d_inverse = load_tile(dA + rows[:, None] * CHUNK, valid, 0, CHUNK)
+        d_inverse = tl.where(below, d_inverse, tl.zeros_like(d_inverse))
+        half = split_product(transposed, d_inverse, None, tl.bfloat16)
+        d_lower = -split_product(half, transposed, None, tl.bfloat16)
+        strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)[:, None]
+        decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
+        d_undecayed = tl.where(below, d_lower * decay, 0.0)
+        d_gram += strength * d_undecayed
+        by_strength = d_undecayed * gram
+        by_exponent = strength * by_strength
+        tl.store(d_beta + rows, tl.sum(by_strength, 1), valid)
+        tl.store(d_sums + rows, tl.sum(by_exponent, 1) - tl.sum(by_exponent, 0), valid)
+
+    d_gram += tl.trans(d_gram)
+    for first in range(0, K, BLOCK_K):
+        tile = load_tile(keys, valid, first, BLOCK_K)
+        d_tile = product(d_gram, tile, None, tile.dtype, True)
+        store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_tile)
+
+
+def launch_wy_inverse_backward(
+    dA: Tensor, A: Tensor, k: Tensor, beta: Tensor, g_cumsum: Tensor, cu_seqlens: Tensor | None
+) -> list[Tensor]:
+    """Return the gradients of k, beta and g_cumsum."""
+    sequences, chunk_size = Sequences.of(k, cu_seqlens), int(A.shape[3])
+    gradients = new_like(k, beta, g_cumsum)
+    if has_no_tokens(sequences):
+        return [gradient.zero_() for gradient in gradients]
+    grid = (sequences.chunk_slots(chunk_size) * int(k.shape[2]),)
+    wrap_triton(wy_inverse_backward_kernel)[grid](
+        *with_strides(k),
+        beta.contiguous(),
+        g_cumsum.contiguous(),
+        A.contiguous(),
+        dA.contiguous(),
+        *gradients,
+        *sequences,
+        **key_constants(k, beta, chunk_size),
+    )
+    return gradients

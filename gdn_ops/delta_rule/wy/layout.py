@@ -1,0 +1,57 @@
+"""How inputs of any layout reach the kernels, and how results are laid out."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._runtime.launch import unit_stride, with_aligned_rows
+
+KEY_STRIDES = ["k_batch_stride", "k_token_stride", "k_head_stride"]
+VALUE_STRIDES = ["v_batch_stride", "v_token_stride", "v_head_stride"]
+
+
+def with_strides(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """`[B, T, heads, dim]` input with aligned rows, and its outer strides in stride units."""
+    x = with_aligned_rows(x)
+    return x, unit_stride(x, 0), unit_stride(x, 1), unit_stride(x, 2)
+
+
+def tile_width(head_dim: int) -> int:
+    """Tiles divide the head, so their columns need no mask."""
+    return math.gcd(int(head_dim), 64)
+
+
+def key_constants(k: Tensor, beta: Tensor, chunk_size: int) -> dict[str, int]:
+    """The compile-time arguments that every kernel over keys takes."""
+    return {
+        "H": int(k.shape[2]),
+        "HV": int(beta.shape[2]),
+        "K": int(k.shape[3]),
+        "BLOCK_K": tile_width(k.shape[3]),
+        "CHUNK": chunk_size,
+        "num_warps": chunk_size // 16,  # a warp's product has 16 rows
+        "num_stages": 2,
+    }
+
+
+def has_no_tokens(sequences: Sequences) -> bool:
+    return sequences.number == 0 or sequences.length == 0
+
+
+def new_like(*tensors: Tensor) -> list[Tensor]:
+    """Dense and uninitialised."""
+    return [tensor.new_empty(tensor.shape) for tensor in tensors]
+
+
+def new_gate_sums(g: Tensor) -> Tensor:
+    return g.new_empty(g.shape, dtype=torch.float32)
+
+
+def new_inverse(beta: Tensor, chunk_size: int, dtype: torch.dtype) -> Tensor:
+    return beta.new_empty(*beta.shape, chunk_size, dtype=dtype)
+
+
+def new_w_u(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return k.new_empty(*v.shape[:3], k.shape[3]), v.new_empty(v.shape)

@@ -1,0 +1,235 @@
+"""w = A @ (k beta exp(G)) and u = A @ (v beta) of each chunk and value head, and the gradients."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._device.triton.products import product
+from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops.delta_rule.wy.layout import (
+    KEY_STRIDES,
+    VALUE_STRIDES,
+    has_no_tokens,
+    key_constants,
+    new_like,
+    new_w_u,
+    tile_width,
+    with_strides,
+)
+from gdn_ops.delta_rule.wy.tiles_triton import (
+    clear_unowned,
+    find_chunk,
+    load_matrix,
+    load_tile,
+    row_products,
+    store_tile,
+    strided_rows,
+)
+
+
+@triton.jit
+def apply_matrix(matrix: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """`matrix @ tile` in fp32. A matrix of another dtype is split, not rounded to the tile's."""
+    return product(matrix, tile, None, tile.dtype, matrix.dtype != tile.dtype)
+
+
+@triton.jit
+def mix_rows(
+    matrix: tl.tensor,
+    factor: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    valid: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    for first in range(0, WIDTH, BLOCK):
+        tile = load_tile(inputs, valid, first, BLOCK)
+        scaled = (tile.to(tl.float32) * factor[:, None]).to(tile.dtype)
+        store_tile(outputs, valid, first, apply_matrix(matrix, scaled))
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "length", *KEY_STRIDES, *VALUE_STRIDES],
+    do_not_specialize_on_alignment=["beta", "g_cumsum", "cu_seqlens"],
+)
+def recompute_w_u_kernel(
+    k: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    beta: tl.tensor,
+    g_cumsum: tl.tensor,
+    A: tl.tensor,
+    w: tl.tensor,
+    u: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """One program a chunk and value head."""
+    clear_unowned(w, cu_seqlens, sequences, length, HV, K, CHUNK)
+    clear_unowned(u, cu_seqlens, sequences, length, HV, V, CHUNK)
+    batch, token, head, count = find_chunk(cu_seqlens, sequences, length, HV, CHUNK)
+    if count <= 0:
+        return
+    steps = tl.arange(0, CHUNK)
+    rows, valid = (batch * length + token + steps) * HV + head, steps < count
+    strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)
+    decay = tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
+    matrix = load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
+    values = strided_rows(
+        v, batch, token, head, v_batch_stride, v_token_stride, v_head_stride, CHUNK
+    )
+    mix_rows(matrix, strength, values, u + rows[:, None] * V, valid, V, BLOCK_V)
+    keys = strided_rows(
+        k, batch, token, head // (HV // H), k_batch_stride, k_token_stride, k_head_stride, CHUNK
+    )
+    mix_rows(matrix, strength * decay, keys, w + rows[:, None] * K, valid, K, BLOCK_K)
+
+
+def launch_recompute_w_u(
+    k: Tensor, v: Tensor, beta: Tensor, g_cumsum: Tensor, A: Tensor, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    sequences, chunk_size = Sequences.of(k, cu_seqlens), int(A.shape[3])
+    w, u = new_w_u(k, v)
+    if has_no_tokens(sequences):
+        return w.zero_(), u.zero_()
+    wrap_triton(recompute_w_u_kernel)[(sequences.chunk_slots(chunk_size) * int(v.shape[2]),)](
+        *with_strides(k),
+        *with_strides(v),
+        beta.contiguous(),
+        g_cumsum.contiguous(),
+        A.contiguous(),
+        w,
+        u,
+        *sequences,
+        V=int(v.shape[3]),
+        BLOCK_V=tile_width(v.shape[3]),
+        **key_constants(k, beta, chunk_size),
+    )
+    return w, u
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "length", *KEY_STRIDES, *VALUE_STRIDES],
+    do_not_specialize_on_alignment=["beta", "g_cumsum", "cu_seqlens"],
+)
+def recompute_w_u_backward_kernel(
+    k: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    beta: tl.tensor,
+    g_cumsum: tl.tensor,
+    A: tl.tensor,
+    dw: tl.tensor,
+    du: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    d_beta: tl.tensor,
+    d_sums: tl.tensor,
+    dA: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """One program a chunk and key head, so that it adds up dk over the value heads itself."""
+    GROUP: tl.constexpr = HV // H
+    clear_unowned(dk, cu_seqlens, sequences, length, H, K, CHUNK)
+    clear_unowned(dv, cu_seqlens, sequences, length, H, GROUP * V, CHUNK)
+    clear_unowned(d_beta, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    clear_unowned(d_sums, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    clear_unowned(dA, cu_seqlens, sequences, length, H, GROUP * CHUNK, CHUNK)
+    batch, token, key_head, count = find_chunk(cu_seqlens, sequences, length, H, CHUNK)
+    if count <= 0:
+        return
+    steps = tl.arange(0, CHUNK)
+    tokens, valid = batch * length + token + steps, steps < count
+    keys = strided_rows(
+        k, batch, token, key_head, k_batch_stride, k_token_stride, k_head_stride, CHUNK
+    )
+
+    for member in range(GROUP):
+        head = key_head * GROUP + member
+        rows = tokens * HV + head
+        strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)
+        decay = tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
+        matrix = load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
+        values = strided_rows(
+            v, batch, token, head, v_batch_stride, v_token_stride, v_head_stride, CHUNK
+        )
+        # The gradient of A diag(beta), which is all that the gates and A enter through.
+        through_w = row_products(dw + rows[:, None] * K, keys, valid, K, BLOCK_K) * decay[None, :]
+        tl.store(d_sums + rows, strength * tl.sum(matrix.to(tl.float32) * through_w, 0), valid)
+        d_scaled = through_w + row_products(du + rows[:, None] * V, values, valid, V, BLOCK_V)
+        tl.store(d_beta + rows, tl.sum(matrix.to(tl.float32) * d_scaled, 0), valid)
+        store_tile(dA + rows[:, None] * CHUNK, valid, 0, d_scaled * strength[None, :])
+        for first in range(0, V, BLOCK_V):
+            tile = load_tile(du + rows[:, None] * V, valid, first, BLOCK_V)
+            d_tile = apply_matrix(tl.trans(matrix), tile) * strength[:, None]
+            store_tile(dv + rows[:, None] * V, valid, first, d_tile)
+
+    for first in range(0, K, BLOCK_K):
+        d_keys = tl.zeros([CHUNK, BLOCK_K], tl.float32)
+        for member in range(GROUP):
+            rows = tokens * HV + key_head * GROUP + member
+            factor = tl.load(beta + rows, valid, 0.0).to(tl.float32)
+            factor *= tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
+            # Columns beyond a partial chunk reach only rows of dk that are not stored.
+            matrix = load_tile(A + rows[:, None] * CHUNK, valid, 0, CHUNK)
+            d_rows = load_tile(dw + rows[:, None] * K, valid, first, BLOCK_K)
+            d_keys += apply_matrix(tl.trans(matrix), d_rows) * factor[:, None]
+        store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_keys)
+
+
+def launch_recompute_w_u_backward(
+    dw: Tensor,
+    du: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g_cumsum: Tensor,
+    A: Tensor,
+    cu_seqlens: Tensor | None,
+) -> list[Tensor]:
+    """Return the gradients of k, v, beta, g_cumsum and A."""
+    sequences, chunk_size = Sequences.of(k, cu_seqlens), int(A.shape[3])
+    gradients = new_like(k, v, beta, g_cumsum, A)
+    if has_no_tokens(sequences):
+        return [gradient.zero_() for gradient in gradients]
+    grid = (sequences.chunk_slots(chunk_size) * int(k.shape[2]),)
+    wrap_triton(recompute_w_u_backward_kernel)[grid](
+        *with_strides(k),
+        *with_strides(v),
+        *(tensor.contiguous() for tensor in (beta, g_cumsum, A, dw, du)),
+        *gradients,
+        *sequences,
+        V=int(v.shape[3]),
+        BLOCK_V=tile_width(v.shape[3]),
+        **key_constants(k, beta, chunk_size),
+    )
+    return gradients

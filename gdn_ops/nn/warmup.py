@@ -1,0 +1,165 @@
+"""Compiles a layer's kernels ahead of use, by making each kind of call once on padding."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
+from gdn_ops._runtime.debug import PADDING
+from gdn_ops.core.step.layout import MAX_DRAFTS
+from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
+from gdn_ops.nn.arguments import check_state
+
+Call = Callable[[], object]
+# Calls that share a slow kernel. The first runs before the others, so that it is compiled once.
+Group = list[Call]
+
+
+def warmup(
+    layer: GatedDeltaNet,
+    pool: StatePool | None = None,
+    *,
+    index_dtypes: Sequence[torch.dtype] = INDEX_DTYPES,
+    workers: int | None = None,
+    progress: bool = True,
+) -> None:
+    """Compile, in parallel, every kernel that eager calls of `layer` can need.
+
+    That serves any layer of the same sizes, options and dtype on the same device, at every token
+    count, batch and pool size. Call it under the autocast that you will use, if any. It changes
+    no state, gradient or random generator, except that it flushes a `RingPool`.
+
+    Args:
+        pool: with one, it compiles the serving methods, for pools of that kind, dtypes and layout.
+            Without, it compiles `forward` and its backward pass.
+        index_dtypes: those that slots, `cu_seqlens` and the other integers will have.
+        workers: threads that compile; one for each processor by default.
+        progress: whether to show a progress bar.
+    """
+    _check_arguments(layer, pool, index_dtypes, workers)
+    device = layer.A_log.device
+    if pool is None:
+        groups = list(_training_calls(layer, index_dtypes))
+    else:
+        groups = list(_serving_calls(layer, pool, index_dtypes))
+    leaders = [group[0] for group in groups]
+    followers = [call for group in groups for call in group[1:]]
+    run = partial(
+        _run_in_modes,
+        device=device,
+        autocast=torch.is_autocast_enabled(device.type),
+        autocast_dtype=torch.get_autocast_dtype(device.type),
+        inference=pool is not None and pool.recurrent.is_inference(),
+    )
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        tqdm(total=len(leaders + followers), desc="gdn_ops warmup", disable=not progress) as bar,
+        _threads(workers or len(os.sched_getaffinity(0))) as threads,
+    ):
+        for calls in (leaders, followers):
+            for _ in as_completed([threads.submit(run, call) for call in calls]):
+                bar.update()
+        # Threads that meet a kernel together can overwrite each other's entry in Triton's memory
+        # cache. This pass mends that from the disk, and raises whatever made a call fail.
+        for call in leaders + followers:
+            run(call)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _check_arguments(
+    layer: GatedDeltaNet,
+    pool: StatePool | None,
+    index_dtypes: Sequence[torch.dtype],
+    workers: int | None,
+) -> None:
+    if not isinstance(layer, GatedDeltaNet):
+        raise TypeError(f"layer must be a GatedDeltaNet, got {type(layer).__name__}")
+    if layer.A_log.is_meta:
+        raise ValueError("layer must be on the device that it will run on, got one on meta")
+    if pool is not None:
+        check_state(layer, "flush", pool, None)
+    if not isinstance(index_dtypes, Sequence) or not index_dtypes:
+        raise TypeError(f"index_dtypes must be a sequence of one or two dtypes, got {index_dtypes}")
+    for dtype in index_dtypes:
+        check_choice("index_dtypes", dtype, INDEX_DTYPES)
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise ValueError(f"workers must be a positive int or None, got {workers!r}")
+
+
+@contextlib.contextmanager
+def _threads(workers: int) -> Iterator[ThreadPoolExecutor]:
+    threads = ThreadPoolExecutor(workers)
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)  # an interrupt need not wait for what is queued
+
+
+def _run_in_modes(
+    call: Call, device: torch.device, autocast: bool, autocast_dtype: torch.dtype, inference: bool
+) -> None:
+    """Modes belong to a thread. So does a backward pass here, or all would queue for one."""
+    with (
+        torch.inference_mode(inference),
+        torch.autocast(device.type, autocast_dtype, enabled=autocast),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        call()
+
+
+def _zero_tokens(layer: GatedDeltaNet, *shape: int) -> Tensor:
+    return layer.conv1d.weight.new_zeros(*shape, layer.hidden_size)
+
+
+def _training_calls(layer: GatedDeltaNet, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
+    def forward(dtype: torch.dtype | None, backward: bool) -> None:
+        x = _zero_tokens(layer, 1, 2).requires_grad_()
+        edges = None if dtype is None else torch.tensor([0, 2], dtype=dtype, device=x.device)
+        with torch.set_grad_enabled(backward):
+            y = layer(x, edges)
+        if backward:
+            leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
+            torch.autograd.grad(y, leaves, torch.zeros_like(y), allow_unused=True)
+
+    for dtype in (None, *index_dtypes):
+        yield [partial(forward, dtype, True), partial(forward, dtype, False)]
+
+
+def _serving_calls(
+    layer: GatedDeltaNet, pool: StatePool, index_dtypes: Sequence[torch.dtype]
+) -> Iterator[Group]:
+    x = _zero_tokens(layer, 1, 2)
+    fresh = x.new_zeros(1, dtype=torch.bool)
+    nowhere = {dtype: x.new_full((1,), PADDING, dtype=dtype) for dtype in index_dtypes}
+    prefill = partial(layer.prefill, x, pool)
+    roundings = (False, True) if pool.recurrent.dtype == torch.bfloat16 else (False,)
+
+    routed: Group = []
+    for dtype, slots in nowhere.items():
+        edges = torch.tensor([0, 2], dtype=dtype, device=x.device)
+        checkpoints = {"start_positions": edges[:1], "checkpoints": slots.repeat(1, 3)}
+        for cu_seqlens in (None, edges):
+            calls = [partial(prefill, slots, cu_seqlens, flags) for flags in (None, fresh)]
+            routed += calls
+            routed += [partial(call, **checkpoints) for call in calls]
+    yield routed
+
+    for slots, rounding in itertools.product(nowhere.values(), roundings):
+        yield [partial(layer.decode, x[:, 0], pool, slots, stochastic_rounding=rounding)]
+        if isinstance(pool, RingPool):
+            verify = partial(layer.verify, pool=pool, slots=slots, stochastic_rounding=rounding)
+            counts = (1, min(pool.ring.shape[1], MAX_DRAFTS))  # few and many have a kernel each
+            yield [partial(verify, _zero_tokens(layer, 1, count)) for count in counts]
+    if isinstance(pool, RingPool):
+        for slots, accepted in itertools.product(nowhere.values(), repeat=2):
+            yield [partial(layer.accept, pool, slots, accepted)]
+        for flushed, rounding in itertools.product((None, *nowhere.values()), roundings):
+            yield [partial(layer.flush, pool, flushed, stochastic_rounding=rounding)]

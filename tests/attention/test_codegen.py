@@ -1,0 +1,52 @@
+"""The attention kernels' registers and shared memory."""
+
+import re
+
+import pytest
+import torch
+
+import gdn_ops
+from gdn_ops._runtime.cute_cache import compile_options
+from gdn_ops._runtime.device import KNOWN_GPUS
+from gdn_ops.attention.sm90.kernel_cute import compile_forward
+from gdn_ops.attention.sm90.launch import TILINGS
+from gdn_ops.attention.sm90.shared_cute import shared_bytes
+from gdn_ops.attention.sm90.variant import Variant
+from tests.attention.support import make_attention
+from tests.harness.offline import compile_only, disassemble
+
+VARIANTS = [
+    Variant(torch.bfloat16, dim, 6, attenders, *tiling, 0)
+    for (attenders, dim), tiling in TILINGS.items()
+]
+VARIANTS += [
+    Variant(torch.float16, 256, 8, 2, 64, 2, 16),
+    Variant(torch.float16, 96, 1, 1, 128, 3, 8),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: f"{x.attenders}x{x.dim}-{x.page_box}")
+def test_nothing_spills_and_products_overlap(variant, tmp_path):
+    compile_forward(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")
+    (cubin,) = (path.read_bytes() for path in tmp_path.glob("*.cubin"))
+    assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"]
+    sass = disassemble(cubin)
+    # The first scores, the last mixing, and both of them in each of two loops.
+    assert sass.count("WARPGROUP.DEPBAR") == 6 and "UTMALDG" in sass
+    assert ("USETMAXREG" in sass) == (variant.attenders > 1)
+
+
+def test_every_hopper_block_fits_in_shared_memory():
+    assert max(map(shared_bytes, VARIANTS)) <= KNOWN_GPUS[90].shared_memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_largest_portable_tiles_fit_in_shared_memory(dim, queries, arch):
+    arguments = make_attention("cpu", "cache", (queries,), (90,), (6, 1), dim, gated=True)
+    with compile_only(arch) as kernels:
+        gdn_ops.gqa_attention(**arguments, backend="triton")
+    assert kernels[0].metadata.shared <= KNOWN_GPUS[arch].shared_memory

@@ -1,0 +1,92 @@
+import torch
+
+from tests.every_op.case import Case
+
+CHANNELS = 48
+
+
+def _random(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(*shape, device=device, dtype=dtype)
+
+
+def _indices(device, values):
+    return torch.tensor(values, dtype=torch.int32).to(device)
+
+
+def dense(device):
+    return {"x": _random(device, 2, 37, CHANNELS), "weight": _random(device, CHANNELS, 4)}
+
+
+def _packed_inputs(device):
+    return {
+        "x": _random(device, 1, 70, CHANNELS + 16)[..., 8:-8],
+        "weight": _random(device, CHANNELS, 4),
+        "bias": _random(device, CHANNELS, dtype=torch.float32),
+        "initial_state": _random(device, 3, CHANNELS, 3),
+        "cu_seqlens": _indices(device, [0, 2, 2, 67]),
+    }
+
+
+def packed(device):
+    return _packed_inputs(device) | {"output_final_state": True}
+
+
+def _gradient_inputs(device):
+    incoming = {"dy": _random(device, 1, 70, CHANNELS), "d_final": _random(device, 3, CHANNELS, 3)}
+    return incoming | _packed_inputs(device)
+
+
+def update(device):
+    return {
+        "x": _random(device, 1, 3, CHANNELS),
+        "pool": _random(device, 5, CHANNELS, 3),
+        "indices": _indices(device, [4, -1, 0]),
+        "weight": _random(device, CHANNELS, 4),
+        "bias": _random(device, CHANNELS),
+    }
+
+
+def _update_reference(device):
+    arguments = update(device)
+    pool = arguments["pool"]
+    return {
+        "x": arguments["x"].transpose(0, 1),
+        "base": pool,
+        "offset": 0,
+        "shape": list(pool.shape),
+        "strides": list(pool.stride()),
+        **{name: arguments[name] for name in ("indices", "weight", "bias")},
+        "silu": True,
+    }
+
+
+CASES = [
+    Case("causal_conv1d", "dense", dense, differentiable=("x", "weight")),
+    Case(
+        "causal_conv1d", "packed", packed, differentiable=("x", "weight", "bias", "initial_state")
+    ),
+    Case(
+        "_causal_conv1d_backward",
+        "packed",
+        lambda device: _gradient_inputs(device) | {"activation": "silu", "backend": "auto"},
+        launches=2,
+    ),
+    Case("causal_conv1d_update", "padded", update),
+    Case(
+        "_causal_conv1d_reference",
+        "packed",
+        lambda device: _packed_inputs(device) | {"silu": True, "final_width": 3},
+        devices=("cpu",),
+        launches=0,
+    ),
+    Case(
+        "_causal_conv1d_backward_reference",
+        "packed",
+        lambda device: _gradient_inputs(device) | {"silu": True},
+        devices=("cpu",),
+        launches=0,
+    ),
+    Case(
+        "_causal_conv1d_update_reference", "padded", _update_reference, devices=("cpu",), launches=0
+    ),
+]

@@ -1,0 +1,61 @@
+import functools
+
+import torch
+
+from gdn_ops.delta_rule.arguments import DIFFERENTIABLE
+from tests.delta_rule.chunk_support import draw_cotangents, make_chunk
+from tests.every_op.case import Case, portable
+
+_packed = functools.partial(make_chunk, rows=(1, 70), edges=(0, 3, 3, 68), fused=True)
+_dense = functools.partial(make_chunk, rows=(2, 5), heads=(2, 2), dims=(16, 48), dtype=torch.half)
+
+
+def _spelled_out(device):
+    return _packed(device) | {"scale": None}
+
+
+def _backward_reference(device):
+    arguments = _spelled_out(device)
+    d_output, d_final = draw_cotangents(arguments)
+    return {"d_output": d_output, "d_final": d_final} | arguments
+
+
+def _backward(device):
+    arguments = _backward_reference(device) | {"backend": "auto"} | portable(device)
+    del arguments["output_final_state"]
+    return arguments
+
+
+CASES = [
+    Case(
+        "chunk_gated_delta_rule",
+        "packed",
+        lambda device: _packed(device) | portable(device),
+        differentiable=DIFFERENTIABLE,
+        launches=2,
+    ),
+    Case(
+        "chunk_gated_delta_rule",
+        "dense-stateless",
+        lambda device: _dense(device) | {"initial_state": None, "output_final_state": False},
+        differentiable=DIFFERENTIABLE[:5],
+        launches=2,
+    ),
+    Case(
+        "_chunk_gated_delta_rule_hopper",
+        "packed",
+        lambda device: _spelled_out(device) | {"batch_invariant": False},
+        ("cuda",),
+        launches=0,
+    ),
+    Case("_chunk_gated_delta_rule_reference", "packed", _spelled_out, ("cpu",), launches=0),
+    Case("_delta_rule_backward", "packed", _backward, launches=6),
+    Case(
+        "_delta_rule_backward_hopper",
+        "packed",
+        lambda device: _backward_reference(device) | {"batch_invariant": False},
+        ("cuda",),
+        launches=0,
+    ),
+    Case("_delta_rule_backward_reference", "packed", _backward_reference, ("cpu",), launches=0),
+]

@@ -1,0 +1,43 @@
+"""The chunk kernels at their largest tiles, compiled without a GPU."""
+
+import pytest
+import torch
+
+from gdn_ops._runtime.device import KNOWN_GPUS
+from tests.delta_rule.chunk_support import draw_cotangents, everything, make_chunk
+from tests.harness.offline import compile_only, instructions
+from tests.harness.targets import Target
+
+KERNELS = Target("offline", "cpu", "triton")
+
+
+def compile_both_passes(arch, dims, dtype=torch.bfloat16):
+    arguments = make_chunk("cpu", (1, 70), (0, 70), dims=dims, dtype=dtype, fused=True)
+    with compile_only(arch) as kernels:
+        everything(KERNELS, arguments, draw_cotangents(arguments))
+    return {kernel.name: kernel for kernel in kernels}
+
+
+@pytest.mark.parametrize(
+    ("arch", "dims", "dtype"),
+    [
+        pytest.param(89, (128, 256), torch.float16, marks=pytest.mark.slow),
+        (89, (256, 256), torch.float16),
+        pytest.param(120, (128, 256), torch.float32, marks=pytest.mark.slow),
+        (120, (256, 256), torch.float32),
+    ],
+    ids=str,
+)
+def test_the_largest_tiles_fit_in_the_smallest_shared_memory(arch, dims, dtype):
+    """The op's cases have heads of 128 in bf16, and are compiled for every architecture."""
+    for name, kernel in compile_both_passes(arch, dims, dtype).items():
+        assert kernel.metadata.shared <= KNOWN_GPUS[arch].shared_memory, name
+
+
+def test_hopper_scans_use_tma_and_unserialised_wgmma():
+    kernels = compile_both_passes(90, (128, 128))
+    for name in ("prepare_kernel", "forward_scan_kernel", "backward_scans_kernel"):
+        opcodes = instructions(kernels[name])
+        products = sum(count for opcode, count in opcodes.items() if opcode.startswith("HGMMA"))
+        assert 0 < opcodes["WARPGROUP.DEPBAR.LE"] < products / 2, name
+        assert ("UTMALDG.2D" in opcodes) == ("scan" in name), name

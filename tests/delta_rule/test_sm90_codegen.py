@@ -1,0 +1,69 @@
+"""The Hopper kernels' registers. One too many, and ptxas runs every product alone."""
+
+import re
+
+import pytest
+import torch
+
+from gdn_ops._runtime.cute_cache import compile_options
+from gdn_ops._runtime.device import KNOWN_GPUS
+from gdn_ops.delta_rule.chunked.sm90.backward import shared_cute as backward_shared
+from gdn_ops.delta_rule.chunked.sm90.backward.kernel_cute import compile_backward
+from gdn_ops.delta_rule.chunked.sm90.backward.variant import Variant as BackwardVariant
+from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward
+from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import SHARED_BYTES
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import Variant
+from tests.harness.offline import disassemble
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def checked_sass(build, variant, kernels, folder):
+    build(variant, f"{compile_options(90)} --keep-cubin --dump-dir {folder}")
+    (cubin,) = (path.read_bytes() for path in folder.glob("*.cubin"))
+    assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"] * kernels
+    sass = disassemble(cubin)
+    assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2
+    return sass
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant(BF16, BF16, BF16, FP32, FP32, True, True),
+        pytest.param(Variant(BF16, FP32, FP32, None, None, False, False), marks=pytest.mark.slow),
+        pytest.param(Variant(FP16, FP16, FP16, FP16, FP16, True, True), marks=pytest.mark.slow),
+        pytest.param(
+            Variant(BF16, BF16, BF16, FP32, FP32, True, True, FP32, "V"), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            Variant(BF16, BF16, BF16, FP32, FP32, True, True, BF16, "K"), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            Variant(FP16, FP16, FP16, FP16, FP16, True, True, FP16, "strided"),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["layer", "plain", "fp16", "pooled", "pooled bf16", "pooled fp16"],
+)
+def test_nothing_spills_and_products_overlap(variant, tmp_path):
+    sass = checked_sass(compile_forward, variant, 3, tmp_path)
+    assert all(name in sass for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        BackwardVariant(BF16, True),
+        pytest.param(BackwardVariant(BF16, False), marks=pytest.mark.slow),
+        pytest.param(BackwardVariant(FP16, True), marks=pytest.mark.slow),
+    ],
+    ids=["layer", "plain", "fp16"],
+)
+def test_the_backward_spills_nothing_and_overlaps_its_products(variant, tmp_path):
+    sass = checked_sass(compile_backward, variant, 2, tmp_path)
+    assert all(name in sass for name in ("UTMALDG", "UTMASTG", "UTMAREDG"))
+
+
+def test_the_blocks_fit_in_shared_memory():
+    assert max(SHARED_BYTES, backward_shared.SHARED_BYTES) <= KNOWN_GPUS[90].shared_memory

@@ -1,0 +1,70 @@
+"""What torch.library asks of every op, checked on its cases."""
+
+import re
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import gdn_ops
+from tests.every_op.calls import (
+    arguments_of,
+    as_function,
+    for_cases,
+    layouts,
+    op_of,
+    registered_ops,
+    tensors_in,
+)
+from tests.every_op.case import all_cases
+
+for_public_cases = for_cases("cpu", lambda case: not case.op.startswith("_"))
+
+
+def test_every_op_has_a_case():
+    assert sorted({case.op for case in all_cases()}) == registered_ops()
+
+
+def test_every_public_op_has_a_documented_function_and_a_backend_argument():
+    for name in (name for name in registered_ops() if not name.startswith("_")):
+        assert getattr(gdn_ops, name).__doc__, name
+        arguments = getattr(torch.ops.gdn, name).default._schema.arguments
+        assert ("backend", "auto") in [(x.name, x.default_value) for x in arguments], name
+
+
+@for_cases("cpu")
+def test_opcheck(case):
+    torch.library.opcheck(op_of(case), (), arguments_of(case, "cpu", gradients=True))
+
+
+@for_cases("cpu")
+def test_fakes_have_the_real_strides(case):
+    """opcheck does not compare them, and Inductor relies on them."""
+    real = layouts(op_of(case)(**arguments_of(case, "cpu")))
+    for device in case.devices:
+        with FakeTensorMode():
+            assert layouts(op_of(case)(**case.make(device))) == real, device
+
+
+@for_public_cases
+def test_results_are_fresh_and_dense(case):
+    arguments = arguments_of(case, "cpu")
+    results = [x for x in tensors_in(op_of(case)(**arguments)) if x.numel()]
+    assert results and all(x.is_contiguous() and x.storage_offset() == 0 for x in results)
+    taken = {x.untyped_storage().data_ptr() for x in tensors_in(arguments)}
+    assert not taken & {x.data_ptr() for x in results}
+
+
+@for_public_cases
+def test_errors_say_the_same_when_traced(case):
+    call, tensors = as_function(case, arguments_of(case, "cpu"))
+    names = list(tensors)
+    faults = [(names[0], tensors[names[0]].to(torch.int16), TypeError)]
+    if len(names) > 1:
+        faults.append((names[1], tensors[names[1]][None, None], ValueError))
+    for name, tensor, error in faults:
+        with pytest.raises(error, match=rf"\b{name}\b") as eager:
+            call(**tensors | {name: tensor})
+        compiled = torch.compile(call, backend="eager", fullgraph=True, dynamic=True)
+        with pytest.raises(Exception, match=re.escape(str(eager.value))):
+            compiled(**tensors | {name: tensor})

@@ -1,0 +1,76 @@
+"""After `warmup` no call needs a new kernel. Compilation is only recorded, to keep this quick."""
+
+import threading
+
+import pytest
+import torch
+
+import gdn_ops
+from tests.harness.offline import wanted_kernels
+from tests.nn.support import every_serving_call, every_training_call, make_layer
+
+POOLS = {
+    "plain": {},
+    "bf16": {"state_dtype": torch.bfloat16, "k_contiguous": True},
+    "bf16 ring": {"state_dtype": torch.bfloat16, "ring_size": 8},
+}
+
+
+def assert_nothing_compiles_after(warm_up, calls):
+    with wanted_kernels() as warmed:
+        warm_up()
+    with wanted_kernels() as used:
+        for call in calls:
+            call()
+    assert len(used) > 5 and not used - warmed
+
+
+@pytest.mark.parametrize("options", POOLS.values(), ids=POOLS)
+def test_serving(options):
+    layer = make_layer()
+    assert_nothing_compiles_after(
+        lambda: gdn_ops.warmup(layer, layer.new_pool(1, **options), progress=False),
+        every_serving_call(layer, options),
+    )
+
+
+def test_training_under_autocast():
+    layer = make_layer()
+    with torch.autocast("cpu", torch.bfloat16):
+        calls = every_training_call(layer)
+        assert_nothing_compiles_after(lambda: gdn_ops.warmup(layer, progress=False), calls)
+
+
+def test_it_shows_progress_uses_threads_and_changes_nothing(capsys):
+    layer, threads = make_layer(), set()
+    layer.out_proj.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
+    with torch.inference_mode():
+        pool = layer.new_pool(2, state_dtype=torch.bfloat16, ring_size=1)
+        saved = [x.normal_().clone() for x in pool.state_dict().values()]
+    random_state = torch.get_rng_state()
+    for given in (pool, None):
+        gdn_ops.warmup(layer, given, workers=2)
+    assert "100%" in capsys.readouterr().err and len(threads) > 1
+    assert all(map(torch.equal, (pool.conv, pool.recurrent), saved))
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(parameter.grad is None for parameter in layer.parameters())
+
+
+def test_a_call_that_fails_is_raised():
+    with pytest.raises(ValueError, match="backend 'triton' needs CUDA tensors"):
+        gdn_ops.warmup(make_layer(backend="triton"), progress=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("layer", None, TypeError),
+        ("pool", torch.zeros(1), TypeError),
+        ("index_dtypes", torch.int32, TypeError),
+        ("index_dtypes", [torch.int8], ValueError),
+        ("workers", 0, ValueError),
+    ],
+)
+def test_bad_arguments(name, value, error):
+    with pytest.raises(error, match=rf"^{name} must .*got"):
+        gdn_ops.warmup(**{"layer": make_layer(), name: value})
