@@ -35,7 +35,7 @@ def _dense_state(state: Tensor | None) -> Tensor | None:
 def launch_hopper_backward(
     call: DeltaRule, d_output: Tensor, d_final: Tensor | None, batch_invariant: bool, gpu: Gpu
 ) -> list[Tensor]:
-    """As `gdn_ops.delta_rule.chunked.passes.launch_backward`, for at least one sequence and one token."""
+    """As `passes.launch_backward`, for at least one sequence and one token."""
     gradients = call.new_gradients()
     d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
     plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)

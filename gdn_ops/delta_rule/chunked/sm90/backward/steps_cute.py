@@ -1,6 +1,6 @@
 """One chunk of a scan, either way, for a warp group that holds 64 columns of the state.
 
-The formulas are those of `gdn_ops.delta_rule.chunked.steps_triton`. As there, everything is held transposed, so
+The formulas are those of `steps_triton`. As there, everything is held transposed, so
 that the state and all that derives from it is a left operand in registers.
 """
 

@@ -1,7 +1,7 @@
 """The inverse of I - N, for a strictly lower triangular N of 4 x 4 blocks of 16 rows.
 
 Warp w owns row w of the blocks. It inverts its diagonal block by doubling, as
-`gdn_ops._device.triton.triangular` does, and after one barrier finds its row by substitution. That is at
+`_device.triton.triangular` does, and after one barrier finds its row by substitution. That is at
 most 24 warp-level products of 16 x 8 x 16, where doubling whole tiles takes 320.
 
 Operands are fp16, as lists of one part or two. In shared memory a block is its four 8 x 8 matrices

@@ -20,7 +20,7 @@ STAGES = 4  # of q, k and the vectors: one being scanned, two being prepared and
 BLOCK_BYTES = 16 * 16 * 2
 LOWER_BYTES = 10 * BLOCK_BYTES  # the blocks of a chunk's triangle
 
-# The vectors of a stage, in fp32. The gains are those of `gdn_ops.delta_rule.chunked.prepare_triton`. An entry
+# The vectors of a stage, in fp32. The gains are those of `prepare_triton`. An entry
 # of a triangle is a product of rows times exp2(its row's exponent - its column's).
 KEY_GAIN, QUERY_GAIN, CARRY_GAIN, COLUMN_EXPONENT, KEY_EXPONENT, QUERY_EXPONENT, STATE_GAIN = (
     4 * CHUNK * i for i in range(7)

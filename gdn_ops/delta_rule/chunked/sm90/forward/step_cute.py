@@ -1,6 +1,6 @@
 """One chunk of the serial pass, for a warp group that holds 64 columns of the state.
 
-The formulas are those of `gdn_ops.delta_rule.chunked.steps_triton.forward_step`. As there, everything is held
+The formulas are those of `steps_triton.forward_step`. As there, everything is held
 transposed, so that the state and all that derives from it is a left operand in registers.
 
 ptxas keeps the first 24 registers from wgmma, and runs all of a kernel's products one at a time if
