@@ -1,0 +1,91 @@
+"""Every use of a name that torch does not promise to keep, but for the DTensor strategies.
+
+Names are looked up on use, where they can be, so that a torch without one still imports us.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import Tensor
+from torch._library.triton import set_wrap_triton_enabled
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+_ROUTINE_KEYS = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+    | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+).raw_repr()
+
+
+def is_observed() -> bool:
+    """Whether a mode, a functorch transform or the profiler expects to see each op."""
+    return (
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    """Its raw handle, as Triton and Inductor get it. The public way takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Compares other tensors' metadata with these in C++. It may always answer no.
+
+    It does so if this torch has no such guard, and for a tensor that is given twice.
+    """
+    guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guard is None:
+        return lambda *others: False
+    return guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def launching_triton_directly() -> AbstractContextManager[None]:
+    """As in the eager body of a `triton_op`: `wrap_triton` returns the kernel itself."""
+    return set_wrap_triton_enabled(False)
+
+
+def is_functional(tensor: Tensor) -> bool:
+    """Whether AOTAutograd is tracing it."""
+    return isinstance(tensor, FunctionalTensor)
+
+
+def traced_base(tensor: Tensor) -> Tensor | None:
+    """The base of a view that was taken inside the graph being traced."""
+    if not isinstance(tensor, FunctionalTensor):
+        return None
+    return tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
+
+
+def key_compile_caches_on(key: str) -> None:
+    """torch keys its graph caches on an op's name, not its body; this setting is in the key."""
+    config, setting = torch._inductor.config, "unsafe_marked_cacheable_functions"
+    # Newer torch notices only an assignment, and keeps it per thread; others see the default.
+    setattr(config, setting, getattr(config, setting) | {"gdn_ops": key})
+    vars(config)["_config"][setting].default["gdn_ops"] = key
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Without it mode="reduce-overhead" skips CUDA graphs, because an input is mutated."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def graph_break_count() -> int:
+    return sum(torch._dynamo.utils.counters["graph_break"].values())
+
+
+def check(condition: bool, message: Callable[[], str] | None = None) -> None:
+    """Asserts a condition on sizes, and tells a tracer that it holds."""
+    torch._check(condition, message)
+
+
+def flash_attention_backward(*arguments: Any, scale: float) -> list[Tensor]:
+    return list(torch.ops.aten._flash_attention_backward(*arguments, scale=scale))
