@@ -4,7 +4,7 @@ Checkpoints cut each sequence into *segments*, and the state is stored after eve
 are always N + M of them: a checkpoint that is skipped becomes an empty one, after all the others.
 
 Only this kernel sees the caller's indices. In the table every slot lies in the pool or is NO_SLOT,
-and every edge lies among the tokens, whatever they were.
+and every offset lies among the tokens, whatever they were.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
+from gdn_ops._device.triton.sequences import clamp_cu_seqlen
 from gdn_ops._pools.routing import Routing
 
 # A sequence of at most this many tokens, and no checkpoint, is *stepped* token by token. A chunk
@@ -33,15 +34,13 @@ STEP_FIELDS = tl.constexpr(4)
 class Table(NamedTuple):
     """All int32."""
 
-    bounds: Tensor  # [N + 1]: the sequences' edges among the B * T tokens
+    cu_seqlens: Tensor  # [N + 1]: among the B * T tokens, even of a dense batch
     records: Tensor  # [N, FIELDS]
     chunked: Tensor  # [N + 1]: how many sequences are not stepped, and then which
-    edges: Tensor  # [N + M + 1]: the segments' edges
+    segment_cu_seqlens: Tensor  # [N + M + 1]
     targets: Tensor  # [N + M]: the slot that takes the state after a segment
     stepped: Tensor  # [N + M]: whether a segment is a stepped sequence
-    steps: (
-        Tensor  # [N, STEP_FIELDS]: a sequence's start, tokens if stepped or else -1, and two slots
-    )
+    steps: Tensor  # [N, STEP_FIELDS]: start, tokens if stepped or else -1, source, target
 
 
 @triton.jit
@@ -71,10 +70,10 @@ def table_kernel(
     fresh: tl.tensor,
     start_positions: tl.tensor,
     checkpoints: tl.tensor,
-    bounds: tl.tensor,
+    cu_clamped: tl.tensor,
     records: tl.tensor,
     chunked: tl.tensor,
-    edges: tl.tensor,
+    segment_cu_seqlens: tl.tensor,
     targets: tl.tensor,
     stepped: tl.tensor,
     steps: tl.tensor,
@@ -91,10 +90,10 @@ def table_kernel(
     lanes = tl.arange(0, BLOCK)
     for first in range(0, sequences + 1, BLOCK):
         n = first + lanes
-        edge = n * length if cu_seqlens is None else tl.load(cu_seqlens + n, n <= sequences)
-        edge = tl.minimum(tl.maximum(edge, 0), tokens)
-        tl.store(bounds + n, edge, n <= sequences)
-        tl.store(edges + n, edge, n == 0)
+        boundary = n * length if cu_seqlens is None else tl.load(cu_seqlens + n, n <= sequences)
+        boundary = clamp_cu_seqlen(boundary, 0, tokens)
+        tl.store(cu_clamped + n, boundary, n <= sequences)
+        tl.store(segment_cu_seqlens + n, boundary, n == 0)
     tl.debug_barrier()
 
     if checkpoints is not None:
@@ -105,7 +104,7 @@ def table_kernel(
             taken = (owner >= 0) & (owner < sequences)
             offset = tl.load(checkpoints + 3 * m + 1, taken).to(tl.int64)
             offset -= tl.load(start_positions + owner, taken)
-            room = tl.load(bounds + owner + 1, taken) - tl.load(bounds + owner, taken)
+            room = tl.load(cu_clamped + owner + 1, taken) - tl.load(cu_clamped + owner, taken)
             taken &= (offset > 0) & (offset <= room)
             taken &= slot_or_none(tl.load(checkpoints + 3 * m + 2, taken), slots, taken) >= 0
             cut = (tl.where(taken, owner, sequences) << 32) + tl.where(taken, offset, 0)
@@ -117,7 +116,8 @@ def table_kernel(
             cut = tl.load(cuts + m, given, 0)
             owner = cut >> 32
             segment = owner + count_cuts_before(cuts, requests, cut, m)
-            tl.store(edges + segment + 1, tl.load(bounds + owner) + cut - (owner << 32), given)
+            cut_at = tl.load(cu_clamped + owner) + cut - (owner << 32)
+            tl.store(segment_cu_seqlens + segment + 1, cut_at, given)
             slot = tl.load(checkpoints + 3 * m + 2, given)
             tl.store(targets + segment, slot_or_none(slot, slots, owner < sequences), given)
             tl.store(stepped + segment, 0, given)
@@ -126,27 +126,27 @@ def table_kernel(
     for first in range(0, sequences, BLOCK):
         n = first + lanes
         given = n < sequences
-        end = tl.load(bounds + n + 1, given)
-        start = tl.load(bounds + n, given)
-        size = end - start
+        end = tl.load(cu_clamped + n + 1, given)
+        start = tl.load(cu_clamped + n, given)
+        seqlen = end - start
         continues = given if fresh is None else tl.load(fresh + n, given) == 0
         source = slot_or_none(tl.load(sources + n, given), slots, continues)
         target = slot_or_none(tl.load(indices + n, given), slots, given)
-        moves = (size > 0) | (source != target)  # padding may name a slot that another writes
+        moves = (seqlen > 0) | (source != target)  # padding may name a slot that another writes
         first_segment, last_segment = n, n
         if checkpoints is not None:
             first_segment += count_cuts_before(cuts, requests, n.to(tl.int64) << 32, 0)
             last_segment += count_cuts_before(cuts, requests, (n + 1).to(tl.int64) << 32, 0)
-        is_stepped = (size <= MOST_STEPPED) & (first_segment == last_segment)
+        is_stepped = (seqlen <= MOST_STEPPED) & (first_segment == last_segment)
 
         record = records + n * FIELDS
         tl.store(record + SOURCE, tl.where(moves, source, NO_SLOT), given)
         tl.store(record + FIRST_SEGMENT, first_segment, given)
         tl.store(record + LAST_SEGMENT, last_segment, given)
-        step = (start, tl.where(is_stepped & moves, tl.maximum(size, 0), -1), source, target)
+        step = (start, tl.where(is_stepped & moves, tl.maximum(seqlen, 0), -1), source, target)
         for field in tl.static_range(STEP_FIELDS):
             tl.store(steps + n * STEP_FIELDS + field, step[field], given)
-        tl.store(edges + last_segment + 1, end, given)
+        tl.store(segment_cu_seqlens + last_segment + 1, end, given)
         tl.store(targets + last_segment, tl.where(moves, target, NO_SLOT), given)
         tl.store(stepped + last_segment, is_stepped, given)
         is_chunked = (given & ~is_stepped).to(tl.int32)

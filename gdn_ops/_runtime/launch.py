@@ -46,11 +46,11 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
-def early_launch(tensor: Tensor) -> dict[str, Any]:
-    """Lets a kernel start while the one before it finishes. Inductor has no such launch."""
+def pdl_options(tensor: Tensor) -> dict[str, Any]:
+    """Programmatic dependent launch, to overlap the kernel before. Inductor has no such launch."""
     if tensor.is_cuda and not is_traced(tensor) and gpu_of(tensor.device).arch >= 90:
-        return {"EARLY": True, "launch_pdl": True}
-    return {"EARLY": False}
+        return {"PDL": True, "launch_pdl": True}
+    return {"PDL": False}
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:

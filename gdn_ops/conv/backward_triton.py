@@ -16,7 +16,7 @@ from gdn_ops.conv.layout import (
     Tiling,
     new_gradients,
     readable,
-    sequences_with_slots,
+    sequences_with_chunks,
     state_strides,
     state_width_of,
     stride_unit,
@@ -24,9 +24,9 @@ from gdn_ops.conv.layout import (
 from gdn_ops.conv.window_triton import (
     apply_filter,
     channel_block,
+    fast_sigmoid,
     load_filter,
     load_input,
-    logistic,
     state_columns,
     zero_unowned_tokens,
 )
@@ -37,7 +37,7 @@ BACKWARD_TILING = Tiling(tokens=64, channels=128, warps=1, group=4, stages=3)
 @triton.jit
 def step_back(
     taps: tl.tuple,
-    shift: tl.tensor,
+    biases: tl.tensor,
     window: tl.tuple,
     d_window: tl.tuple,
     dy: tl.tensor,
@@ -46,8 +46,8 @@ def step_back(
     """Undo one token: return dz (before the activation), dx and the older window's gradient."""
     dz = dy.to(tl.float32)
     if SILU:
-        z = apply_filter(taps, shift, window)
-        gate = logistic(z)
+        z = apply_filter(taps, biases, window)
+        gate = fast_sigmoid(z)
         dz *= gate * tl.fma(z, 1.0 - gate, 1.0)
     last: tl.constexpr = len(taps) - 1
     d_older: tl.tuple = (tl.zeros_like(dz),)
@@ -116,19 +116,21 @@ def conv_backward_kernel(
     # Inductor makes a length of 1 a constant, and Triton 3.6 crashes on the loop that then never
     # runs. Multiplying by the grid's unused axis, which is 1, hides it.
     length = length * tl.num_programs(1)
-    slot, channels, exists = channel_block(CHANNELS, BLOCK)
-    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
-    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
-    x_step = tl.cast(x_token_stride, tl.int64) * UNIT
-    dy_step = tl.cast(dy_token_stride, tl.int64) * UNIT
+    chunk_index, channels, mask = channel_block(CHANNELS, BLOCK)
+    taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
+    sequence, start, seqlen, position = locate_chunk(
+        cu_seqlens, chunk_index, sequences, length, CHUNK
+    )
+    x_stride = tl.cast(x_token_stride, tl.int64) * UNIT
+    dy_stride = tl.cast(dy_token_stride, tl.int64) * UNIT
     if cu_seqlens is None:
         x += sequence.to(tl.int64) * x_batch_stride * UNIT + channels
         dy += sequence.to(tl.int64) * dy_batch_stride * UNIT + channels
     else:
-        x += start * x_step + channels
-        dy += start * dy_step + channels
+        x += start * x_stride + channels
+        dy += start * dy_stride + channels
         zero_unowned_tokens(
-            dx + channels, exists, cu_seqlens, slot, sequences, length, CHANNELS, CHUNK
+            dx + channels, mask, cu_seqlens, chunk_index, sequences, length, CHANNELS, CHUNK
         )
     dx += start * CHANNELS + channels
     state = x
@@ -137,13 +139,13 @@ def conv_backward_kernel(
     zero = tl.zeros([BLOCK], tl.float32)
     sums = (zero,) * (WIDTH + 1)
 
-    if (position < size) | (position == 0):
-        end = tl.minimum(position + CHUNK, size)
-        reach = tl.minimum(end + GROUP, size)  # the next W - 1 outputs see this chunk too
+    if (position < seqlen) | (position == 0):
+        end = tl.minimum(position + CHUNK, seqlen)
+        reach = tl.minimum(end + GROUP, seqlen)  # the next W - 1 outputs see this chunk too
         window: tl.tuple = ()
         for back in tl.static_range(WIDTH - 1, 0, -1):
             window += (
-                load_input(x, x_step, state, column_stride, reach - back, exists, INITIAL_COLUMNS),
+                load_input(x, x_stride, state, column_stride, reach - back, mask, INITIAL_COLUMNS),
             )
         window += (zero,)  # a placeholder that the first token pushes out
         d_window = (zero,) * (WIDTH - FINAL_COLUMNS)
@@ -151,34 +153,34 @@ def conv_backward_kernel(
             final = state_columns(
                 d_final, sequence, channels, CHANNELS * FINAL_COLUMNS, FINAL_COLUMNS
             )
-            d_window += (tl.load(final + column, exists & (reach == size), 0.0).to(tl.float32),)
+            d_window += (tl.load(final + column, mask & (reach == seqlen), 0.0).to(tl.float32),)
 
         # Whole groups first. The loop after takes the rest, and windows that reach into the state.
         groups = tl.maximum(reach - tl.maximum(position, WIDTH - 1), 0) // GROUP
         for group in tl.range(0, groups, num_stages=STAGES):
             top = reach - 1 - group * GROUP
-            x_top, dy_top = x + (top - WIDTH + 1) * x_step, dy + top * dy_step
+            x_top, dy_top = x + (top - WIDTH + 1) * x_stride, dy + top * dy_stride
             dx_top = dx + top.to(tl.int64) * CHANNELS
             x_rows: tl.tuple = ()
             dy_rows: tl.tuple = ()
             for i in tl.static_range(GROUP):
-                x_rows += (tl.load(x_top - i * x_step, exists),)
-                dy_rows += (tl.load(dy_top - i * dy_step, exists),)
+                x_rows += (tl.load(x_top - i * x_stride, mask),)
+                dy_rows += (tl.load(dy_top - i * dy_stride, mask),)
             for i in tl.static_range(GROUP):
                 window = (x_rows[i].to(tl.float32),) + window[: WIDTH - 1]
-                dz, dx_row, d_window = step_back(taps, shift, window, d_window, dy_rows[i], SILU)
+                dz, dx_row, d_window = step_back(taps, biases, window, d_window, dy_rows[i], SILU)
                 sums = add_filter_gradient(sums, window, dz, top - i < end)
-                tl.store(dx_top - i * CHANNELS, dx_row, exists & (top - i < end))
+                tl.store(dx_top - i * CHANNELS, dx_row, mask & (top - i < end))
         for left in range(reach - groups * GROUP - position, 0, -1):
             token = position + left - 1
             oldest = load_input(
-                x, x_step, state, column_stride, token - WIDTH + 1, exists, INITIAL_COLUMNS
+                x, x_stride, state, column_stride, token - WIDTH + 1, mask, INITIAL_COLUMNS
             )
             window = (oldest,) + window[: WIDTH - 1]
-            dy_row = tl.load(dy + token * dy_step, exists)
-            dz, dx_row, d_window = step_back(taps, shift, window, d_window, dy_row, SILU)
+            dy_row = tl.load(dy + token * dy_stride, mask)
+            dz, dx_row, d_window = step_back(taps, biases, window, d_window, dy_row, SILU)
             sums = add_filter_gradient(sums, window, dz, token < end)
-            tl.store(dx + token.to(tl.int64) * CHANNELS, dx_row, exists & (token < end))
+            tl.store(dx + token.to(tl.int64) * CHANNELS, dx_row, mask & (token < end))
 
         if d_initial is not None:
             if position == 0:
@@ -186,36 +188,36 @@ def conv_backward_kernel(
                     d_initial, sequence, channels, CHANNELS * INITIAL_COLUMNS, INITIAL_COLUMNS
                 )
                 for column in tl.static_range(INITIAL_COLUMNS):
-                    tl.store(initial + column, d_window[WIDTH - INITIAL_COLUMNS + column], exists)
+                    tl.store(initial + column, d_window[WIDTH - INITIAL_COLUMNS + column], mask)
 
-    partial_sums += slot.to(tl.int64) * ((WIDTH + 1) * CHANNELS) + channels
+    partial_sums += chunk_index.to(tl.int64) * ((WIDTH + 1) * CHANNELS) + channels
     for tap in tl.static_range(WIDTH + 1):
-        tl.store(partial_sums + tap * CHANNELS, sums[tap], exists)
+        tl.store(partial_sums + tap * CHANNELS, sums[tap], mask)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["max_chunks"])
 def conv_filter_gradient_kernel(
     partial_sums: tl.tensor,
     d_weight: tl.tensor,
     d_bias: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Adds up the chunks' partial sums in a fixed order."""
-    tap, channels, exists = channel_block(CHANNELS, BLOCK)
+    tap, channels, mask = channel_block(CHANNELS, BLOCK)
     partial_sums += tap * CHANNELS + channels[None, :]
     totals = tl.zeros([ROWS, BLOCK], tl.float32)
-    for first in range(0, slots, ROWS):
+    for first in range(0, max_chunks, ROWS):
         rows = (first + tl.arange(0, ROWS))[:, None]
         offsets = rows.to(tl.int64) * ((WIDTH + 1) * CHANNELS)
-        totals += tl.load(partial_sums + offsets, (rows < slots) & exists[None, :], 0.0)
+        totals += tl.load(partial_sums + offsets, (rows < max_chunks) & mask[None, :], 0.0)
     total = tl.sum(totals, 0)
-    tl.store(d_weight + channels * WIDTH + tap, total, exists & (tap < WIDTH))
+    tl.store(d_weight + channels * WIDTH + tap, total, mask & (tap < WIDTH))
     if d_bias is not None:
-        tl.store(d_bias + channels, total, exists & (tap == WIDTH))
+        tl.store(d_bias + channels, total, mask & (tap == WIDTH))
 
 
 def launch_conv_backward(
@@ -231,15 +233,15 @@ def launch_conv_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of x, weight, bias and initial_state, empty for an absent input."""
     channels, width = map(int, weight.shape)
-    sequences = sequences_with_slots(x, cu_seqlens)
+    sequences = sequences_with_chunks(x, cu_seqlens)
     dx, d_weight, d_bias, d_initial = new_gradients(x, weight, bias, initial_state)
     if sequences.number == 0 or channels == 0:
         return dx.zero_(), d_weight.zero_(), d_bias.zero_(), d_initial
     x, *x_strides = readable(x)
     dy, *dy_strides = readable(dy)
-    slots = sequences.chunk_slots(tiling.tokens)
-    partial_sums = x.new_empty(slots, width + 1, channels, dtype=torch.float32)
-    wrap_triton(conv_backward_kernel)[(slots * cdiv(channels, tiling.channels),)](
+    max_chunks = sequences.max_chunks(tiling.tokens)
+    partial_sums = x.new_empty(max_chunks, width + 1, channels, dtype=torch.float32)
+    wrap_triton(conv_backward_kernel)[(max_chunks * cdiv(channels, tiling.channels),)](
         x,
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
@@ -259,11 +261,7 @@ def launch_conv_backward(
         FINAL_COLUMNS=state_width_of(d_final),
         SILU=silu,
         UNIT=stride_unit(channels),
-        CHUNK=tiling.tokens,
-        BLOCK=tiling.channels,
-        GROUP=tiling.group,
-        STAGES=tiling.stages,
-        num_warps=tiling.warps,
+        **tiling.constants,
     )
     block, rows = 64, 64
     wrap_triton(conv_filter_gradient_kernel)[
@@ -272,7 +270,7 @@ def launch_conv_backward(
         partial_sums,
         d_weight,
         None if bias is None else d_bias,
-        slots,
+        max_chunks,
         CHANNELS=channels,
         WIDTH=width,
         BLOCK=block,

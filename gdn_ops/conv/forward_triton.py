@@ -11,7 +11,7 @@ from gdn_ops.conv.layout import (
     Tiling,
     new_final_state,
     readable,
-    sequences_with_slots,
+    sequences_with_chunks,
     state_strides,
     state_width_of,
     stride_unit,
@@ -33,12 +33,12 @@ FORWARD_TILING = Tiling(tokens=32, channels=512, warps=4, group=16, stages=1)
 @triton.jit
 def convolve_tokens(
     x: tl.tensor,
-    step: tl.tensor,
+    stride: tl.tensor,
     y: tl.tensor,
     span: tl.tuple,
-    exists: tl.tensor,
+    mask: tl.tensor,
     taps: tl.tuple,
-    shift: tl.tensor,
+    biases: tl.tensor,
     window: tl.tuple,
     CHANNELS: tl.constexpr,
     SILU: tl.constexpr,
@@ -48,15 +48,15 @@ def convolve_tokens(
     """x and y point at a sequence's first token. `window` holds the inputs before `span`."""
     position, end = span
     for first in tl.range(position, end, GROUP, num_stages=STAGES):
-        inputs, outputs = x + first * step, y + tl.cast(first, tl.int64) * CHANNELS
+        inputs, outputs = x + first * stride, y + tl.cast(first, tl.int64) * CHANNELS
         # All the loads come first: the compiler cannot move one above a store.
         rows: tl.tuple = ()
         for i in tl.static_range(GROUP):
-            rows += (tl.load(inputs + i * step, exists & (first + i < end)),)
+            rows += (tl.load(inputs + i * stride, mask & (first + i < end)),)
         for i in tl.static_range(GROUP):
             window = slide(window, rows[i].to(tl.float32))
-            result = activate(apply_filter(taps, shift, window), SILU)
-            tl.store(outputs + i * CHANNELS, result, exists & (first + i < end))
+            result = activate(apply_filter(taps, biases, window), SILU)
+            tl.store(outputs + i * CHANNELS, result, mask & (first + i < end))
 
 
 @triton.jit(
@@ -97,42 +97,44 @@ def conv_forward_kernel(
     GROUP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    slot, channels, exists = channel_block(CHANNELS, BLOCK)
-    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
-    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
-    step = tl.cast(token_stride, tl.int64) * UNIT
+    chunk_index, channels, mask = channel_block(CHANNELS, BLOCK)
+    taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
+    sequence, start, seqlen, position = locate_chunk(
+        cu_seqlens, chunk_index, sequences, length, CHUNK
+    )
+    stride = tl.cast(token_stride, tl.int64) * UNIT
     if cu_seqlens is None:
         x += sequence.to(tl.int64) * batch_stride * UNIT + channels
     else:
-        x += start * step + channels
+        x += start * stride + channels
         zero_unowned_tokens(
-            y + channels, exists, cu_seqlens, slot, sequences, length, CHANNELS, CHUNK
+            y + channels, mask, cu_seqlens, chunk_index, sequences, length, CHANNELS, CHUNK
         )
-    if (position >= size) & (position > 0):
+    if (position >= seqlen) & (position > 0):
         return
     state = x
     if initial_state is not None:
         state = state_columns(initial_state, sequence, channels, slot_stride, channel_stride)
 
-    window: tl.tuple = (shift,)  # a placeholder that the first token pushes out
+    window: tl.tuple = (biases,)  # a placeholder that the first token pushes out
     for back in tl.static_range(WIDTH - 1, 0, -1):
         window += (
-            load_input(x, step, state, column_stride, position - back, exists, INITIAL_COLUMNS),
+            load_input(x, stride, state, column_stride, position - back, mask, INITIAL_COLUMNS),
         )
     y += start * CHANNELS + channels
-    end = tl.minimum(position + CHUNK, size)
+    end = tl.minimum(position + CHUNK, seqlen)
     span = (position, end)
-    convolve_tokens(x, step, y, span, exists, taps, shift, window, CHANNELS, SILU, GROUP, STAGES)
+    convolve_tokens(x, stride, y, span, mask, taps, biases, window, CHANNELS, SILU, GROUP, STAGES)
 
     if final_state is not None:
-        if end == size:
+        if end == seqlen:
             final = state_columns(
                 final_state, sequence, channels, CHANNELS * FINAL_COLUMNS, FINAL_COLUMNS
             )
             for column in tl.static_range(FINAL_COLUMNS):
-                kept = size - FINAL_COLUMNS + column
-                value = load_input(x, step, state, column_stride, kept, exists, INITIAL_COLUMNS)
-                tl.store(final + column, value, exists)
+                kept = seqlen - FINAL_COLUMNS + column
+                value = load_input(x, stride, state, column_stride, kept, mask, INITIAL_COLUMNS)
+                tl.store(final + column, value, mask)
 
 
 def launch_conv_forward(
@@ -146,12 +148,12 @@ def launch_conv_forward(
     tiling: Tiling = FORWARD_TILING,
 ) -> tuple[Tensor, Tensor]:
     channels, width = map(int, weight.shape)
-    sequences = sequences_with_slots(x, cu_seqlens)
+    sequences = sequences_with_chunks(x, cu_seqlens)
     y, final_state = x.new_empty(x.shape), new_final_state(x, initial_state, sequences, final_width)
     if sequences.number == 0 or channels == 0:
         return y.zero_(), final_state
     x, batch_stride, token_stride = readable(x)
-    grid = (sequences.chunk_slots(tiling.tokens) * cdiv(channels, tiling.channels),)
+    grid = (sequences.max_chunks(tiling.tokens) * cdiv(channels, tiling.channels),)
     wrap_triton(conv_forward_kernel)[grid](
         x,
         weight.contiguous(),
@@ -169,10 +171,6 @@ def launch_conv_forward(
         FINAL_COLUMNS=final_width,
         SILU=silu,
         UNIT=stride_unit(channels),
-        CHUNK=tiling.tokens,
-        BLOCK=tiling.channels,
-        GROUP=tiling.group,
-        STAGES=tiling.stages,
-        num_warps=tiling.warps,
+        **tiling.constants,
     )
     return y, final_state

@@ -15,6 +15,11 @@ class Tiling(NamedTuple):
     group: int  # tokens loaded together; at least W - 1
     stages: int  # groups in flight
 
+    @property
+    def constants(self) -> dict[str, int]:
+        tile = {"CHUNK": self.tokens, "BLOCK": self.channels, "GROUP": self.group}
+        return {**tile, "STAGES": self.stages, "num_warps": self.warps}
+
 
 def stride_unit(channels: int) -> int:
     """Rows can be aligned only if they are made of whole units."""
@@ -39,8 +44,8 @@ def state_width_of(state: Tensor | None) -> int:
     return 0 if state is None else int(state.shape[2])
 
 
-def sequences_with_slots(x: Tensor, cu_seqlens: Tensor | None) -> Sequences:
-    """Every sequence gets a chunk slot, even an empty one: its state must still pass through."""
+def sequences_with_chunks(x: Tensor, cu_seqlens: Tensor | None) -> Sequences:
+    """Every sequence gets a chunk index, even an empty one: its state must still pass through."""
     sequences = Sequences.of(x, cu_seqlens)
     if cu_seqlens is None and sequences.length == 0:
         return Sequences(x.new_zeros(sequences.number + 1).int(), sequences.number, 0)

@@ -26,17 +26,17 @@ from gdn_ops.conv.window_triton import (
 @triton.jit
 def inputs_before(
     x: tl.tensor,
-    step: tl.tensor,
+    stride: tl.tensor,
     history: tl.tuple,
     end: tl.tensor,
-    exists: tl.tensor,
+    mask: tl.tensor,
     COUNT: tl.constexpr,
 ) -> tl.tuple:
     """The COUNT inputs before a sequence's token `end`. Before token 0 comes its `history`."""
     inputs: tl.tuple = ()
     for back in tl.static_range(COUNT, 0, -1):
         token = end - back
-        value = tl.load(x + token * step, exists & (token >= 0), 0.0).to(tl.float32)
+        value = tl.load(x + token * stride, mask & (token >= 0), 0.0).to(tl.float32)
         for column in tl.static_range(len(history)):
             value = tl.where(token == column - len(history), history[column], value)
         inputs += (value,)
@@ -49,9 +49,9 @@ def inputs_before(
         "tokens",
         "token_stride",
         "pool_offset",
-        "by_slot",
-        "by_channel",
-        "by_column",
+        "slot_stride",
+        "channel_stride",
+        "column_stride",
     ],
     do_not_specialize_on_alignment=["weight", "bias", "pool"],
 )
@@ -59,9 +59,9 @@ def pooled_conv_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    bounds: tl.tensor,
+    cu_seqlens: tl.tensor,
     records: tl.tensor,
-    edges: tl.tensor,
+    segment_cu_seqlens: tl.tensor,
     targets: tl.tensor,
     pool: tl.tensor,
     y: tl.tensor,
@@ -69,9 +69,9 @@ def pooled_conv_kernel(
     tokens: tl.tensor,
     token_stride: tl.tensor,
     pool_offset: tl.tensor,
-    by_slot: tl.tensor,
-    by_channel: tl.tensor,
-    by_column: tl.tensor,
+    slot_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    column_stride: tl.tensor,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -82,39 +82,43 @@ def pooled_conv_kernel(
     GROUP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    chunk, channels, exists = channel_block(CHANNELS, BLOCK)
-    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
-    zero_unowned_tokens(y + channels, exists, bounds, chunk, sequences, tokens, CHANNELS, CHUNK)
-    sequence, start, size, position = locate_chunk(bounds, chunk, sequences, tokens, CHUNK)
-    if (position >= size) & (position > 0):
+    chunk_index, channels, mask = channel_block(CHANNELS, BLOCK)
+    taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
+    zero_unowned_tokens(
+        y + channels, mask, cu_seqlens, chunk_index, sequences, tokens, CHANNELS, CHUNK
+    )
+    sequence, start, seqlen, position = locate_chunk(
+        cu_seqlens, chunk_index, sequences, tokens, CHUNK
+    )
+    if (position >= seqlen) & (position > 0):
         return
-    step, by_column = tl.cast(token_stride, tl.int64) * UNIT, tl.cast(by_column, tl.int64)
-    x += start * step + channels
+    stride, column_stride = tl.cast(token_stride, tl.int64) * UNIT, tl.cast(column_stride, tl.int64)
+    x += start * stride + channels
 
     if position > 0:
-        window = inputs_before(x, step, (), position, exists, WIDTH - 1)
+        window = inputs_before(x, stride, (), position, mask, WIDTH - 1)
     else:
         record = records + sequence * FIELDS
         slot = tl.load(record + SOURCE)
-        source = state_columns(pool + pool_offset, slot, channels, by_slot, by_channel)
+        source = state_columns(pool + pool_offset, slot, channels, slot_stride, channel_stride)
         history: tl.tuple = ()
         for column in tl.static_range(COLUMNS):
-            kept = tl.load(source + column * by_column, exists & (slot >= 0), 0.0)
+            kept = tl.load(source + column * column_stride, mask & (slot >= 0), 0.0)
             history += (kept.to(tl.float32),)
         window = history[COLUMNS - WIDTH + 1 :]
         tl.debug_barrier()  # the compiler may give a column's load and store to different threads
         for segment in range(tl.load(record + FIRST_SEGMENT), tl.load(record + LAST_SEGMENT) + 1):
             slot = tl.load(targets + segment)
-            reached = tl.maximum(tl.load(edges + segment + 1) - start, 0)
-            latest = inputs_before(x, step, history, reached, exists, COLUMNS)
-            target = state_columns(pool + pool_offset, slot, channels, by_slot, by_channel)
+            reached = tl.maximum(tl.load(segment_cu_seqlens + segment + 1) - start, 0)
+            latest = inputs_before(x, stride, history, reached, mask, COLUMNS)
+            target = state_columns(pool + pool_offset, slot, channels, slot_stride, channel_stride)
             for column in tl.static_range(COLUMNS):
-                tl.store(target + column * by_column, latest[column], exists & (slot >= 0))
+                tl.store(target + column * column_stride, latest[column], mask & (slot >= 0))
 
-    span = (position, tl.minimum(position + CHUNK, size))
+    span = (position, tl.minimum(position + CHUNK, seqlen))
     y += start * CHANNELS + channels
-    window = (shift,) + window  # a placeholder that the first token pushes out
-    convolve_tokens(x, step, y, span, exists, taps, shift, window, CHANNELS, SILU, GROUP, STAGES)
+    window = (biases,) + window  # a placeholder that the first token pushes out
+    convolve_tokens(x, stride, y, span, mask, taps, biases, window, CHANNELS, SILU, GROUP, STAGES)
 
 
 def launch_pooled_conv(
@@ -129,15 +133,15 @@ def launch_pooled_conv(
     channels, width = map(int, weight.shape)
     y = x.new_empty(x.shape)
     x, _, token_stride = readable(x.flatten(0, 1)[None])
-    sequences = Sequences(table.bounds, table.records.shape[0], x.shape[1])
-    grid = (sequences.chunk_slots(tiling.tokens) * cdiv(channels, tiling.channels),)
+    sequences = Sequences(table.cu_seqlens, table.records.shape[0], x.shape[1])
+    grid = (sequences.max_chunks(tiling.tokens) * cdiv(channels, tiling.channels),)
     wrap_triton(pooled_conv_kernel)[grid](
         x,
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
-        table.bounds,
+        table.cu_seqlens,
         table.records,
-        table.edges,
+        table.segment_cu_seqlens,
         table.targets,
         pool.base,
         y,
@@ -151,10 +155,6 @@ def launch_pooled_conv(
         COLUMNS=int(pool.shape[2]),
         SILU=silu,
         UNIT=stride_unit(channels),
-        CHUNK=tiling.tokens,
-        BLOCK=tiling.channels,
-        GROUP=tiling.group,
-        STAGES=tiling.stages,
-        num_warps=tiling.warps,
+        **tiling.constants,
     )
     return y

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gdn_ops._runtime.launch import cdiv, early_launch
+from gdn_ops._runtime.launch import cdiv, pdl_options
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.conv.window_triton import (
     activate,
@@ -59,30 +59,30 @@ def conv_update_kernel(
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    sequence, channels, exists = channel_block(CHANNELS, BLOCK)
+    sequence, channels, mask = channel_block(CHANNELS, BLOCK)
     sequence = sequence.to(tl.int64)
     slot = tl.load(indices + sequence * index_stride)
     x += sequence * sequence_stride + channels.to(tl.int64) * x_channel_stride
     y += sequence * tokens * CHANNELS + channels
-    newest = tl.load(x, exists)  # early, so that it travels together with the index
-    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
+    newest = tl.load(x, mask)  # issued now, so that it overlaps the load of the index
+    taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
     live = (slot >= 0) & (slot < slots)
     state = state_columns(pool + pool_offset, slot, channels, slot_stride, channel_stride)
     column_stride = tl.cast(column_stride, tl.int64)
 
-    window: tl.tuple = (shift,)  # a placeholder that the first token pushes out
+    window: tl.tuple = (biases,)  # a placeholder that the first token pushes out
     for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
-        window += (tl.load(state + column * column_stride, exists & live).to(tl.float32),)
+        window += (tl.load(state + column * column_stride, mask & live).to(tl.float32),)
     for left in range(tokens - 1, -1, -1):
         window = slide(window, newest.to(tl.float32))
         x += token_stride
-        newest = tl.load(x, exists & (left > 0))
-        result = activate(apply_filter(taps, shift, window), SILU)
-        tl.store(y, tl.where(live, result, 0.0), exists)
+        newest = tl.load(x, mask & (left > 0))
+        result = activate(apply_filter(taps, biases, window), SILU)
+        tl.store(y, tl.where(live, result, 0.0), mask)
         y += CHANNELS
     tl.debug_barrier()  # the compiler may give a column's load and its store to different threads
     for column in tl.static_range(COLUMNS):
-        tl.store(state + column * column_stride, window[WIDTH - COLUMNS + column], exists & live)
+        tl.store(state + column * column_stride, window[WIDTH - COLUMNS + column], mask & live)
 
 
 @triton.jit(
@@ -115,20 +115,20 @@ def conv_dense_step_kernel(
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One token for each of ROWS sequences, whose states are dense.
 
     Storing a column at a time would write every memory sector COLUMNS times. So the new state is
     gathered in memory order: each element is its successor, or x in a channel's last column.
     """
-    group, channels, exists = channel_block(CHANNELS, BLOCK)
+    group, channels, mask = channel_block(CHANNELS, BLOCK)
     lanes = tl.arange(0, BLOCK)
     elements = (channels - lanes) * COLUMNS + lanes
-    if EARLY:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
-    taps, shift = load_filter(weight, bias, channels, exists, WIDTH)
+    taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
 
     loaded: tl.tuple = ()
     for row in tl.static_range(ROWS):
@@ -139,26 +139,26 @@ def conv_dense_step_kernel(
         state = pool + pool_offset + slot.to(tl.int64) * slot_stride
         token = x + sequence * sequence_stride
         window: tl.tuple = ()
-        stepped: tl.tuple = ()
+        shifted: tl.tuple = ()
         for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
-            window += (tl.load(state + channels * COLUMNS + column, exists & live).to(tl.float32),)
-        window += (tl.load(token + channels, exists & present).to(tl.float32),)
+            window += (tl.load(state + channels * COLUMNS + column, mask & live).to(tl.float32),)
+        window += (tl.load(token + channels, mask & present).to(tl.float32),)
         for part in tl.static_range(COLUMNS):
             element = elements + part * BLOCK
             inside, last = live & (element < CHANNELS * COLUMNS), element % COLUMNS == COLUMNS - 1
             newest = tl.load(token + element // COLUMNS, inside & last).to(pool.dtype.element_ty)
-            stepped += (tl.where(last, newest, tl.load(state + element + 1, inside & ~last)),)
-        loaded += ((state, live, window, stepped),)
+            shifted += (tl.where(last, newest, tl.load(state + element + 1, inside & ~last)),)
+        loaded += ((state, live, window, shifted),)
 
     tl.debug_barrier()  # threads overwrite what their neighbours read
     for row in tl.static_range(ROWS):
         sequence = group.to(tl.int64) * ROWS + row
-        state, live, window, stepped = loaded[row]
-        result = tl.where(live, activate(apply_filter(taps, shift, window), SILU), 0.0)
-        tl.store(y + sequence * CHANNELS + channels, result, exists & (sequence < sequences))
+        state, live, window, shifted = loaded[row]
+        result = tl.where(live, activate(apply_filter(taps, biases, window), SILU), 0.0)
+        tl.store(y + sequence * CHANNELS + channels, result, mask & (sequence < sequences))
         for part in tl.static_range(COLUMNS):
             element = elements + part * BLOCK
-            tl.store(state + element, stepped[part], live & (element < CHANNELS * COLUMNS))
+            tl.store(state + element, shifted[part], live & (element < CHANNELS * COLUMNS))
 
 
 def launch_conv_update(
@@ -195,7 +195,7 @@ def launch_conv_update(
             *addressing,
             pool.strides[0],
             ROWS=STEP_ROWS,
-            **early_launch(x),
+            **pdl_options(x),
             **constants,
         )
     else:

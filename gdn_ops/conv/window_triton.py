@@ -15,28 +15,28 @@ from gdn_ops._device.triton.sequences import unowned_rows
 def channel_block(
     CHANNELS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's item of work, its channels, and which of them exist."""
+    """This program's item of work, its channels, and their mask."""
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     channels = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     if CHANNELS % BLOCK == 0:
-        exists = tl.full([BLOCK], True, tl.int1)
+        mask = tl.full([BLOCK], True, tl.int1)
     else:
-        exists = channels < CHANNELS
-    return tl.program_id(0) // blocks, channels, exists
+        mask = channels < CHANNELS
+    return tl.program_id(0) // blocks, channels, mask
 
 
 @triton.jit
 def load_filter(
-    weight: tl.tensor, bias: tl.tensor, channels: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr
+    weight: tl.tensor, bias: tl.tensor, channels: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
     taps: tl.tuple = ()
     for tap in tl.static_range(WIDTH):
-        taps += (tl.load(weight + channels * WIDTH + tap, exists).to(tl.float32),)
+        taps += (tl.load(weight + channels * WIDTH + tap, mask).to(tl.float32),)
     if bias is None:
-        shift = tl.zeros(channels.shape, tl.float32)
+        biases = tl.zeros(channels.shape, tl.float32)
     else:
-        shift = tl.load(bias + channels, exists).to(tl.float32)
-    return taps, shift
+        biases = tl.load(bias + channels, mask).to(tl.float32)
+    return taps, biases
 
 
 @triton.jit
@@ -58,15 +58,15 @@ def load_input(
     state: tl.tensor,
     column_stride: tl.tensor,
     token: tl.tensor,
-    exists: tl.tensor,
+    mask: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """One token of a sequence. Before token 0 come the state's COLUMNS columns, then zeros."""
-    value = tl.load(x + token * token_stride, exists & (token >= 0), 0.0).to(tl.float32)
+    value = tl.load(x + token * token_stride, mask & (token >= 0), 0.0).to(tl.float32)
     if COLUMNS > 0:
         if (token < 0) & (token >= -COLUMNS):
             column = tl.cast(token + COLUMNS, tl.int64)
-            value = tl.load(state + column * column_stride, exists).to(tl.float32)
+            value = tl.load(state + column * column_stride, mask).to(tl.float32)
     return value
 
 
@@ -76,15 +76,15 @@ def slide(window: tl.tuple, newest: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def apply_filter(taps: tl.tuple, shift: tl.tensor, window: tl.tuple) -> tl.tensor:
-    total = shift
+def apply_filter(taps: tl.tuple, biases: tl.tensor, window: tl.tuple) -> tl.tensor:
+    total = biases
     for tap in tl.static_range(len(taps)):
         total = tl.fma(taps[tap], window[tap], total)
     return total
 
 
 @triton.jit
-def logistic(z: tl.tensor) -> tl.tensor:
+def fast_sigmoid(z: tl.tensor) -> tl.tensor:
     # A squared rsqrt is as accurate as Triton's division and spares its range checks.
     root = tl.rsqrt(1.0 + tl.exp2(z * -LOG2_E))
     return root * root
@@ -92,24 +92,24 @@ def logistic(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def activate(z: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
-    return z * logistic(z) if SILU else z
+    return z * fast_sigmoid(z) if SILU else z
 
 
 @triton.jit
 def zero_unowned_tokens(
     rows: tl.tensor,
-    exists: tl.tensor,
+    mask: tl.tensor,
     cu_seqlens: tl.tensor,
-    slot: tl.tensor,
+    chunk_index: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
     CHANNELS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Clear those of this slot's block of packed tokens that no sequence owns."""
-    _, _, any_unowned = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
+    """Zero those of this chunk index's block of packed tokens that no sequence owns."""
+    _, _, any_unowned = unowned_rows(cu_seqlens, chunk_index, sequences, length, CHUNK)
     if any_unowned:
         first, end = tl.load(cu_seqlens), tl.load(cu_seqlens + sequences)
-        top = tl.cast(slot, tl.int64) * CHUNK
+        top = tl.cast(chunk_index, tl.int64) * CHUNK
         for token in range(top, tl.minimum(top + CHUNK, length)):
-            tl.store(rows + token * CHANNELS, 0.0, exists & ((token < first) | (token >= end)))
+            tl.store(rows + token * CHANNELS, 0.0, mask & ((token < first) | (token >= end)))

@@ -16,14 +16,15 @@ from gdn_ops.norm.formula import Formula, Inputs, Outputs
 from gdn_ops.norm.rows import Rows, dense
 from gdn_ops.norm.tiles_triton import (
     activate,
-    drift_and_scale,
-    drop,
-    dropout_keeps,
+    dropout,
+    dropout_mask,
     first_block_mean,
     load_tile,
     load_weight,
     locate_rows,
+    mean_and_rstd,
     scale_rows,
+    shared_constants,
     sum_pair,
 )
 from gdn_ops.norm.tiling import forward_tiling
@@ -83,14 +84,14 @@ def norm_forward_kernel(
             mask = (row < rows) & (column < WIDTH)
 
             s = scale_rows(load_tile(x, x_stride, token, within, mask), rowscale, row, rows)
-            s = drop(s, seed, dropout_p, row, start, 0)
+            s = dropout(s, seed, dropout_p, row, start, 0)
             if x1 is not None:
                 s1 = load_tile(x1, x1_stride, token, within, mask)
-                s += drop(s1, seed, dropout_p, row, start, 1)
+                s += dropout(s1, seed, dropout_p, row, start, 1)
             if residual is not None:
                 s += load_tile(residual, residual_stride, token, within, mask)
             if sweep == SWEEPS - 1:
-                # Asked for before the sums, whose barriers no load can cross.
+                # Issued before the sums, whose barriers no load can cross.
                 w = load_weight(weight, column, WIDTH, ZERO_CENTERED)
                 if gate is not None:
                     g = load_tile(gate, gate_stride, token, within, mask)
@@ -107,28 +108,28 @@ def norm_forward_kernel(
                     squares += tl.sum(s * s, axis=1, keep_dims=True)
 
             if sweep == SWEEPS - 1:
-                drift, scale = drift_and_scale(total, squares, eps, COUNT, CENTER)
-                n = (s - pivot - drift if CENTER else s) * scale
-                place = row * WIDTH + column
+                mean, rstd = mean_and_rstd(total, squares, eps, COUNT, CENTER)
+                n = (s - pivot - mean if CENTER else s) * rstd
+                offsets = row * WIDTH + column
                 out = n * w
                 if bias is not None:
                     out += load_weight(bias, column, WIDTH, False)
                 if gate is not None:
                     out *= activate(g, SILU)[0]
-                tl.store(y + place, out, mask)
+                tl.store(y + offsets, out, mask)
                 if y1 is not None:
                     out1 = n * load_weight(weight1, column, WIDTH, ZERO_CENTERED)
                     if bias1 is not None:
                         out1 += load_weight(bias1, column, WIDTH, False)
-                    tl.store(y1 + place, out1, mask)
+                    tl.store(y1 + offsets, out1, mask)
                 if summed is not None:
-                    tl.store(summed + place, s, mask)
+                    tl.store(summed + offsets, s, mask)
                 if kept is not None:
-                    keeps = dropout_keeps(seed, dropout_p, row, start, 0, BLOCK)
-                    tl.store(kept + place, keeps, mask)
+                    keeps = dropout_mask(seed, dropout_p, row, start, 0, BLOCK)
+                    tl.store(kept + offsets, keeps, mask)
                 if kept1 is not None:
-                    keeps1 = dropout_keeps(seed, dropout_p, row, start, 1, BLOCK)
-                    tl.store(kept1 + place, keeps1, mask)
+                    keeps1 = dropout_mask(seed, dropout_p, row, start, 1, BLOCK)
+                    tl.store(kept1 + offsets, keeps1, mask)
 
 
 def launch_forward(formula: Formula, inputs: Inputs, outputs: Outputs) -> Relaunch | None:
@@ -142,16 +143,7 @@ def launch_forward(formula: Formula, inputs: Inputs, outputs: Outputs) -> Relaun
     weight, *others = map(dense, vectors)
     grid, strides = (cdiv(rows.number, tiling.rows), 1, 1), rows.strides
     numbers = (rows.number, rows.heads, formula.eps, formula.dropout_p)
-    constants = {
-        "WIDTH": rows.width,
-        "UNIT": rows.unit,
-        "COUNT": 1 if formula.kind == "l2" else rows.width,
-        "CENTER": formula.kind == "layer",
-        "SILU": formula.activation == "silu",
-        "ZERO_CENTERED": formula.zero_centered_weight,
-        "ROWS": tiling.rows,
-        "BLOCK": tiling.block,
-    }
+    constants = shared_constants(formula, rows, tiling)
     arguments = (*rows.tensors, *strides, weight, *others, inputs.seed, *outputs, *numbers)
     compiled = wrap_triton(norm_forward_kernel)[grid](
         *arguments, **constants, num_warps=tiling.warps

@@ -60,7 +60,7 @@ def _scale_rows(values: Tensor, rowscale: Tensor | None) -> Tensor:
     return values * rowscale.float().reshape(*values.shape[:-1], 1)
 
 
-def _weigh(values: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
+def _apply_weight(values: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
     if weight is None:
         return values
     return values * (weight.float() + 1 if formula.zero_centered_weight else weight.float())
@@ -74,7 +74,7 @@ def _activate(gate: Tensor, formula: Formula) -> Tensor:
     return F.silu(gate.float()) if formula.activation == "silu" else gate.float().sigmoid()
 
 
-def _pool(values: Tensor, formula: Formula) -> Tensor:
+def _reduce_row(values: Tensor, formula: Formula) -> Tensor:
     return values.sum(-1, keepdim=True) if formula.kind == "l2" else values.mean(-1, keepdim=True)
 
 
@@ -85,8 +85,8 @@ def _center(values: Tensor, formula: Formula) -> Tensor:
 def _normalize(summed: Tensor, formula: Formula) -> tuple[Tensor, Tensor]:
     # The second centring removes the rounding error of the first mean.
     centered = _center(_center(summed, formula), formula)
-    scale = torch.rsqrt(_pool(centered.square(), formula) + formula.eps)
-    return centered * scale, scale
+    rstd = torch.rsqrt(_reduce_row(centered.square(), formula) + formula.eps)
+    return centered * rstd, rstd
 
 
 def _sum_rows(values: Tensor) -> Tensor:
@@ -107,11 +107,11 @@ def forward_reference(formula: Formula, inputs: Inputs, outputs: Outputs) -> Non
         summed = summed + _drop(inputs.x1.float(), kept1, formula)
     summed = _shift(summed, inputs.residual)
     normalized, _ = _normalize(summed, formula)
-    y, y1 = _shift(_weigh(normalized, inputs.weight, formula), inputs.bias), None
+    y, y1 = _shift(_apply_weight(normalized, inputs.weight, formula), inputs.bias), None
     if inputs.gate is not None:
         y = y * _activate(inputs.gate, formula)
     if inputs.weight1 is not None:
-        y1 = _shift(_weigh(normalized, inputs.weight1, formula), inputs.bias1)
+        y1 = _shift(_apply_weight(normalized, inputs.weight1, formula), inputs.bias1)
     _fill(outputs, (y, y1, summed, kept, kept1))
 
 
@@ -129,25 +129,25 @@ def backward_reference(
         summed = _drop(_scale_rows(saved.x.float(), saved.rowscale), kept, formula)
         if saved.x1 is not None:
             summed = summed + _drop(saved.x1.float(), kept1, formula)
-    normalized, scale = _normalize(summed, formula)
+    normalized, rstd = _normalize(summed, formula)
 
     dgate = dweight1 = dbias1 = drowscale = None
     if saved.gate is not None:
         gate = saved.gate.float()
         sigmoid = gate.sigmoid()
-        slope = sigmoid * (-gate).sigmoid()
+        derivative = sigmoid * (-gate).sigmoid()
         if formula.activation == "silu":
-            slope = sigmoid + gate * slope
-        dgate = dy * _weigh(normalized, saved.weight, formula) * slope
+            derivative = sigmoid + gate * derivative
+        dgate = dy * _apply_weight(normalized, saved.weight, formula) * derivative
         dy = dy * _activate(gate, formula)
-    dnormalized = _weigh(dy, saved.weight, formula)
+    dnormalized = _apply_weight(dy, saved.weight, formula)
     if incoming.y1 is not None:
         dy1 = incoming.y1.float()
-        dnormalized = dnormalized + _weigh(dy1, saved.weight1, formula)
+        dnormalized = dnormalized + _apply_weight(dy1, saved.weight1, formula)
         dweight1, dbias1 = _sum_rows(dy1 * normalized), _sum_rows(dy1)
 
-    along_row = normalized * _pool(dnormalized * normalized, formula)
-    dsummed = _shift((_center(dnormalized, formula) - along_row) * scale, incoming.summed)
+    along_row = normalized * _reduce_row(dnormalized * normalized, formula)
+    dsummed = _shift((_center(dnormalized, formula) - along_row) * rstd, incoming.summed)
     dscaled = _drop(dsummed, kept, formula)
     if gradients.rowscale is not None:
         assert saved.x is not None

@@ -1,9 +1,26 @@
-"""Device functions that the forward and backward kernels share. Tiles are `[ROWS, BLOCK]` fp32."""
+"""What the forward and backward kernels share. Tiles are `[ROWS, BLOCK]` fp32."""
 
 import triton
 import triton.language as tl
 
 from gdn_ops._device.triton.gates import LOG2_E
+from gdn_ops.norm.formula import Formula
+from gdn_ops.norm.rows import Rows
+from gdn_ops.norm.tiling import Tiling
+
+
+def shared_constants(formula: Formula, rows: Rows, tiling: Tiling) -> dict[str, int]:
+    """The compile-time arguments of both kernels, in their order."""
+    return {
+        "WIDTH": rows.width,
+        "UNIT": rows.unit,
+        "COUNT": 1 if formula.kind == "l2" else rows.width,
+        "CENTER": formula.kind == "layer",
+        "SILU": formula.activation == "silu",
+        "ZERO_CENTERED": formula.zero_centered_weight,
+        "ROWS": tiling.rows,
+        "BLOCK": tiling.block,
+    }
 
 
 @triton.jit
@@ -46,7 +63,7 @@ def load_weight(
 
 
 @triton.jit
-def dropout_keeps(
+def dropout_mask(
     seed: tl.tensor,
     dropout_p: tl.tensor,
     row: tl.tensor,
@@ -64,7 +81,7 @@ def dropout_keeps(
 
 
 @triton.jit
-def drop(
+def dropout(
     values: tl.tensor,
     seed: tl.tensor,
     dropout_p: tl.tensor,
@@ -73,7 +90,7 @@ def drop(
     STREAM: tl.constexpr,
 ) -> tl.tensor:
     if seed is not None:
-        kept = dropout_keeps(seed, dropout_p, row, start, STREAM, values.shape[1])
+        kept = dropout_mask(seed, dropout_p, row, start, STREAM, values.shape[1])
         values = tl.where(kept, values * (1.0 / (1.0 - tl.cast(dropout_p, tl.float32))), 0.0)
     return values
 
@@ -101,27 +118,27 @@ def first_block_mean(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def drift_and_scale(
+def mean_and_rstd(
     total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr, CENTER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """From a row's moments about a pivot: its mean less the pivot, and the factor that norms it."""
-    drift = total * (1.0 / COUNT)
-    spread = squares * (1.0 / COUNT)
+    """From a row's moments about a pivot: its mean less the pivot, and its rstd."""
+    mean = total * (1.0 / COUNT)
+    variance = squares * (1.0 / COUNT)
     if CENTER:
-        spread = tl.maximum(spread - drift * drift, 0.0, tl.PropagateNan.ALL)
-    return drift, tl.rsqrt(spread + tl.cast(eps, tl.float32))
+        variance = tl.maximum(variance - mean * mean, 0.0, tl.PropagateNan.ALL)
+    return mean, tl.rsqrt(variance + tl.cast(eps, tl.float32))
 
 
 @triton.jit
 def activate(gate: tl.tensor, SILU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The gate's activation and its slope, which keeps its accuracy where the sigmoid saturates."""
+    """The gate's activation and its derivative, accurate even where the sigmoid saturates."""
     small = tl.exp2(tl.abs(gate) * -LOG2_E)
     # 1 / (1 + small), without the range checks of a division.
     large_half = tl.rsqrt((1.0 + small) * (1.0 + small))
     small_half = small * large_half
     value = tl.where(gate < 0, small_half, large_half)
-    slope = small_half * large_half
+    derivative = small_half * large_half
     if SILU:
-        slope = value + gate * slope
+        derivative = value + gate * derivative
         value *= gate
-    return value, slope
+    return value, derivative

@@ -13,7 +13,7 @@ ONE_PASS_BYTES = 64 * 1024  # a longer row does not fit in registers, and is rea
 # Backward holds two rows in fp32. Any wider, their spills cost more than a second read.
 ONE_PASS_BACKWARD_COLUMNS = 16384
 NARROWEST_BLOCK = 4  # one Philox call serves four columns
-WIDEST_REGISTER_SHARE = 8192  # columns; longer shares of a parameter's gradient stay in memory
+WIDEST_REGISTER_PARTIAL = 8192  # columns; longer partial sums of a gradient stay in memory
 PREFETCH_BYTES = 64 * 1024  # enough to cover the memory's latency, and every card has it
 MOST_STAGES = 4
 
@@ -45,7 +45,7 @@ def backward_tiling(width: int, bytes_read: int, sums_rows: bool) -> Tiling:
     """`bytes_read` is for one element of every input together."""
     if width > ONE_PASS_BACKWARD_COLUMNS:
         return Tiling(4, 2048, warps=8, programs_per_sm=2)
-    if not sums_rows or width > WIDEST_REGISTER_SHARE:
+    if not sums_rows or width > WIDEST_REGISTER_PARTIAL:
         return _whole_rows(width, 1024, per_thread=8)
     # One large program on each SM, which prefetches its next tiles into shared memory.
     tiling = _whole_rows(width, 4096, per_thread=8)

@@ -23,7 +23,7 @@ def launch_triton(call: DeltaRule, pool: PoolView, routing: Routing, gpu: Gpu) -
         output, plan = call.v.new_empty(call.v.shape), make_plan(call, gpu)
         table = launch_table(routing, call.v, pool.shape[0])
         call = kernel_layout(call)
-        segments = Sequences(table.edges, table.targets.shape[0], call.v.shape[0])
+        segments = Sequences(table.segment_cu_seqlens, table.targets.shape[0], call.v.shape[0])
         prepared = launch_prepare(call, segments, plan, output, skipped=table.stepped)
         launch_pooled_scan(call, table, plan, prepared, pool, output, gpu)
         launch_pooled_steps(call, table.steps, plan, pool, output, beside_scan=False)

@@ -10,8 +10,8 @@ import gdn_ops
 from gdn_ops.core.step import (
     accept_triton,
     advance_triton,
+    conv_triton,
     finish_triton,
-    mix_triton,
     verify_triton,
 )
 from gdn_ops.core.step.layout import Sizes
@@ -25,12 +25,12 @@ SPLIT_ERROR = 4e-5
 
 
 @contextlib.contextmanager
-def launching_early():
+def launching_with_pdl():
     """CPU tensors get the launches of a Hopper card, which overlap the one before them."""
-    early = {"EARLY": True, "launch_pdl": True}
+    pdl = {"PDL": True, "launch_pdl": True}
     with contextlib.ExitStack() as stack:
-        for module in (accept_triton, advance_triton, finish_triton, mix_triton, verify_triton):
-            stack.enter_context(mock.patch.object(module, "early_launch", return_value=early))
+        for module in (accept_triton, advance_triton, finish_triton, conv_triton, verify_triton):
+            stack.enter_context(mock.patch.object(module, "pdl_options", return_value=pdl))
         yield
 
 

@@ -4,14 +4,14 @@ import re
 
 import pytest
 
-from tests.core.step_support import launching_early, make_round, run_round
+from tests.core.step_support import launching_with_pdl, make_round, run_round
 from tests.harness.offline import compile_only, disassemble, instructions, resources
 
 MODEL = {"heads": (16, 32), "dims": (128, 128), "batch": 1, "slots": 1}
 
 
 def compile_round(**options):
-    with launching_early(), compile_only(90) as kernels:
+    with launching_with_pdl(), compile_only(90) as kernels:
         run_round(**make_round("cpu", **options), backend="triton")
     return kernels
 

@@ -10,7 +10,7 @@ from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import kernel_layout
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
-from gdn_ops.delta_rule.chunked.repeated_key_triton import launch_repeated_key
+from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import launch_repeated_key_gradients
 from tests.delta_rule.chunk_support import (
     draw_cotangents,
     everything,
@@ -45,7 +45,7 @@ def slow_paths(arguments):
     call, factors = kernel_layout(call), new_factors(call.v, sequences, plan)
     with torch._library.triton.set_wrap_triton_enabled(False):
         prepared = launch_prepare(call, sequences, plan, torch.empty_like(call.v), factors)
-        repeated = launch_repeated_key(call, sequences, plan, factors, call.v, None)
+        repeated = launch_repeated_key_gradients(call, sequences, plan, factors, call.v, None)
     return prepared.is_split.tolist(), repeated.repeats.tolist()
 
 

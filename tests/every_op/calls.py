@@ -82,7 +82,9 @@ def launches_in(graph):
     target = torch.ops.higher_order.triton_kernel_wrapper_functional
     nodes = graph.find_nodes(op="call_function", target=target)
     kernels = (kernel_side_table.get_kernel(node.kwargs["kernel_idx"]) for node in nodes)
-    return [n for n, k in zip(nodes, kernels, strict=True) if k.fn.__name__ != "copy_edges_kernel"]
+    return [
+        n for n, k in zip(nodes, kernels, strict=True) if k.fn.__name__ != "copy_cu_seqlens_kernel"
+    ]
 
 
 class _PassesDone(Exception):

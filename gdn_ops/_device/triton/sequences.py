@@ -1,9 +1,8 @@
 """Where sequences and their chunks lie among the B * T tokens of a dense or packed batch.
 
 Kernels work this out from `cu_seqlens` as they run, so there is no table to build or go stale.
-Packed sequence n owns the chunk slots from `start // CHUNK + n`, which needs no prefix sum and
-leaves at most one idle slot a sequence. Bounds are clamped to the tensor, so wrong `cu_seqlens`
-give wrong numbers but never a stray access.
+Packed sequence n owns the chunk indices from `start // CHUNK + n`, which needs no prefix sum and
+leaves at most one of them idle for each sequence.
 """
 
 import itertools
@@ -33,10 +32,11 @@ class Sequences(NamedTuple):
         if isinstance(cu_seqlens, FunctionalTensor):
             # torch takes every argument of a device function for written once its result reaches
             # a store's address. It may believe that of a private copy, but not of a graph's input.
-            cu_seqlens = copy_edges(cu_seqlens.contiguous())
+            cu_seqlens = copy_cu_seqlens(cu_seqlens.contiguous())
         return cls(cu_seqlens.contiguous(), cu_seqlens.shape[0] - 1, batch.shape[1])
 
-    def chunk_slots(self, chunk: int) -> int:
+    def max_chunks(self, chunk: int) -> int:
+        """How many chunk indices there are, the idle ones included."""
         if self.cu_seqlens is None:
             return self.number * cdiv(self.length, chunk)
         return self.length // chunk + self.number
@@ -45,29 +45,35 @@ class Sequences(NamedTuple):
         """Each sequence's start and end. It reads `cu_seqlens` on the host: for references only."""
         if self.cu_seqlens is None:
             return [(n * self.length, (n + 1) * self.length) for n in range(self.number)]
-        edges = self.cu_seqlens.clamp(0, self.length).tolist()
-        return [(start, max(start, end)) for start, end in itertools.pairwise(edges)]
+        offsets = self.cu_seqlens.clamp(0, self.length).tolist()
+        return [(start, max(start, end)) for start, end in itertools.pairwise(offsets)]
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["source"])
-def copy_edges_kernel(
+def copy_cu_seqlens_kernel(
     source: tl.tensor, copy: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(copy + index, tl.load(source + index, index < count), index < count)
 
 
-def copy_edges(cu_seqlens: Tensor) -> Tensor:
+def copy_cu_seqlens(cu_seqlens: Tensor) -> Tensor:
     """Not `clone`, which Inductor drops, nor other ATen ops, whose repeats it merges."""
     count = cu_seqlens.shape[0]
     copy = cu_seqlens.new_empty(count)
-    wrap_triton(copy_edges_kernel)[(cdiv(count, 128),)](cu_seqlens, copy, count, BLOCK=128)
+    wrap_triton(copy_cu_seqlens_kernel)[(cdiv(count, 128),)](cu_seqlens, copy, count, BLOCK=128)
     return copy
 
 
 @triton.jit
-def packed_edge(cu_seqlens: tl.tensor, index: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index).to(tl.int64), 0), length)
+def clamp_cu_seqlen(offset: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Wrong `cu_seqlens`, or other indices, may give wrong numbers but never a stray access."""
+    return tl.minimum(tl.maximum(offset, low), high)
+
+
+@triton.jit
+def load_cu_seqlen(cu_seqlens: tl.tensor, index: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return clamp_cu_seqlen(tl.load(cu_seqlens + index).to(tl.int64), 0, length)
 
 
 @triton.jit
@@ -79,13 +85,13 @@ def sequence_span(
         start = tl.cast(sequence, tl.int64) * length
         end = start + length
     else:
-        start = packed_edge(cu_seqlens, sequence, length)
-        end = tl.maximum(packed_edge(cu_seqlens, sequence + 1, length), start)
+        start = load_cu_seqlen(cu_seqlens, sequence, length)
+        end = tl.maximum(load_cu_seqlen(cu_seqlens, sequence + 1, length), start)
     return start, (end - start).to(tl.int32)
 
 
 @triton.jit
-def first_chunk_slot(
+def first_chunk_index(
     cu_seqlens: tl.tensor,
     sequence: tl.tensor,
     start: tl.tensor,
@@ -93,53 +99,55 @@ def first_chunk_slot(
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
     if cu_seqlens is None:
-        slot = tl.cast(sequence, tl.int64) * tl.cdiv(length, CHUNK)
+        chunk_index = tl.cast(sequence, tl.int64) * tl.cdiv(length, CHUNK)
     else:
-        slot = start // CHUNK + sequence
-    return slot
+        chunk_index = start // CHUNK + sequence
+    return chunk_index
 
 
 @triton.jit
 def locate_chunk(
     cu_seqlens: tl.tensor,
-    slot: tl.tensor,
+    chunk_index: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The sequence that owns a chunk slot, its start and size, and the chunk's position in it.
+    """The sequence that owns a chunk index, its start and length, and the chunk's position in it.
 
-    The slot is idle if `position >= size`. There must be at least one sequence.
+    The index is idle if `position >= seqlen`. There must be at least one sequence.
     """
     if cu_seqlens is None:
-        sequence = (slot // tl.cdiv(length, CHUNK)).to(tl.int32)
+        sequence = (chunk_index // tl.cdiv(length, CHUNK)).to(tl.int32)
     else:
         sequence = 0
         beyond = tl.cast(sequences, tl.int32)
         while beyond - sequence > 1:
             middle = (sequence + beyond) // 2
-            reached = packed_edge(cu_seqlens, middle, length) // CHUNK + middle <= slot
+            reached = load_cu_seqlen(cu_seqlens, middle, length) // CHUNK + middle <= chunk_index
             sequence = tl.where(reached, middle, sequence)
             beyond = tl.where(reached, beyond, middle)
-    start, size = sequence_span(cu_seqlens, sequence, length)
-    index = (slot - first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)).to(tl.int32)
-    return sequence, start, size, tl.where(index < 0, size, index * CHUNK)
+    start, seqlen = sequence_span(cu_seqlens, sequence, length)
+    first = first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
+    index = (chunk_index - first).to(tl.int32)
+    return sequence, start, seqlen, tl.where(index < 0, seqlen, index * CHUNK)
 
 
 @triton.jit
 def unowned_rows(
     cu_seqlens: tl.tensor,
-    slot: tl.tensor,
+    chunk_index: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Packed input: block `slot` of CHUNK tokens, which of them no sequence owns, and if any.
+    """Packed input: block `chunk_index` of CHUNK tokens, which are in no sequence, and if any.
 
-    Outputs and gradients are zero on such rows. There is a chunk slot for every block.
+    Outputs and gradients are zero on such rows. There is a chunk index for every block.
     """
-    first, end = packed_edge(cu_seqlens, 0, length), packed_edge(cu_seqlens, sequences, length)
-    top = tl.cast(slot, tl.int64) * CHUNK
+    first = load_cu_seqlen(cu_seqlens, 0, length)
+    end = load_cu_seqlen(cu_seqlens, sequences, length)
+    top = tl.cast(chunk_index, tl.int64) * CHUNK
     rows = top + tl.arange(0, CHUNK)
     unowned = ((rows < first) | (rows >= end)) & (rows < length)
     return rows, unowned, (top < first) | ((top + CHUNK > end) & (end < length))

@@ -11,12 +11,12 @@ Operands are fp16, for its 11 bits: the entries of a stable recurrence are at mo
 import triton
 import triton.language as tl
 
-from gdn_ops._device.triton.products import product, split_product
+from gdn_ops._device.triton.mma import mma, split_mma
 
 
 @triton.jit
-def _multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    return split_product(a, b, total, tl.float16) if PRECISE else product(a, b, total, tl.float16)
+def _fp16_mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    return split_mma(a, b, acc, tl.float16) if PRECISE else mma(a, b, acc, tl.float16)
 
 
 @triton.jit
@@ -32,14 +32,14 @@ def unit_lower_inverse(lower: tl.tensor, SIZE: tl.constexpr, PRECISE: tl.constex
     small = tl.where(distance == 0, 1.0, tl.where(distance == 1, diagonal, 0.0))
     for level in tl.static_range(1, 4):
         joins = tl.where((distance >> level) == 1, diagonal, 0.0)
-        small = _multiply(_multiply(small, joins, None, PRECISE), small, small, PRECISE)
+        small = _fp16_mma(_fp16_mma(small, joins, None, PRECISE), small, small, PRECISE)
 
     rest = tl.reshape(tiled * (1.0 - on_diagonal), (SIZE, SIZE))
-    # The added zeros give the sum a product's register layout, which Triton would not infer.
+    # The added zeros give the sum an accumulator's register layout, which Triton would not infer.
     blocks = tl.reshape(small[:, :, None, :] * on_diagonal + tiled * 0.0, (SIZE, SIZE))
     inverse = blocks
     if BLOCKS > 1:
-        step = _multiply(rest, blocks, None, PRECISE)
+        step = _fp16_mma(rest, blocks, None, PRECISE)
         for _ in tl.static_range(BLOCKS - 1):  # each pass settles one more block diagonal
-            inverse = _multiply(inverse, step, blocks, PRECISE)
+            inverse = _fp16_mma(inverse, step, blocks, PRECISE)
     return inverse

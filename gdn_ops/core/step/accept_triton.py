@@ -1,4 +1,4 @@
-"""Accepting drafts: each value head's program moves its cursors and its share of the window."""
+"""Accepting drafts: each value head's program moves its cursors and its block of the window."""
 
 import torch
 import triton
@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gdn_ops._runtime.launch import STRIDE_UNIT, early_launch
+from gdn_ops._runtime.launch import STRIDE_UNIT, pdl_options
 from gdn_ops.core.step.layout import Sizes
 from gdn_ops.core.step.tiles_triton import RING_GEOMETRY, clamp_cursor, ring_arguments
 from gdn_ops.core.step.windows_triton import (
     WINDOW_GEOMETRY,
-    share_arguments,
+    channel_block_arguments,
     window_arguments,
     window_offsets,
     window_part,
@@ -32,57 +32,54 @@ def _accept_kernel(
     accepted: tl.tensor,
     taken: tl.tensor,
     slots: tl.tensor,
-    window_offset: tl.tensor,
-    window_by_slot: tl.tensor,
-    window_by_channel: tl.tensor,
-    window_by_column: tl.tensor,
+    conv_offset: tl.tensor,
+    conv_slot_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    column_stride: tl.tensor,
     ring_offset: tl.tensor,
-    ring_by_slot: tl.tensor,
+    ring_slot_stride: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     COLUMNS: tl.constexpr,
     DENSE_WINDOW: tl.constexpr,
-    SHARE: tl.constexpr,
+    BLOCK_C: tl.constexpr,
     RING_SIZE: tl.constexpr,
     ENTRY: tl.constexpr,
     INPUTS_AT: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     C: tl.constexpr = 2 * H * K + HV * V
     sequence, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    if EARLY:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
     slot, wanted = tl.load(indices + sequence).to(tl.int64), tl.load(accepted + sequence)
     live = (slot >= 0) & (slot < slots)
-    ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT
+    ring += (slot * ring_slot_stride + ring_offset) * STRIDE_UNIT
     cursors = ring + HV * V + H * K + HV + head
     pending = clamp_cursor(tl.load(cursors, live, 0.0), RING_SIZE)
     drafted = clamp_cursor(tl.load(cursors + HV, live, 0.0), RING_SIZE - pending)
     count = tl.minimum(tl.maximum(wanted, 0), drafted).to(tl.int32)
 
-    conv_pool += slot * window_by_slot + window_offset
-    slid: tl.tuple = ()
+    conv_pool += slot * conv_slot_stride + conv_offset
+    strides = (channel_stride, column_stride)
+    shifted: tl.tuple = ()
     for part in tl.static_range(COLUMNS):
-        channels, column = window_part(head, part, SHARE, COLUMNS)
+        channels, column = window_part(head, part, BLOCK_C, COLUMNS)
         moves, source = (channels < C) & (count > 0), column + count
-        at = window_offsets(
-            channels, source, window_by_channel, window_by_column, COLUMNS, DENSE_WINDOW
-        )
+        at = window_offsets(channels, source, strides, COLUMNS, DENSE_WINDOW)
         kept = tl.load(conv_pool + at, moves & (source < COLUMNS))
-        filed = (ring + (pending + source - COLUMNS) * ENTRY + INPUTS_AT).to(conv_pool.dtype)
-        drafts = tl.load(filed + channels, moves & (source >= COLUMNS))
-        slid += (tl.where(source < COLUMNS, kept, drafts),)
+        saved = (ring + (pending + source - COLUMNS) * ENTRY + INPUTS_AT).to(conv_pool.dtype)
+        drafts = tl.load(saved + channels, moves & (source >= COLUMNS))
+        shifted += (tl.where(source < COLUMNS, kept, drafts),)
 
     tl.debug_barrier()  # threads overwrite the window and the cursors that others read
     for part in tl.static_range(COLUMNS):
-        channels, column = window_part(head, part, SHARE, COLUMNS)
-        at = window_offsets(
-            channels, column, window_by_channel, window_by_column, COLUMNS, DENSE_WINDOW
-        )
-        tl.store(conv_pool + at, slid[part], (channels < C) & (count > 0))
+        channels, column = window_part(head, part, BLOCK_C, COLUMNS)
+        at = window_offsets(channels, column, strides, COLUMNS, DENSE_WINDOW)
+        tl.store(conv_pool + at, shifted[part], (channels < C) & (count > 0))
     tl.store(cursors, (pending + count).to(tl.float32), live)
     tl.store(cursors + HV, 0.0, live)
     tl.store(taken + sequence, count, head == 0)
@@ -101,8 +98,8 @@ def launch_accept(
         slots=conv_pool.shape[0],
         num_warps=WARPS,
         **window_arguments(conv_pool),
-        **share_arguments(sizes),
+        **channel_block_arguments(sizes),
         **ring_arguments(ring, sizes),
-        **early_launch(ring),
+        **pdl_options(ring),
     )
     return taken

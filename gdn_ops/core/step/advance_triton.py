@@ -13,32 +13,32 @@ from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._device.triton.gates import log1p_exp
-from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, early_launch, next_power_of_2
-from gdn_ops.conv.window_triton import activate, apply_filter, load_filter, logistic
+from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2, pdl_options
+from gdn_ops.conv.window_triton import activate, apply_filter, fast_sigmoid, load_filter
 from gdn_ops.core.step.arguments import Step
 from gdn_ops.core.step.layout import Sizes
 from gdn_ops.core.step.repeat import Launched
 from gdn_ops.core.step.tiles_triton import (
     RING_GEOMETRY,
-    STATE_GEOMETRY,
     along_keys,
-    below,
+    apply_pending,
+    broadcast_row,
     clamp_cursor,
-    handed_out,
+    in_bounds,
     load_pending,
-    replay,
     ring_arguments,
-    rounded,
     state_arguments,
+    stochastic_round,
     tile_elements,
 )
 from gdn_ops.core.step.windows_triton import WINDOW_GEOMETRY, load_window, window_arguments
+from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY
 
-_TOKEN_STRIDES = ["qkv_by_sequence", "a_by_sequence", "a_by_head", "b_by_sequence", "b_by_head"]
+_TOKEN_STRIDES = [f"{x}_stride" for x in ("qkv_batch", "a_batch", "a_head", "b_batch", "b_head")]
 
 
 @triton.jit
-def _unit_vectors(q: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _l2norm_qk(q: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """q and k of unit length, and their product. Joined, the three sums share their barriers."""
     squares, products = tl.split(tl.sum(tl.join(tl.join(q * q, k * k), tl.join(q * k, q * k)), 0))
     q_factor, k_factor = tl.split(tl.rsqrt(squares + 1e-6))
@@ -73,22 +73,22 @@ def _advance_kernel(
     seed: tl.tensor,
     staged: tl.tensor,
     slots: tl.tensor,
-    qkv_by_sequence: tl.tensor,
-    a_by_sequence: tl.tensor,
-    a_by_head: tl.tensor,
-    b_by_sequence: tl.tensor,
-    b_by_head: tl.tensor,
-    window_offset: tl.tensor,
-    window_by_slot: tl.tensor,
-    window_by_channel: tl.tensor,
-    window_by_column: tl.tensor,
+    qkv_batch_stride: tl.tensor,
+    a_batch_stride: tl.tensor,
+    a_head_stride: tl.tensor,
+    b_batch_stride: tl.tensor,
+    b_head_stride: tl.tensor,
+    conv_offset: tl.tensor,
+    conv_slot_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    column_stride: tl.tensor,
     state_offset: tl.tensor,
-    state_by_slot: tl.tensor,
-    state_by_head: tl.tensor,
-    state_by_k: tl.tensor,
-    state_by_v: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
     ring_offset: tl.tensor,
-    ring_by_slot: tl.tensor,
+    ring_slot_stride: tl.tensor,
     scale: tl.tensor,
     beta_scale: tl.tensor,
     H: tl.constexpr,
@@ -99,7 +99,6 @@ def _advance_kernel(
     COLUMNS: tl.constexpr,
     DENSE_WINDOW: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
-    V_CONTIGUOUS: tl.constexpr,
     STATE_UNIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     RUN: tl.constexpr,
@@ -108,7 +107,7 @@ def _advance_kernel(
     ENTRIES: tl.constexpr,
     ENTRY: tl.constexpr,
     STAGED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     GATES_AT: tl.constexpr = HV * V + H * K
@@ -118,14 +117,14 @@ def _advance_kernel(
     key_head = head // (HV // H)
     key_lanes, value_lanes = tl.arange(0, BLOCK_K), block * BLOCK_V + tl.arange(0, BLOCK_V)
     offsets, positions, in_tile = tile_elements(
-        block, state_by_k, state_by_v, K, V, K_CONTIGUOUS, V_CONTIGUOUS, BLOCK_K, RUN, BLOCK_V
+        block, key_stride, value_stride, K, V, K_CONTIGUOUS, STATE_UNIT, BLOCK_K, RUN, BLOCK_V
     )
-    own_columns, has_column = head * V + value_lanes, below(value_lanes, V, BLOCK_V)
+    own_columns, has_column = head * V + value_lanes, in_bounds(value_lanes, V, BLOCK_V)
     # The conv's channels of q, k and v, one a thread.
-    own_keys, has_key = key_head * K + key_lanes, below(key_lanes, K, BLOCK_K)
+    own_keys, has_key = key_head * K + key_lanes, in_bounds(key_lanes, K, BLOCK_K)
     channels = (own_keys, H * K + own_keys, 2 * H * K + own_columns)
-    exists = (has_key, has_key, has_column)
-    if EARLY:
+    masks = (has_key, has_key, has_column)
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
@@ -133,59 +132,60 @@ def _advance_kernel(
     if (slot < 0) | (slot >= slots):
         return
 
-    # Every load that needs only the slot is under way before any is awaited.
-    qkv += sequence * qkv_by_sequence
-    conv_pool += slot * window_by_slot + window_offset
+    # Every load that needs only the slot is issued before any is used.
+    qkv += sequence * qkv_batch_stride
+    conv_pool += slot * conv_slot_stride + conv_offset
+    strides = (channel_stride, column_stride)
     convolutions: tl.tuple = ()
     for part in tl.static_range(3):
-        own, exist = channels[part], exists[part]
-        taps, shift = load_filter(conv_weight, conv_bias, own, exist, WIDTH)
-        window = load_window(
-            conv_pool, own, exist, window_by_channel, window_by_column, WIDTH, COLUMNS, DENSE_WINDOW
-        )
-        convolutions += ((taps, shift, window + (tl.load(qkv + own, exist).to(tl.float32),)),)
-    raw_decay = tl.load(a + sequence * a_by_sequence + head.to(tl.int64) * a_by_head)
-    raw_beta = tl.load(b + sequence * b_by_sequence + head.to(tl.int64) * b_by_head)
+        own, mask = channels[part], masks[part]
+        taps, biases = load_filter(conv_weight, conv_bias, own, mask, WIDTH)
+        window = load_window(conv_pool, own, mask, strides, WIDTH, COLUMNS, DENSE_WINDOW)
+        convolutions += ((taps, biases, window + (tl.load(qkv + own, mask).to(tl.float32),)),)
+    raw_decay = tl.load(a + sequence * a_batch_stride + head.to(tl.int64) * a_head_stride)
+    raw_beta = tl.load(b + sequence * b_batch_stride + head.to(tl.int64) * b_head_stride)
     log_rate, step_bias = tl.load(A_log + head), tl.load(dt_bias + head)
-    pool += (slot * state_by_slot + head.to(tl.int64) * state_by_head + state_offset) * STATE_UNIT
+    pool += (slot * slot_stride + head.to(tl.int64) * head_stride + state_offset) * STATE_UNIT
     state = tl.load(pool + offsets, in_tile, 0.0).to(tl.float32)
     state = state.reshape(BLOCK_K // RUN, BLOCK_V, RUN)
-    tl.debug_barrier()  # or ptxas awaits some of these loads before it asks for the rest
+    tl.debug_barrier()  # or ptxas waits for some of these loads before it issues the rest
     if ring is not None:
-        ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT
+        ring += (slot * ring_slot_stride + ring_offset) * STRIDE_UNIT
         pending = clamp_cursor(tl.load(ring + GATES_AT + HV + head), RING_SIZE)
         keys, gates = ring + HV * V + own_keys, ring + GATES_AT + head
         entries = load_pending(
             keys, ring + own_columns, gates, pending, has_key, has_column, ENTRIES, ENTRY
         )
 
-    mixed: tl.tuple = ()
+    conv_out: tl.tuple = ()
     for part in tl.static_range(3):
-        taps, shift, inputs = convolutions[part]
-        mixed += (tl.where(exists[part], activate(apply_filter(taps, shift, inputs), True), 0.0),)
-    q, k, overlap = _unit_vectors(mixed[0], mixed[1])
+        taps, biases, inputs = convolutions[part]
+        result = activate(apply_filter(taps, biases, inputs), True)
+        conv_out += (tl.where(masks[part], result, 0.0),)
+    q, k, qk = _l2norm_qk(conv_out[0], conv_out[1])
     step_size = log1p_exp(raw_decay.to(tl.float32) + step_bias.to(tl.float32))
     gate = -tl.exp(log_rate.to(tl.float32)) * step_size
-    decay, beta = tl.exp(gate), tl.cast(beta_scale, tl.float32) * logistic(raw_beta.to(tl.float32))
+    decay = tl.exp(gate)
+    beta = tl.cast(beta_scale, tl.float32) * fast_sigmoid(raw_beta.to(tl.float32))
     staged += sequence * STAGED
     if ring is not None:
         tl.store(staged + GATES_AT + head, gate, block == 0)
         tl.store(staged + HV * V + own_keys, k, has_key & (block == 0) & (head % (HV // H) == 0))
-        state = replay(state, entries, pending)
+        state = apply_pending(state, entries, pending)
         if pending == RING_SIZE:
             tl.debug_barrier()  # other threads may still be reading what is now overwritten
-            tl.store(pool + offsets, rounded(state, seed, slot, head, positions), in_tile)
+            tl.store(pool + offsets, stochastic_round(state, seed, slot, head, positions), in_tile)
 
     # The output is formed from the old state, so that no sum waits for another.
     q, k = along_keys(q, 0, state), along_keys(k, 0, state)
-    answered, recalled = tl.split(tl.sum(tl.join(tl.sum(state * q, 0), tl.sum(state * k, 0)), 1))
-    correction = beta * (handed_out(mixed[2], 0, BLOCK_V) - decay * recalled)
+    q_state, k_state = tl.split(tl.sum(tl.join(tl.sum(state * q, 0), tl.sum(state * k, 0)), 1))
+    correction = beta * (broadcast_row(conv_out[2], 0, BLOCK_V) - decay * k_state)
     if ring is None:
         state = decay * state + k * correction[None, :, None]
-        tl.store(pool + offsets, rounded(state, seed, slot, head, positions), in_tile)
+        tl.store(pool + offsets, stochastic_round(state, seed, slot, head, positions), in_tile)
     else:
         tl.store(ring + pending % RING_SIZE * ENTRY + own_columns, correction, has_column)
-    o = tl.cast(scale, tl.float32) * (decay * answered + overlap * correction)
+    o = tl.cast(scale, tl.float32) * (decay * q_state + qk * correction)
     tl.store(staged + own_columns, o, has_column)
 
 
@@ -217,7 +217,7 @@ def launch_advance(step: Step, sizes: Sizes) -> tuple[Tensor, Launched]:
         **window_arguments(conv_pool),
         **state,
         **ring_arguments(ring, sizes),
-        **early_launch(pool),
+        **pdl_options(pool),
     )
     kernel = wrap_triton(_advance_kernel)[(programs,)](**arguments)
     return staged, Launched(kernel, programs, arguments)

@@ -1,6 +1,6 @@
 """A step's second launch, a program for each value head: the gated norm, and the shared writes.
 
-The first launch has finished reading, so it can move the conv window, or file the drafts' inputs,
+The first launch has finished reading, so it can move the conv window, or save the drafts' inputs,
 append the staged keys and gates to the ring and move the cursors.
 """
 
@@ -10,27 +10,27 @@ from torch import Tensor
 from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gdn_ops._runtime.launch import STRIDE_UNIT, early_launch, next_power_of_2
-from gdn_ops.conv.window_triton import logistic
+from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2, pdl_options
+from gdn_ops.conv.window_triton import fast_sigmoid
 from gdn_ops.core.step.arguments import Step
 from gdn_ops.core.step.layout import MAX_DRAFTS, Sizes
 from gdn_ops.core.step.repeat import Launched
 from gdn_ops.core.step.tiles_triton import (
     RING_GEOMETRY,
-    below,
     clamp_cursor,
+    in_bounds,
     ring_arguments,
 )
 from gdn_ops.core.step.windows_triton import (
     WINDOW_GEOMETRY,
-    share_arguments,
+    channel_block_arguments,
     window_arguments,
     window_offsets,
     window_part,
 )
 
 WARPS = 4
-_TOKEN_STRIDES = ["qkv_by_sequence", "qkv_by_token", "z_by_sequence", "z_by_token"]
+_TOKEN_STRIDES = ["qkv_batch_stride", "qkv_token_stride", "z_batch_stride", "z_token_stride"]
 
 
 @triton.jit(
@@ -48,16 +48,16 @@ def _finish_kernel(
     y: tl.tensor,
     tokens: tl.tensor,
     slots: tl.tensor,
-    qkv_by_sequence: tl.tensor,
-    qkv_by_token: tl.tensor,
-    z_by_sequence: tl.tensor,
-    z_by_token: tl.tensor,
-    window_offset: tl.tensor,
-    window_by_slot: tl.tensor,
-    window_by_channel: tl.tensor,
-    window_by_column: tl.tensor,
+    qkv_batch_stride: tl.tensor,
+    qkv_token_stride: tl.tensor,
+    z_batch_stride: tl.tensor,
+    z_token_stride: tl.tensor,
+    conv_offset: tl.tensor,
+    conv_slot_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    column_stride: tl.tensor,
     ring_offset: tl.tensor,
-    ring_by_slot: tl.tensor,
+    ring_slot_stride: tl.tensor,
     eps: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
@@ -65,7 +65,7 @@ def _finish_kernel(
     V: tl.constexpr,
     COLUMNS: tl.constexpr,
     DENSE_WINDOW: tl.constexpr,
-    SHARE: tl.constexpr,
+    BLOCK_C: tl.constexpr,
     RING_SIZE: tl.constexpr,
     ENTRY: tl.constexpr,
     INPUTS_AT: tl.constexpr,
@@ -75,49 +75,49 @@ def _finish_kernel(
     BLOCK_V: tl.constexpr,
     SILU: tl.constexpr,
     DRAFTS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     C: tl.constexpr = 2 * H * K + HV * V
     GATES_AT: tl.constexpr = HV * V + H * K
-    if EARLY:
+    if PDL:
         gdc_launch_dependents()
     sequence, head = (tl.program_id(0) // HV).to(tl.int64), tl.program_id(0) % HV
     count = tokens if DRAFTS else 1
     rows, lanes = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_V)[None, :]
-    far_rows, columns = rows.to(tl.int64), head * V + lanes
-    has_column = below(lanes, V, BLOCK_V)
+    rows_i64, columns = rows.to(tl.int64), head * V + lanes
+    has_column = in_bounds(lanes, V, BLOCK_V)
     has_output = (rows < count) & has_column
 
     # Loads before the wait overlap the first launch. They bypass L1, which only the wait renews.
     slot = tl.load(indices + sequence, cache_modifier=".cg").to(tl.int64)
-    z += sequence * z_by_sequence + far_rows * z_by_token + columns
+    z += sequence * z_batch_stride + rows_i64 * z_token_stride + columns
     gate = tl.load(z, has_output, cache_modifier=".cg").to(tl.float32)
     weight = tl.load(norm_weight + lanes, has_column, cache_modifier=".cg").to(tl.float32)
     live = (slot >= 0) & (slot < slots)
-    qkv += sequence * qkv_by_sequence
+    qkv += sequence * qkv_batch_stride
     if ring is not None:
-        ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT
+        ring += (slot * ring_slot_stride + ring_offset) * STRIDE_UNIT
         cursors = ring + GATES_AT + HV + head
         pending = clamp_cursor(tl.load(cursors, live, 0.0, cache_modifier=".cg"), RING_SIZE)
         first = tl.where(pending + count > RING_SIZE, 0, pending)
     if DRAFTS:
-        channels = head * SHARE + tl.arange(0, SHARE)[None, :]
+        channels = head * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
         has_input = (rows < count) & (channels < C) & live
-        inputs = tl.load(qkv + far_rows * qkv_by_token + channels, has_input, cache_modifier=".cg")
+        drafts = qkv + rows_i64 * qkv_token_stride + channels
+        inputs = tl.load(drafts, has_input, cache_modifier=".cg")
     else:
-        conv_pool += slot * window_by_slot + window_offset
-        slid: tl.tuple = ()
+        conv_pool += slot * conv_slot_stride + conv_offset
+        strides = (channel_stride, column_stride)
+        shifted: tl.tuple = ()
         for part in tl.static_range(COLUMNS):
-            channels, column = window_part(head, part, SHARE, COLUMNS)
+            channels, column = window_part(head, part, BLOCK_C, COLUMNS)
             inside, last = (channels < C) & live, column == COLUMNS - 1
-            at = window_offsets(
-                channels, column + 1, window_by_channel, window_by_column, COLUMNS, DENSE_WINDOW
-            )
+            at = window_offsets(channels, column + 1, strides, COLUMNS, DENSE_WINDOW)
             kept = tl.load(conv_pool + at, inside & ~last, cache_modifier=".cg")
             newest = tl.load(qkv + channels, inside & last, cache_modifier=".cg")
-            slid += (tl.where(last, newest.to(kept.dtype), kept),)
-    weight *= gate * logistic(gate) if SILU else logistic(gate)
-    if EARLY:
+            shifted += (tl.where(last, newest.to(kept.dtype), kept),)
+    weight *= gate * fast_sigmoid(gate) if SILU else fast_sigmoid(gate)
+    if PDL:
         gdc_wait()
 
     staged += (sequence * count + rows) * STAGED
@@ -127,10 +127,8 @@ def _finish_kernel(
         keys_at = HV * V + head // (HV // H) * K + key_lanes
         has_entry = (rows < count) & live
         has_key = has_entry & (key_lanes < K) & (head % (HV // H) == 0)
-        keys, gates = (
-            tl.load(staged + keys_at, has_key),
-            tl.load(staged + GATES_AT + head, has_entry),
-        )
+        keys = tl.load(staged + keys_at, has_key)
+        gates = tl.load(staged + GATES_AT + head, has_entry)
     o *= tl.rsqrt(tl.sum(o * o, 1, keep_dims=True) * (1.0 / V) + tl.cast(eps, tl.float32))
     y += (sequence * count + rows) * (HV * V) + columns
     tl.store(y, tl.where(live, o * weight, 0.0), has_output)
@@ -143,15 +141,13 @@ def _finish_kernel(
         tl.store(cursors, tl.cast(first if DRAFTS else first + 1, tl.float32), live)
         tl.store(cursors + HV, tl.cast(count if DRAFTS else 0, tl.float32), live)
     if DRAFTS:
-        filed = (entries + INPUTS_AT).to(conv_pool.dtype)
-        tl.store(filed + channels, inputs, has_input)
+        saved = (entries + INPUTS_AT).to(conv_pool.dtype)
+        tl.store(saved + channels, inputs, has_input)
     else:
         for part in tl.static_range(COLUMNS):
-            channels, column = window_part(head, part, SHARE, COLUMNS)
-            at = window_offsets(
-                channels, column, window_by_channel, window_by_column, COLUMNS, DENSE_WINDOW
-            )
-            tl.store(conv_pool + at, slid[part], (channels < C) & live)
+            channels, column = window_part(head, part, BLOCK_C, COLUMNS)
+            at = window_offsets(channels, column, strides, COLUMNS, DENSE_WINDOW)
+            tl.store(conv_pool + at, shifted[part], (channels < C) & live)
 
 
 def launch_finish(step: Step, sizes: Sizes, staged: Tensor) -> tuple[Tensor, Launched]:
@@ -178,9 +174,9 @@ def launch_finish(step: Step, sizes: Sizes, staged: Tensor) -> tuple[Tensor, Lau
         num_warps=WARPS,
         **dict(zip(_TOKEN_STRIDES, (*qkv.stride()[:2], *z.stride()[:2]), strict=True)),
         **window_arguments(conv_pool),
-        **share_arguments(sizes),
+        **channel_block_arguments(sizes),
         **ring_arguments(ring, sizes),
-        **early_launch(pool),
+        **pdl_options(pool),
     )
     kernel = wrap_triton(_finish_kernel)[(programs,)](**arguments)
     return y, Launched(kernel, programs, arguments)

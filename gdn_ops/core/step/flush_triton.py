@@ -10,16 +10,16 @@ from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2
 from gdn_ops.core.step.layout import Sizes
 from gdn_ops.core.step.tiles_triton import (
     RING_GEOMETRY,
-    STATE_GEOMETRY,
-    below,
+    apply_pending,
     clamp_cursor,
+    in_bounds,
     load_pending,
-    replay,
     ring_arguments,
-    rounded,
     state_arguments,
+    stochastic_round,
     tile_elements,
 )
+from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY
 
 SEARCH_BLOCK = tl.constexpr(256)
 
@@ -33,21 +33,20 @@ def _flush_kernel(
     ring: tl.tensor,
     indices: tl.tensor,
     seed: tl.tensor,
-    folded: tl.tensor,
+    flushed: tl.tensor,
     slots: tl.tensor,
     state_offset: tl.tensor,
-    state_by_slot: tl.tensor,
-    state_by_head: tl.tensor,
-    state_by_k: tl.tensor,
-    state_by_v: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
     ring_offset: tl.tensor,
-    ring_by_slot: tl.tensor,
+    ring_slot_stride: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
-    V_CONTIGUOUS: tl.constexpr,
     STATE_UNIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     RUN: tl.constexpr,
@@ -65,47 +64,48 @@ def _flush_kernel(
             others = start + tl.arange(0, SEARCH_BLOCK)
             same = tl.load(indices + others, others < row, -1) == slot
             live &= tl.sum(same.to(tl.int32)) == 0
-    ring += (slot * ring_by_slot + ring_offset) * STRIDE_UNIT
+    ring += (slot * ring_slot_stride + ring_offset) * STRIDE_UNIT
     cursors = ring + GATES_AT + HV + head
     pending = clamp_cursor(tl.load(cursors, live, 0.0), RING_SIZE)
 
-    pool += (slot * state_by_slot + head.to(tl.int64) * state_by_head + state_offset) * STATE_UNIT
+    pool += (slot * slot_stride + head.to(tl.int64) * head_stride + state_offset) * STATE_UNIT
     key_lanes, gates = tl.arange(0, BLOCK_K), ring + GATES_AT + head
-    keys, has_key = ring + HV * V + head // (HV // H) * K + key_lanes, below(key_lanes, K, BLOCK_K)
+    keys = ring + HV * V + head // (HV // H) * K + key_lanes
+    has_key = in_bounds(key_lanes, K, BLOCK_K)
     for block in range(tl.where(pending > 0, (V + BLOCK_V - 1) // BLOCK_V, 0)):
         value_lanes = block * BLOCK_V + tl.arange(0, BLOCK_V)
-        corrections, has_column = ring + head * V + value_lanes, below(value_lanes, V, BLOCK_V)
+        corrections, has_column = ring + head * V + value_lanes, in_bounds(value_lanes, V, BLOCK_V)
         offsets, positions, in_tile = tile_elements(
-            block, state_by_k, state_by_v, K, V, K_CONTIGUOUS, V_CONTIGUOUS, BLOCK_K, RUN, BLOCK_V
+            block, key_stride, value_stride, K, V, K_CONTIGUOUS, STATE_UNIT, BLOCK_K, RUN, BLOCK_V
         )
         state = tl.load(pool + offsets, in_tile, 0.0).to(tl.float32)
         state = state.reshape(BLOCK_K // RUN, BLOCK_V, RUN)
         entries = load_pending(
             keys, corrections, gates, pending, has_key, has_column, ENTRIES, ENTRY
         )
-        state = replay(state, entries, pending)
+        state = apply_pending(state, entries, pending)
         tl.debug_barrier()  # several threads may hold one element of a small tile
-        tl.store(pool + offsets, rounded(state, seed, slot, head, positions), in_tile)
+        tl.store(pool + offsets, stochastic_round(state, seed, slot, head, positions), in_tile)
 
     tl.debug_barrier()  # every thread reads the cursor
     tl.store(cursors, 0.0, live)
     tl.store(cursors + HV, 0.0, live)
-    tl.store(folded + row, pending, head == 0)
+    tl.store(flushed + row, pending, head == 0)
 
 
 def launch_flush(
     pool: Tensor, ring: Tensor, indices: Tensor | None, seed: Tensor | None, sizes: Sizes
 ) -> Tensor:
     rows = pool.shape[0] if indices is None else indices.shape[0]
-    folded = pool.new_empty(rows, dtype=torch.int32)
+    flushed = pool.new_empty(rows, dtype=torch.int32)
     if rows == 0:
-        return folded
+        return flushed
     wrap_triton(_flush_kernel)[(rows * sizes.HV,)](
         indices=None if indices is None else indices.contiguous(),
         seed=seed,
-        folded=folded,
+        flushed=flushed,
         ENTRIES=next_power_of_2(ring.shape[1]),
         **state_arguments(pool, sizes, "flush"),
         **ring_arguments(ring, sizes),
     )
-    return folded
+    return flushed

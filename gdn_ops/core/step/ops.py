@@ -21,10 +21,10 @@ from gdn_ops.core.step.arguments import (
     check_seed,
     check_step,
 )
+from gdn_ops.core.step.conv_triton import launch_draft_conv
 from gdn_ops.core.step.finish_triton import launch_finish
 from gdn_ops.core.step.flush_triton import launch_flush
 from gdn_ops.core.step.layout import MAX_DRAFTS
-from gdn_ops.core.step.mix_triton import launch_mix
 from gdn_ops.core.step.opaque_ops import (
     accept_reference_op,
     flush_reference_op,
@@ -59,7 +59,7 @@ def _run_step(step: Step, backend: str) -> Tensor:
         return launch_hopper_step(step, sizes).view(shape)
     with on_device_of(pool):
         if step.drafts:
-            staged = launch_verify(step, sizes, launch_mix(step, sizes))
+            staged = launch_verify(step, sizes, launch_draft_conv(step, sizes))
             return launch_finish(step, sizes, staged)[0].view(shape)
         staged, advance = launch_advance(step, sizes)
         y, finish = launch_finish(step, sizes, staged)

@@ -30,7 +30,7 @@ class _SlotRing:
     def set_cursors(self, pending: int, drafted: int) -> None:
         self.cursors[0], self.cursors[1] = pending, drafted
 
-    def replay(self, state: Tensor) -> Tensor:
+    def apply_pending(self, state: Tensor) -> Tensor:
         for entry in range(self.pending):
             state = _apply(state, self.gates[entry], self.keys[entry], self.corrections[entry])
         return state
@@ -45,7 +45,7 @@ def _apply(state: Tensor, gate: Tensor, key: Tensor, correction: Tensor) -> Tens
     return gate.exp()[:, None, None] * state + _by_value_head(key, state) * correction[:, None]
 
 
-def _recall(state: Tensor, vectors: Tensor) -> Tensor:
+def _read_state(state: Tensor, vectors: Tensor) -> Tensor:
     """Products and sums rather than a matmul, which autocast and TF32 would round."""
     return (state * _by_value_head(vectors, state)).sum(1)
 
@@ -73,8 +73,8 @@ def _operands(step: Step, sizes: Sizes, row: int, slot: int) -> tuple[Tensor, ..
     qkv, _, a, b = (x[row].float() for x in step.tokens)
     taps, A_log, dt_bias, _, bias = step.weights
     window, first = step.pools.conv_pool[slot][None].clone(), step.indices.new_zeros(1)
-    mixed = conv_update_reference(qkv[None], window, first, taps, bias, silu=True)[0]
-    q, k, v = mixed.split([sizes.H * sizes.K, sizes.H * sizes.K, sizes.HV * sizes.V], 1)
+    conv_out = conv_update_reference(qkv[None], window, first, taps, bias, silu=True)[0]
+    q, k, v = conv_out.split([sizes.H * sizes.K, sizes.H * sizes.K, sizes.HV * sizes.V], 1)
     q, k = (x.unflatten(1, (sizes.H, sizes.K)) for x in (q, k))
     q, k = (x * (x.square().sum(-1, keepdim=True) + L2NORM_EPS).rsqrt() for x in (q, k))
     gates = -A_log.float().exp() * F.softplus(a + dt_bias.float())
@@ -97,15 +97,15 @@ def step_reference(step: Step) -> Tensor:
         state = pool[slot].float()
         ring = None if rings is None else _SlotRing(rings[slot], sizes)
         if ring is not None:
-            state, first = ring.replay(state), ring.pending
+            state, first = ring.apply_pending(state), ring.pending
             if first + count > ring.size:
                 _store_state(pool, slot, state, step.seed)
                 first = 0
         operands = zip(*_operands(step, sizes, row, slot), strict=True)
         for t, (q, k, v, gate, beta) in enumerate(operands):
-            correction = beta[:, None] * (v - gate.exp()[:, None] * _recall(state, k))
+            correction = beta[:, None] * (v - gate.exp()[:, None] * _read_state(state, k))
             state = _apply(state, gate, k, correction)
-            y[row, t] = _gated_norm(step, _recall(state, q), z[row, t].float())
+            y[row, t] = _gated_norm(step, _read_state(state, q), z[row, t].float())
             if ring is not None:
                 entry = first + t
                 ring.gates[entry], ring.keys[entry], ring.corrections[entry] = gate, k, correction
@@ -136,11 +136,11 @@ def flush_reference(
     pool: Tensor, rings: Tensor, indices: Tensor | None, seed: Tensor | None, sizes: Sizes
 ) -> Tensor:
     indices = torch.arange(len(pool), device=pool.device) if indices is None else indices
-    folded = indices.new_zeros(indices.shape, dtype=torch.int32)
+    flushed = indices.new_zeros(indices.shape, dtype=torch.int32)
     for row, slot in _live_rows(indices, len(pool)):
         ring = _SlotRing(rings[slot], sizes)
         if ring.pending:
-            _store_state(pool, slot, ring.replay(pool[slot].float()), seed)
-        folded[row] = ring.pending
+            _store_state(pool, slot, ring.apply_pending(pool[slot].float()), seed)
+        flushed[row] = ring.pending
         ring.set_cursors(0, 0)
-    return folded
+    return flushed

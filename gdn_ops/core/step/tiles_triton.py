@@ -13,10 +13,10 @@ from torch import Tensor
 from gdn_ops._runtime.launch import STRIDE_UNIT, is_traced, next_power_of_2
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.core.step.layout import Sizes
-from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES, state_layout
+from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments
+from gdn_ops.delta_rule.recurrent.steps import state_layout
 
-STATE_GEOMETRY = ["state_offset", "state_by_slot", "state_by_head", "state_by_k", "state_by_v"]
-RING_GEOMETRY = ["ring_offset", "ring_by_slot"]
+RING_GEOMETRY = ["ring_offset", "ring_slot_stride"]
 
 
 class Tiling(NamedTuple):
@@ -42,17 +42,14 @@ def state_arguments(pool: Tensor, sizes: Sizes, job: str) -> dict[str, Any]:
     view = PoolView.of(pool)
     layout, block_k = state_layout(view), next_power_of_2(sizes.K)
     tiling = TILINGS.get(f"{layout}-contiguous {job}", TILINGS[job])
-    unit = 1 if layout == "strided" else VECTOR_BYTES // pool.itemsize
-    outer = [step // unit for step in (view.offset, *view.strides[:2])]
+    geometry, addressing = pool_arguments(view)
     run = tiling.run_bytes // pool.itemsize if layout == "K" and tiling.run_bytes else block_k
     is_capped = tiling.registers and block_k <= 128 and not is_traced(pool)
     return ({"maxnreg": tiling.registers} if is_capped else {}) | {
         "pool": view.base,
         "slots": view.shape[0],
-        **dict(zip(STATE_GEOMETRY, (*outer, *view.strides[2:]), strict=True)),
-        "K_CONTIGUOUS": layout == "K",
-        "V_CONTIGUOUS": layout == "V",
-        "STATE_UNIT": unit,
+        **dict(zip(STATE_GEOMETRY, geometry, strict=True)),
+        **addressing,
         "BLOCK_K": block_k,
         "RUN": min(run, block_k),
         "BLOCK_V": min(tiling.columns, next_power_of_2(sizes.V)),
@@ -61,14 +58,14 @@ def state_arguments(pool: Tensor, sizes: Sizes, job: str) -> dict[str, Any]:
 
 
 def ring_arguments(ring: Tensor | None, sizes: Sizes) -> dict[str, Any]:
-    base, offset, by_slot, size = None, 0, 0, 0
+    base, offset, slot_stride, size = None, 0, 0, 0
     if ring is not None:
-        base, offset, _, (by_slot, _, _) = PoolView.of(ring)
+        base, offset, _, (slot_stride, _, _) = PoolView.of(ring)
         size = int(ring.shape[1])
     return {
         "ring": base,
         "ring_offset": offset // STRIDE_UNIT.value,
-        "ring_by_slot": by_slot // STRIDE_UNIT.value,
+        "ring_slot_stride": slot_stride // STRIDE_UNIT.value,
         "RING_SIZE": size,
         "ENTRY": sizes.entry_width,
         "H": sizes.H,
@@ -85,7 +82,7 @@ def clamp_cursor(cursor: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def below(indices: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def in_bounds(indices: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Which indices of a block exist. It is a constant if whole blocks make up LIMIT."""
     return (indices < LIMIT) | (LIMIT % BLOCK == 0)
 
@@ -93,12 +90,12 @@ def below(indices: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.te
 @triton.jit
 def tile_elements(
     block: tl.tensor,
-    state_by_k: tl.tensor,
-    state_by_v: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
-    V_CONTIGUOUS: tl.constexpr,
+    STATE_UNIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -115,16 +112,16 @@ def tile_elements(
     first = tl.cast(block, tl.int64) * BLOCK_V  # added in 64 bits, it leaves the rest immediate
     if K_CONTIGUOUS:
         offsets = first * K + (keys + rows * K)
-    elif V_CONTIGUOUS:
+    elif STATE_UNIT > 1:
         offsets = first + (keys * V + rows)
     else:
-        offsets = keys.to(tl.int64) * state_by_k + columns.to(tl.int64) * state_by_v
+        offsets = keys.to(tl.int64) * key_stride + columns.to(tl.int64) * value_stride
     positions = (run_starts * V + columns, lanes * V)
-    return offsets, positions, below(keys, K, BLOCK_K) & below(columns, V, BLOCK_V)
+    return offsets, positions, in_bounds(keys, K, BLOCK_K) & in_bounds(columns, V, BLOCK_V)
 
 
 @triton.jit
-def handed_out(rows: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def broadcast_row(rows: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """One of the rows that make up a vector, for every thread that needs it.
 
     A gather goes through shared memory. Without it Triton repeats the vector's loads and
@@ -137,7 +134,7 @@ def handed_out(rows: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tenso
 def along_keys(rows: tl.tensor, row: tl.tensor, tile: tl.tensor) -> tl.tensor:
     RUNS: tl.constexpr = tile.shape[0]
     RUN: tl.constexpr = tile.shape[2]
-    return handed_out(rows, row, RUNS * RUN).reshape(RUNS, RUN)[:, None, :]
+    return broadcast_row(rows, row, RUNS * RUN).reshape(RUNS, RUN)[:, None, :]
 
 
 @triton.jit
@@ -151,7 +148,7 @@ def load_pending(
     ENTRIES: tl.constexpr,
     ENTRY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """All at once, given pointers into the first entry, so that they are awaited once."""
+    """All at once, given pointers into the first entry, so that their latencies overlap."""
     starts = tl.arange(0, ENTRIES) * ENTRY
     is_pending = starts < pending * ENTRY
     has_key, has_column = is_pending[:, None] & has_key, is_pending[:, None] & has_column
@@ -163,7 +160,7 @@ def load_pending(
 
 
 @triton.jit
-def faded(corrections: tl.tensor, gates: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def decay_corrections(corrections: tl.tensor, gates: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The state's decay over all the entries, and each correction after those that follow it.
 
     Gates are only ever added: a difference of running sums would lose small ones behind a huge one.
@@ -174,19 +171,19 @@ def faded(corrections: tl.tensor, gates: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def replay(state: tl.tensor, entries: tl.tuple, pending: tl.tensor) -> tl.tensor:
-    """The tile after the pending entries, at one fp32 product an element and entry."""
-    decay, corrections = faded(entries[1], entries[2])
+def apply_pending(state: tl.tensor, entries: tl.tuple, pending: tl.tensor) -> tl.tensor:
+    """The tile after the pending entries, at one fp32 FMA an element and entry."""
+    decay, corrections = decay_corrections(entries[1], entries[2])
     keys, corrections = entries[0].reshape(entries[0].numel), corrections.reshape(corrections.numel)
     state *= decay
     for entry in range(pending):
-        correction = handed_out(corrections, entry, state.shape[1])
+        correction = broadcast_row(corrections, entry, state.shape[1])
         state += along_keys(keys, entry, state) * correction[None, :, None]
     return state
 
 
 @triton.jit
-def rounded(
+def stochastic_round(
     state: tl.tensor, seed: tl.tensor, slot: tl.tensor, head: tl.tensor, positions: tl.tuple
 ) -> tl.tensor:
     """What to store: with a seed, bf16 rounded up or down with the odds that leave no bias.
@@ -195,12 +192,14 @@ def rounded(
     Any two elements round independently, so a sum over them has the variance it would have with a
     draw for each, at a tenth of the arithmetic.
     """
-    by_row, by_lane = positions
-    state = state.reshape(by_row.shape[0], by_lane.shape[1])
+    row_positions, lane_positions = positions
+    state = state.reshape(row_positions.shape[0], lane_positions.shape[1])
     if seed is not None:
         seed = tl.load(seed, cache_modifier=".cg")
         factor, shift, _, _ = tl.philox(seed, head, slot.to(tl.int32), 0, 0)
-        noise = (factor * by_row.to(tl.uint32) + (factor * by_lane.to(tl.uint32) + shift)) >> 16
+        noise = (
+            factor * row_positions.to(tl.uint32) + (factor * lane_positions.to(tl.uint32) + shift)
+        ) >> 16
         bits = state.to(tl.uint32, bitcast=True)
         bits = tl.where(state == state, bits + noise, 0x7FFF0000)  # noise may carry out of a NaN
         state = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -1,6 +1,6 @@
 """The conv pool as the step kernels see it.
 
-Where a window is written, each value head's program takes an equal share of the channels. It goes
+Where a window is written, each value head's program takes an equal block of the channels. It goes
 through them in the order of a dense pool, so that each memory sector is written once.
 """
 
@@ -14,7 +14,7 @@ from gdn_ops._runtime.launch import cdiv, next_power_of_2
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.core.step.layout import Sizes
 
-WINDOW_GEOMETRY = ["window_offset", "window_by_slot", "window_by_channel", "window_by_column"]
+WINDOW_GEOMETRY = ["conv_offset", "conv_slot_stride", "channel_stride", "column_stride"]
 
 
 def window_arguments(conv_pool: Tensor) -> dict[str, Any]:
@@ -27,23 +27,28 @@ def window_arguments(conv_pool: Tensor) -> dict[str, Any]:
     }
 
 
-def share_arguments(sizes: Sizes) -> dict[str, Any]:
-    return {"SHARE": next_power_of_2(cdiv(sizes.channels, sizes.HV)), "INPUTS_AT": sizes.inputs_at}
+def channel_block_arguments(sizes: Sizes) -> dict[str, Any]:
+    return {
+        "BLOCK_C": next_power_of_2(cdiv(sizes.channels, sizes.HV)),
+        "INPUTS_AT": sizes.inputs_at,
+    }
 
 
 @triton.jit
 def window_offsets(
     channels: tl.tensor,
     columns: tl.tensor,
-    by_channel: tl.tensor,
-    by_column: tl.tensor,
+    strides: tl.tuple,
     COLUMNS: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> tl.tensor:
+    channel_stride, column_stride = strides
     if DENSE:
         offsets = channels * COLUMNS + columns
     else:
-        offsets = channels.to(tl.int64) * by_channel + columns * tl.cast(by_column, tl.int64)
+        offsets = channels.to(tl.int64) * channel_stride + columns * tl.cast(
+            column_stride, tl.int64
+        )
     return offsets
 
 
@@ -51,9 +56,8 @@ def window_offsets(
 def load_window(
     window: tl.tensor,
     channels: tl.tensor,
-    exists: tl.tensor,
-    by_channel: tl.tensor,
-    by_column: tl.tensor,
+    mask: tl.tensor,
+    strides: tl.tuple,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     DENSE: tl.constexpr,
@@ -61,15 +65,15 @@ def load_window(
     """The last WIDTH - 1 inputs in fp32, oldest first."""
     columns: tl.tuple = ()
     for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
-        at = window_offsets(channels, column, by_channel, by_column, COLUMNS, DENSE)
-        columns += (tl.load(window + at, exists).to(tl.float32),)
+        at = window_offsets(channels, column, strides, COLUMNS, DENSE)
+        columns += (tl.load(window + at, mask).to(tl.float32),)
     return columns
 
 
 @triton.jit
 def window_part(
-    head: tl.tensor, part: tl.constexpr, SHARE: tl.constexpr, COLUMNS: tl.constexpr
+    head: tl.tensor, part: tl.constexpr, BLOCK_C: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The channel and column of each element in one of the COLUMNS parts of a head's share."""
-    elements = part * SHARE + tl.arange(0, SHARE)
-    return head * SHARE + elements // COLUMNS, elements % COLUMNS
+    """The channel and column of each element in one of the COLUMNS parts of a head's block."""
+    elements = part * BLOCK_C + tl.arange(0, BLOCK_C)
+    return head * BLOCK_C + elements // COLUMNS, elements % COLUMNS

@@ -14,7 +14,6 @@ from torch.library import wrap_triton
 from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops.delta_rule.arguments import DeltaRule
-from gdn_ops.delta_rule.chunked.edge_gradients_triton import ACROSS, EDGE_TERMS, ENTERING, LEAVING
 from gdn_ops.delta_rule.chunked.gates_triton import (
     edge_decays,
     gate_step,
@@ -22,7 +21,8 @@ from gdn_ops.delta_rule.chunked.gates_triton import (
     running_sums,
     write_strengths,
 )
-from gdn_ops.delta_rule.chunked.pair_gradients_triton import (
+from gdn_ops.delta_rule.chunked.inter_gradients_triton import ACROSS, EDGE_TERMS, ENTERING, LEAVING
+from gdn_ops.delta_rule.chunked.intra_gradients_triton import (
     AS_READER,
     AS_WRITER,
     OWN,
@@ -31,7 +31,7 @@ from gdn_ops.delta_rule.chunked.pair_gradients_triton import (
 )
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.prepare_triton import FACTORS, KEY_FACTOR
-from gdn_ops.delta_rule.chunked.repeated_key_triton import RepeatedKeys
+from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import RepeatedKeys
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import load_hopper_terms
 
 
@@ -156,7 +156,7 @@ def launch_gate_gradients(
 ) -> None:
     """`terms` are the edge and the pair terms, or the Hopper backward's and None."""
     (edge_terms, pair_terms), (d_g, d_beta, d_A_log, d_dt_bias) = terms, gradients
-    slots, parameter_sums = sequences.chunk_slots(plan.chunk), None
+    slots, parameter_sums = sequences.max_chunks(plan.chunk), None
     if call.A_log is not None:
         parameter_sums = factors.new_zeros(2, plan.value_heads, slots)
     wrap_triton(gate_gradients_kernel)[(slots * plan.value_heads,)](

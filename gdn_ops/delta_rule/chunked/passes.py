@@ -5,13 +5,13 @@ from torch import Tensor
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.device import Gpu
 from gdn_ops.delta_rule.arguments import DeltaRule
-from gdn_ops.delta_rule.chunked.edge_gradients_triton import launch_edge_gradients
 from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
+from gdn_ops.delta_rule.chunked.inter_gradients_triton import launch_inter_gradients
+from gdn_ops.delta_rule.chunked.intra_gradients_triton import launch_intra_gradients
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows
-from gdn_ops.delta_rule.chunked.pair_gradients_triton import launch_pair_gradients
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
-from gdn_ops.delta_rule.chunked.repeated_key_triton import launch_repeated_key
+from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import launch_repeated_key_gradients
 from gdn_ops.delta_rule.chunked.scan_triton import launch_backward_scans, launch_forward_scan
 
 
@@ -43,11 +43,11 @@ def launch_backward(
     wanted = None if call.initial_state is None else d_initial
     scanned = launch_backward_scans(call, sequences, plan, prepared, d_output, d_final, d_v, wanted)
 
-    edges = launch_edge_gradients(
+    inter = launch_inter_gradients(
         call, sequences, plan, d_output, scanned, prepared.gains, d_q, d_k
     )
-    pairs = launch_pair_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
-    repeated = launch_repeated_key(call, sequences, plan, factors, d_output, d_final)
+    intra = launch_intra_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
+    repeated = launch_repeated_key_gradients(call, sequences, plan, factors, d_output, d_final)
     results = (d_g, d_beta, d_A_log, d_dt_bias)
-    launch_gate_gradients(call, sequences, plan, factors, (edges, pairs), repeated, results)
+    launch_gate_gradients(call, sequences, plan, factors, (inter, intra), repeated, results)
     return gradients

@@ -19,7 +19,7 @@ class Plan(NamedTuple):
     value_block: int  # the columns of the state that one scan program owns
     use_tma: bool
     scan_stages: int  # chunks whose tiles are in shared memory at once
-    edge_key_block: int  # the channels that one program of the edge gradients owns
+    inter_key_block: int  # the channels that one program of the edge gradients owns
 
     @property
     def value_blocks(self) -> int:
@@ -50,5 +50,5 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
         # AOTInductor sizes the descriptors' scratch for one program rather than for the grid.
         use_tma=gpu.arch == 90 and bulk == 1 and not torch.compiler.is_exporting(),
         scan_stages=3 if roomy else 2 if gpu.shared_memory >= 160 * 1024 else 1,
-        edge_key_block=min(key_block, 64),
+        inter_key_block=min(key_block, 64),
     )

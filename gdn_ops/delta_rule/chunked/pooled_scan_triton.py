@@ -18,15 +18,15 @@ from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
-from gdn_ops.delta_rule.chunked.pool_triton import GEOMETRY, pool_arguments, state_entries
 from gdn_ops.delta_rule.chunked.prepare_triton import Prepared
 from gdn_ops.delta_rule.chunked.runs_triton import FORWARD
 from gdn_ops.delta_rule.chunked.stream_triton import scan_sequence
+from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments, state_pointers
 
 PROGRAMS_PER_SM = 8  # more balance unequal sequences better; fewer idle less
 
 
-@triton.jit(do_not_specialize=["tokens", "slots", *GEOMETRY])
+@triton.jit(do_not_specialize=["tokens", "slots", *STATE_GEOMETRY])
 def pooled_scan_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -48,11 +48,11 @@ def pooled_scan_kernel(
     k_head_stride: tl.tensor,
     v_stride: tl.tensor,
     v_head_stride: tl.tensor,
-    pool_offset: tl.tensor,
-    by_slot: tl.tensor,
-    by_head: tl.tensor,
-    by_key: tl.tensor,
-    by_value: tl.tensor,
+    state_offset: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -63,22 +63,22 @@ def pooled_scan_kernel(
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
-    UNIT: tl.constexpr,
+    STATE_UNIT: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
     head, left = (program // BLOCKS % HV).to(tl.int64), program % BLOCKS * BV
     column, channel = left + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
     in_state = ((column < V) | (V % BV == 0)) & (channel < K)
-    geometry = (pool_offset, by_slot, by_head, by_key, by_value)
+    geometry = (state_offset, slot_stride, head_stride, key_stride, value_stride)
 
     # What is hoisted out of these loops would take registers from the loop over chunks.
     turn = program // (HV * BLOCKS)
     while tl.condition(turn < tl.load(chunked), disable_licm=True):
         record = records + tl.load(chunked + 1 + turn) * FIELDS
         slot, segment = tl.load(record + SOURCE), tl.load(record + FIRST_SEGMENT)
-        source = state_entries(
-            pool, geometry, slot, head, channel, column, K, V, K_CONTIGUOUS, UNIT
+        source = state_pointers(
+            pool, geometry, slot, head, channel, column, K, V, K_CONTIGUOUS, STATE_UNIT
         )
         state = tl.load(source, in_state & (slot >= 0), 0.0).to(tl.float32)
         while tl.condition(segment <= tl.load(record + LAST_SEGMENT), disable_licm=True):
@@ -93,8 +93,8 @@ def pooled_scan_kernel(
             )
             # fmt: on
             slot = tl.load(targets + segment)
-            target = state_entries(
-                pool, geometry, slot, head, channel, column, K, V, K_CONTIGUOUS, UNIT
+            target = state_pointers(
+                pool, geometry, slot, head, channel, column, K, V, K_CONTIGUOUS, STATE_UNIT
             )
             tl.store(target, state, in_state & (slot >= 0))
             segment += 1
@@ -121,7 +121,7 @@ def launch_pooled_scan(
         *prepared,
         table.records,
         table.chunked,
-        table.edges,
+        table.segment_cu_seqlens,
         table.targets,
         pool.base,
         output,

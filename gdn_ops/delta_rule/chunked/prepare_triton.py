@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.products import parts, product
+from gdn_ops._device.triton.mma import mma, split_operand
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._device.triton.triangular import unit_lower_inverse
 from gdn_ops._runtime.launch import STRIDE_UNIT
@@ -46,9 +46,9 @@ STATE_GAIN = tl.constexpr(3)  # state is multiplied by, the same for all: exp(G_
 GAINS = tl.constexpr(4)
 
 # The rows of `factors`: what the gains and matrices are made of.
-RUNNING = tl.constexpr(0)
-RUNNING_REST = tl.constexpr(1)
-STRENGTH = tl.constexpr(2)  # beta
+G_CUMSUM = tl.constexpr(0)
+G_CUMSUM_LOW = tl.constexpr(1)
+BETA = tl.constexpr(2)  # beta
 KEY_FACTOR = tl.constexpr(3)  # 1 / |k|
 QUERY_FACTOR = tl.constexpr(4)  # 1 / |q|
 FACTORS = tl.constexpr(5)
@@ -69,7 +69,7 @@ class Prepared(NamedTuple):
 @triton.jit
 def pack_triangle(matrix: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     token = tl.arange(0, CHUNK)
-    high, low = parts(matrix, DTYPE)
+    high, low = split_operand(matrix, DTYPE)
     return tl.where(token[:, None] >= token[None, :], high, tl.trans(low))
 
 
@@ -102,8 +102,8 @@ def weighted_products(
     query_factor, key_factor, write_factor = factors
     decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
     writes = write_factor[None, :]  # times the decay first, Triton would convert that tile's layout
-    score = product(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
-    return score, product(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
+    score = mma(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
+    return score, mma(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
 
 
 @triton.jit(
@@ -180,9 +180,9 @@ def prepare_kernel(
     chunk = head * slots + slot
     if factors is not None:
         chunk_factors = factors + chunk * (FACTORS * CHUNK) + token
-        tl.store(chunk_factors + RUNNING * CHUNK, sums[0])
-        tl.store(chunk_factors + RUNNING_REST * CHUNK, sums[1])
-        tl.store(chunk_factors + STRENGTH * CHUNK, strength)
+        tl.store(chunk_factors + G_CUMSUM * CHUNK, sums[0])
+        tl.store(chunk_factors + G_CUMSUM_LOW * CHUNK, sums[1])
+        tl.store(chunk_factors + BETA * CHUNK, strength)
         tl.store(chunk_factors + KEY_FACTOR * CHUNK, key_factor)
         tl.store(chunk_factors + QUERY_FACTOR * CHUNK, query_factor)
     query_factor *= tl.cast(scale, tl.float32)
@@ -222,7 +222,7 @@ def prepare_kernel(
 
 
 def new_factors(like: Tensor, sequences: Sequences, plan: Plan) -> Tensor:
-    shape = (plan.value_heads, sequences.chunk_slots(plan.chunk), FACTORS.value, plan.chunk)
+    shape = (plan.value_heads, sequences.max_chunks(plan.chunk), FACTORS.value, plan.chunk)
     return like.new_empty(shape, dtype=torch.float32)
 
 
@@ -240,7 +240,7 @@ def launch_prepare(
     for the sequences that no scan will read.
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
-    heads, tokens, slots = plan.value_heads, k.shape[0], sequences.chunk_slots(plan.chunk)
+    heads, tokens, slots = plan.value_heads, k.shape[0], sequences.max_chunks(plan.chunk)
     prepared = Prepared(
         triangles=k.new_empty(heads, tokens, 2 * plan.chunk),
         gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),

@@ -6,7 +6,7 @@ One loop with a branch for both kinds could not be pipelined.
 import triton
 import triton.language as tl
 
-from gdn_ops._device.triton.products import product
+from gdn_ops._device.triton.mma import mma
 from gdn_ops.delta_rule.chunked.steps_triton import backward_step, forward_step
 from gdn_ops.delta_rule.chunked.tiles_triton import load_tile, store_tile
 
@@ -55,7 +55,7 @@ def scan_run(
         if MODE != FORWARD:
             store_tile(snapshots, chunk * STATE_ROWS, state.to(DTYPE), TMA)
         key = load_tile(keys, chunk * CHUNK, TMA)
-        recalled = product(state, tl.trans(key), None, DTYPE, SPLIT)
+        recalled = mma(state, tl.trans(key), None, DTYPE, SPLIT)
         if MODE == BACKWARD:
             state, result = backward_step(state, key, recalled, sources, chunk, TMA, SPLIT)
         else:

@@ -150,7 +150,7 @@ def _common_arguments(
     call: DeltaRule, sequences: Sequences, plan: Plan, prepared: Prepared
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     state, state_strides, key_contiguous = state_layout(call.initial_state)
-    sizes = (sequences.length, call.k.shape[0], sequences.chunk_slots(plan.chunk))
+    sizes = (sequences.length, call.k.shape[0], sequences.max_chunks(plan.chunk))
     arguments = (
         *(call.q, call.k, *prepared, sequences.cu_seqlens, *sizes),
         *(*head_strides(call.q), *head_strides(call.k)),
@@ -193,7 +193,7 @@ def launch_backward_scans(
     d_initial: Tensor | None,
 ) -> Scanned:
     rows = plan.value_blocks * plan.value_block
-    shape = (plan.value_heads, sequences.chunk_slots(plan.chunk), rows, plan.key_dim)
+    shape = (plan.value_heads, sequences.max_chunks(plan.chunk), rows, plan.key_dim)
     new = call.v.new_empty
     scanned = Scanned(new(call.v.shape), d_value, new(shape), new(shape))
     arguments, constants = _common_arguments(call, sequences, plan, prepared)

@@ -8,7 +8,7 @@ and never passes through shared memory. The formulas below are written untranspo
 import triton
 import triton.language as tl
 
-from gdn_ops._device.triton.products import product
+from gdn_ops._device.triton.mma import mma
 from gdn_ops.delta_rule.chunked.prepare_triton import GAINS, unpack_triangle
 from gdn_ops.delta_rule.chunked.tiles_triton import load_tile
 
@@ -64,16 +64,16 @@ def forward_step(
     inverse = load_triangle(triangles, position, 0, TMA, SPLIT)
     if READ_OUT:
         query = load_tile(queries, position, TMA)
-        read = product(state, tl.trans(query), None, DTYPE, SPLIT)
+        read = mma(state, tl.trans(query), None, DTYPE, SPLIT)
     key_gain, query_gain, carry_gain, state_gain = load_gains(gains, chunk, CHUNK)
 
-    correction = product(value - recalled * key_gain, tl.trans(inverse), None, DTYPE, SPLIT)
+    correction = mma(value - recalled * key_gain, tl.trans(inverse), None, DTYPE, SPLIT)
     if READ_OUT:
         score = load_triangle(triangles, position, CHUNK, TMA, SPLIT)
-        result = product(correction, tl.trans(score), read * query_gain, DTYPE, SPLIT)
+        result = mma(correction, tl.trans(score), read * query_gain, DTYPE, SPLIT)
     else:
         result = correction
-    return product(correction * carry_gain, key, state * state_gain, DTYPE, SPLIT), result
+    return mma(correction * carry_gain, key, state * state_gain, DTYPE, SPLIT), result
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def backward_step(
     score = load_triangle(triangles, position, CHUNK, TMA, SPLIT)
     key_gain, query_gain, carry_gain, state_gain = load_gains(gains, chunk, CHUNK)
 
-    d_correction = product(d_output, score, recalled * carry_gain, DTYPE, SPLIT)
-    d_value = product(d_correction, inverse, None, DTYPE, SPLIT)
-    d_state = product(d_output * query_gain, query, d_state * state_gain, DTYPE, SPLIT)
-    return product(d_value * key_gain * -1.0, key, d_state, DTYPE, SPLIT), d_value
+    d_correction = mma(d_output, score, recalled * carry_gain, DTYPE, SPLIT)
+    d_value = mma(d_correction, inverse, None, DTYPE, SPLIT)
+    d_state = mma(d_output * query_gain, query, d_state * state_gain, DTYPE, SPLIT)
+    return mma(d_value * key_gain * -1.0, key, d_state, DTYPE, SPLIT), d_value

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gdn_ops._device.triton.sequences import first_chunk_slot, sequence_span
+from gdn_ops._device.triton.sequences import first_chunk_index, sequence_span
 from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops.delta_rule.chunked.prepare_triton import GAINS
 from gdn_ops.delta_rule.chunked.runs_triton import FORWARD, REPLAY, scan_chunks
@@ -61,7 +61,7 @@ def scan_sequence(
     ROWS: tl.constexpr = (V + BV - 1) // BV * BV
     if size > 0:
         chunks = tl.cdiv(size, CHUNK)
-        first_chunk = head * slots + first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)
+        first_chunk = head * slots + first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
         key_head, width = head // (HV // H), V - left
         stride, head_stride = source_strides
         keys = open_head(k, k_stride, k_head_stride, start, size, key_head, K, CHUNK, BK, TMA)

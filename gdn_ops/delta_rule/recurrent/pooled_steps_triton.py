@@ -7,20 +7,20 @@ from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_wait
 
 from gdn_ops._pools.table_triton import STEP_FIELDS
-from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, early_launch, next_power_of_2
+from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2, pdl_options
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
-from gdn_ops.delta_rule.chunked.pool_triton import GEOMETRY, pool_arguments, state_entries
-from gdn_ops.delta_rule.recurrent.recurrence_triton import _decay, _step, choose_tiling
+from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments, state_pointers
+from gdn_ops.delta_rule.recurrent.recurrence_triton import choose_tiling, gate_decay, recurrent_step
 from gdn_ops.delta_rule.recurrent.steps import Relaunch, state_layout
 
 _INPUT_STRIDES = [f"{x}_{stride}" for x in "qkv" for stride in ("stride", "head_stride")]
 
 
 @triton.jit(
-    do_not_specialize=[*_INPUT_STRIDES, "a_stride", "b_stride", *GEOMETRY],
+    do_not_specialize=[*_INPUT_STRIDES, "a_stride", "b_stride", *STATE_GEOMETRY],
     do_not_specialize_on_alignment=["a", "b", "A_log", "dt_bias"],
 )
 def pooled_steps_kernel(
@@ -42,66 +42,67 @@ def pooled_steps_kernel(
     v_head_stride: tl.tensor,
     a_stride: tl.tensor,
     b_stride: tl.tensor,
-    pool_offset: tl.tensor,
-    by_slot: tl.tensor,
-    by_head: tl.tensor,
-    by_key: tl.tensor,
-    by_value: tl.tensor,
+    state_offset: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
     scale: tl.tensor,
     beta_scale: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     L2NORM: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
-    UNIT: tl.constexpr,
-    EARLY: tl.constexpr,
+    STATE_UNIT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     program = tl.program_id(0)
     sequence, head = program // (HV * BLOCKS), (program // BLOCKS % HV).to(tl.int64)
-    if EARLY and program == tl.num_programs(0) - 1:
+    if PDL and program == tl.num_programs(0) - 1:
         gdc_wait()  # this kernel needs nothing of the scan, but must not end before it
-    # All before the branch, so that they travel together.
+    # All before the branch, so that the loads overlap.
     record = steps + sequence * STEP_FIELDS
-    start, size = tl.load(record), tl.load(record + 1)
+    start, seqlen = tl.load(record), tl.load(record + 1)
     slot, last_slot = tl.load(record + 2), tl.load(record + 3)
-    if size < 0:
+    if seqlen < 0:
         return
 
-    channel, column = tl.arange(0, BK), program % BLOCKS * BV + tl.arange(0, BV)
-    in_key, in_value = channel < K, (column < V) | (V % BV == 0)
+    channel, column = tl.arange(0, BLOCK_K), program % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)
+    in_key, in_value = channel < K, (column < V) | (V % BLOCK_V == 0)
     in_state = in_key[:, None] & in_value[None, :]
-    geometry = (pool_offset, by_slot, by_head, by_key, by_value)
-    source = state_entries(
-        pool, geometry, slot, head, channel[:, None], column[None, :], K, V, K_CONTIGUOUS, UNIT
+    rows, columns = channel[:, None], column[None, :]
+    geometry = (state_offset, slot_stride, head_stride, key_stride, value_stride)
+    source = state_pointers(
+        pool, geometry, slot, head, rows, columns, K, V, K_CONTIGUOUS, STATE_UNIT
     )
     state = tl.load(source, in_state & (slot >= 0), 0.0).to(tl.float32)
     rate, bias = tl.load(A_log + head).to(tl.float32), tl.load(dt_bias + head).to(tl.float32)
 
     key_head = head // (HV // H)
-    for token in range(start, start + size):
+    for token in range(start, start + seqlen):
         t = tl.cast(token, tl.int64)
         query = q + (t * q_stride + key_head * q_head_stride) * STRIDE_UNIT + channel
         key = k + (t * k_stride + key_head * k_head_stride) * STRIDE_UNIT + channel
         value = v + (t * v_stride + head * v_head_stride) * STRIDE_UNIT + column
-        strength = tl.sigmoid(tl.load(b + t * b_stride + head).to(tl.float32))
-        state, o = _step(
+        beta = tl.sigmoid(tl.load(b + t * b_stride + head).to(tl.float32))
+        state, o = recurrent_step(
             state,
             tl.load(query, in_key, 0.0).to(tl.float32),
             tl.load(key, in_key, 0.0).to(tl.float32),
             tl.load(value, in_value, 0.0).to(tl.float32),
-            _decay(tl.load(a + t * a_stride + head).to(tl.float32), rate, bias, 1.0, 20.0),
-            strength * tl.cast(beta_scale, tl.float32),
+            gate_decay(tl.load(a + t * a_stride + head).to(tl.float32), rate, bias, 1.0, 20.0),
+            beta * tl.cast(beta_scale, tl.float32),
             L2NORM,
         )
         tl.store(output + (t * HV + head) * V + column, o * tl.cast(scale, tl.float32), in_value)
 
-    target = state_entries(
-        pool, geometry, last_slot, head, channel[:, None], column[None, :], K, V, K_CONTIGUOUS, UNIT
+    target = state_pointers(
+        pool, geometry, last_slot, head, rows, columns, K, V, K_CONTIGUOUS, STATE_UNIT
     )
     tl.store(target, state, in_state & (last_slot >= 0))
 
@@ -125,14 +126,14 @@ def launch_pooled_steps(
         "HV": plan.value_heads,
         "K": plan.key_dim,
         "V": plan.value_dim,
-        "BK": plan.key_block,
-        "BV": columns,
+        "BLOCK_K": plan.key_block,
+        "BLOCK_V": columns,
         "L2NORM": call.l2norm_qk,
         **layout,
     }
-    start = early_launch(output) if beside_scan else {"EARLY": False}
+    pdl = pdl_options(output) if beside_scan else {"PDL": False}
     tensors = (*call[:5], call.A_log, call.dt_bias, steps, pool.base, output)
     launch = wrap_triton(pooled_steps_kernel)[grid]
-    compiled = launch(*tensors, *numbers, **constants, **start, num_warps=tiling.warps)
-    rest = (*numbers, *constants.values(), start["EARLY"])
+    compiled = launch(*tensors, *numbers, **constants, **pdl, num_warps=tiling.warps)
+    rest = (*numbers, *constants.values(), pdl["PDL"])
     return lambda addresses, stream: compiled[grid](*addresses, *rest, stream=stream)

@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from gdn_ops._device.triton.gates import log1p_exp
+from gdn_ops._device.triton.sequences import clamp_cu_seqlen
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops._runtime.pool_view import PoolView
-from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES, Options, Relaunch, Steps, state_layout
+from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments
+from gdn_ops.delta_rule.recurrent.steps import Options, Relaunch, Steps, state_layout
 
 
 @triton.jit
-def _decay(
+def gate_decay(
     g: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
@@ -35,7 +37,7 @@ def _decay(
 
 
 @triton.jit
-def _step(
+def recurrent_step(
     state: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
@@ -48,32 +50,25 @@ def _step(
 
     The output is formed from the old state, so that no reduction waits for another.
     """
-    recalled = tl.sum(state * k[:, None], 0)
-    answered = tl.sum(state * q[:, None], 0)
+    k_state = tl.sum(state * k[:, None], 0)
+    q_state = tl.sum(state * q[:, None], 0)
     q_factor, k_factor = 1.0, 1.0
     if L2NORM:
         q_factor, k_factor = tl.rsqrt(tl.sum(q * q) + 1e-6), tl.rsqrt(tl.sum(k * k) + 1e-6)
-    correction = (beta * k_factor) * (v - (decay * k_factor) * recalled)
-    o = q_factor * (decay * answered + tl.sum(q * k) * correction)
+    correction = (beta * k_factor) * (v - (decay * k_factor) * k_state)
+    o = q_factor * (decay * q_state + tl.sum(q * k) * correction)
     return decay * state + k[:, None] * correction[None, :], o
 
 
-@triton.jit
-def _clamp_edge(edge: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Wrong cu_seqlens may give wrong numbers, but never a stray access."""
-    return tl.minimum(tl.maximum(edge.to(tl.int64), low), high)
-
-
 _INPUT_STRIDES = [
-    f"{tensor}_by_{dim}"
+    f"{tensor}_{dim}_stride"
     for tensor in ("q", "k", "v", "g", "beta")
-    for dim in ("sequence", "token", "head")
+    for dim in ("batch", "token", "head")
 ]
-_STATE_GEOMETRY = ["state_offset", "state_by_slot", "state_by_head", "state_by_k", "state_by_v"]
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "length", "slots", *_INPUT_STRIDES, *_STATE_GEOMETRY],
+    do_not_specialize=["sequences", "length", "slots", *_INPUT_STRIDES, *STATE_GEOMETRY],
     do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "indices", "cu_seqlens"],
 )
 def _recurrence_kernel(
@@ -93,25 +88,25 @@ def _recurrence_kernel(
     length: tl.tensor,
     slots: tl.tensor,
     state_offset: tl.tensor,
-    state_by_slot: tl.tensor,
-    state_by_head: tl.tensor,
-    state_by_k: tl.tensor,
-    state_by_v: tl.tensor,
-    q_by_sequence: tl.tensor,
-    q_by_token: tl.tensor,
-    q_by_head: tl.tensor,
-    k_by_sequence: tl.tensor,
-    k_by_token: tl.tensor,
-    k_by_head: tl.tensor,
-    v_by_sequence: tl.tensor,
-    v_by_token: tl.tensor,
-    v_by_head: tl.tensor,
-    g_by_sequence: tl.tensor,
-    g_by_token: tl.tensor,
-    g_by_head: tl.tensor,
-    beta_by_sequence: tl.tensor,
-    beta_by_token: tl.tensor,
-    beta_by_head: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
+    q_batch_stride: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    g_batch_stride: tl.tensor,
+    g_token_stride: tl.tensor,
+    g_head_stride: tl.tensor,
+    beta_batch_stride: tl.tensor,
+    beta_token_stride: tl.tensor,
+    beta_head_stride: tl.tensor,
     scale: tl.tensor,
     beta_scale: tl.tensor,
     softplus_beta: tl.tensor,
@@ -123,7 +118,6 @@ def _recurrence_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
-    V_CONTIGUOUS: tl.constexpr,
     STATE_UNIT: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
     L2NORM: tl.constexpr,
@@ -136,75 +130,76 @@ def _recurrence_kernel(
     key_head = (program // BLOCKS % HV // (HV // H)).to(tl.int64)
     rows = tl.arange(0, BLOCK_K)
     columns = program % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)
-    row_mask, column_mask = rows < K, (columns < V) | (V % BLOCK_V == 0)
-    tile_mask = row_mask[:, None] & column_mask[None, :]
+    in_key, in_value = rows < K, (columns < V) | (V % BLOCK_V == 0)
+    in_state = in_key[:, None] & in_value[None, :]
 
     # These loads stay in the kernel's body: torch takes a tensor for written if it is passed to a
     # device function whose result reaches the address of a store.
     slot = sequence if indices is None else tl.load(indices + sequence).to(tl.int64)
     if ONE_TOKEN:
-        start, size = sequence, 1
+        start, seqlen = sequence, 1
     elif cu_seqlens is None:
-        start, size = sequence * length, length
+        start, seqlen = sequence * length, length
     else:
-        start = _clamp_edge(tl.load(cu_seqlens + sequence), 0, length)
-        end = _clamp_edge(tl.load(cu_seqlens + sequence + 1), start, length)
-        size = (end - start).to(tl.int32)
-        first = _clamp_edge(tl.load(cu_seqlens), 0, length)
-        owned = _clamp_edge(tl.load(cu_seqlens + sequences), first, length) - first
+        start = clamp_cu_seqlen(tl.load(cu_seqlens + sequence).to(tl.int64), 0, length)
+        end = clamp_cu_seqlen(tl.load(cu_seqlens + sequence + 1).to(tl.int64), start, length)
+        seqlen = (end - start).to(tl.int32)
+        first = clamp_cu_seqlen(tl.load(cu_seqlens).to(tl.int64), 0, length)
+        last = clamp_cu_seqlen(tl.load(cu_seqlens + sequences).to(tl.int64), first, length)
+        owned = last - first
     live = (slot >= 0) & (slot < slots)
     if indices is not None:
-        live &= size > 0  # an empty sequence may name a slot that another one is writing
+        live &= seqlen > 0  # an empty sequence may name a slot that another one is writing
 
     if states is None:
         state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
     else:
         if K_CONTIGUOUS:
             tile = rows[:, None] + columns[None, :] * K
-        elif V_CONTIGUOUS:
+        elif STATE_UNIT > 1:
             tile = rows[:, None] * V + columns[None, :]
         else:
-            tile = rows.to(tl.int64)[:, None] * state_by_k
-            tile += columns.to(tl.int64)[None, :] * state_by_v
-        states += (slot * state_by_slot + head * state_by_head + state_offset) * STATE_UNIT
-        state = tl.load(states + tile, tile_mask & live, 0.0).to(tl.float32)
+            tile = rows.to(tl.int64)[:, None] * key_stride
+            tile += columns.to(tl.int64)[None, :] * value_stride
+        states += (slot * slot_stride + head * head_stride + state_offset) * STATE_UNIT
+        state = tl.load(states + tile, in_state & live, 0.0).to(tl.float32)
 
     origin = sequence if cu_seqlens is None else start
-    q += (origin * q_by_sequence + key_head * q_by_head) * STRIDE_UNIT
-    k += (origin * k_by_sequence + key_head * k_by_head) * STRIDE_UNIT
-    v += (origin * v_by_sequence + head * v_by_head) * STRIDE_UNIT
-    g += origin * g_by_sequence + head * g_by_head
-    beta += origin * beta_by_sequence + head * beta_by_head
+    q += (origin * q_batch_stride + key_head * q_head_stride) * STRIDE_UNIT
+    k += (origin * k_batch_stride + key_head * k_head_stride) * STRIDE_UNIT
+    v += (origin * v_batch_stride + head * v_head_stride) * STRIDE_UNIT
+    g += origin * g_batch_stride + head * g_head_stride
+    beta += origin * beta_batch_stride + head * beta_head_stride
     o += head * V + columns
     if A_log is not None:
         A_log = tl.load(A_log + head).to(tl.float32)
     if dt_bias is not None:
         dt_bias = tl.load(dt_bias + head).to(tl.float32)
 
-    for token in range(size):
+    for token in range(seqlen):
         t = tl.cast(token, tl.int64)
-        q_t = tl.load(q + t * q_by_token * STRIDE_UNIT + rows, row_mask, 0.0).to(tl.float32)
-        k_t = tl.load(k + t * k_by_token * STRIDE_UNIT + rows, row_mask, 0.0).to(tl.float32)
-        v_t = tl.load(v + t * v_by_token * STRIDE_UNIT + columns, column_mask, 0.0).to(tl.float32)
-        g_t = tl.load(g + t * g_by_token).to(tl.float32)
-        beta_t = tl.load(beta + t * beta_by_token).to(tl.float32)
+        q_t = tl.load(q + t * q_token_stride * STRIDE_UNIT + rows, in_key, 0.0).to(tl.float32)
+        k_t = tl.load(k + t * k_token_stride * STRIDE_UNIT + rows, in_key, 0.0).to(tl.float32)
+        v_t = tl.load(v + t * v_token_stride * STRIDE_UNIT + columns, in_value, 0.0).to(tl.float32)
+        g_t = tl.load(g + t * g_token_stride).to(tl.float32)
+        beta_t = tl.load(beta + t * beta_token_stride).to(tl.float32)
         if SIGMOID_BETA:
             beta_t = tl.sigmoid(beta_t)
         beta_t *= tl.cast(beta_scale, tl.float32)
-        decay = _decay(g_t, A_log, dt_bias, softplus_beta, softplus_threshold)
-        state, o_t = _step(state, q_t, k_t, v_t, decay, beta_t, L2NORM)
+        decay = gate_decay(g_t, A_log, dt_bias, softplus_beta, softplus_threshold)
+        state, o_t = recurrent_step(state, q_t, k_t, v_t, decay, beta_t, L2NORM)
         o_t = tl.where(live, o_t * tl.cast(scale, tl.float32), 0.0)
-        tl.store(o + (start + t) * (HV * V), o_t, column_mask)
+        tl.store(o + (start + t) * (HV * V), o_t, in_value)
 
     if indices is not None:
-        tl.store(states + tile, state, tile_mask & live)
+        tl.store(states + tile, state, in_state & live)
     if final_states is not None:
         final_states += (sequence * HV + head) * (K * V)
-        tl.store(final_states + rows[:, None] * V + columns[None, :], state, tile_mask)
+        tl.store(final_states + rows[:, None] * V + columns[None, :], state, in_state)
     if cu_seqlens is not None:
         # The sequences take turns to zero the rows before the first of them and after the last.
         for turn in range(sequence, length - owned, sequences):
-            tl.store(o + tl.where(turn < first, turn, turn + owned) * (HV * V), 0.0, column_mask)
+            tl.store(o + tl.where(turn < first, turn, turn + owned) * (HV * V), 0.0, in_value)
 
 
 class Tiling(NamedTuple):
@@ -237,13 +232,11 @@ def launch_recurrence(
     o = steps.v.new_empty(steps.v.shape)
     H, K, HV, V = (int(size) for size in (*steps.k.shape[2:], *steps.v.shape[2:]))
 
-    layout, element_size, state_unit = "V", 4, 1
-    geometry = [sequences, 0, 0, 0, 0, 0]
+    layout, element_size, slots = "V", 4, sequences
+    geometry, addressing = [0] * len(STATE_GEOMETRY), {"K_CONTIGUOUS": 0, "STATE_UNIT": 1}
     if states is not None:
         layout, element_size = state_layout(states), states.base.element_size()
-        state_unit = 1 if layout == "strided" else VECTOR_BYTES // element_size
-        outer = [step // state_unit for step in (states.offset, *states.strides[:2])]
-        geometry = [states.shape[0], *outer, *states.strides[2:]]
+        slots, (geometry, addressing) = states.shape[0], pool_arguments(states)
     unit = STRIDE_UNIT.value
     strides = [step // unit for tensor in steps[:3] for step in steps.sequence_strides(tensor)]
     strides += [step for tensor in steps[3:5] for step in steps.sequence_strides(tensor)]
@@ -254,7 +247,7 @@ def launch_recurrence(
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
     grid = (sequences * HV * cdiv(V, block_v), 1, 1)
     scalars = (options.scale, options.beta_scale, options.softplus_beta, options.softplus_threshold)
-    numbers = (sequences, length, *geometry, *strides, *scalars)
+    numbers = (sequences, length, slots, *geometry, *strides, *scalars)
     constants = {
         "H": H,
         "HV": HV,
@@ -262,9 +255,7 @@ def launch_recurrence(
         "V": V,
         "BLOCK_K": block_k,
         "BLOCK_V": block_v,
-        "K_CONTIGUOUS": layout == "K",
-        "V_CONTIGUOUS": layout == "V",
-        "STATE_UNIT": state_unit,
+        **addressing,
         "ONE_TOKEN": one_token,
         "L2NORM": options.l2norm_qk,
         "SIGMOID_BETA": options.sigmoid_beta,

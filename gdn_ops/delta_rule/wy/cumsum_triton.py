@@ -57,7 +57,7 @@ def launch_gate_cumsum(
     if has_no_tokens(sequences) or heads == 0:
         return result.zero_()
     block = min(next_power_of_2(heads), 16)
-    wrap_triton(gate_cumsum_kernel)[(sequences.chunk_slots(chunk_size) * cdiv(heads, block),)](
+    wrap_triton(gate_cumsum_kernel)[(sequences.max_chunks(chunk_size) * cdiv(heads, block),)](
         g.contiguous(),
         None if d_sums is None else d_sums.contiguous(),
         result,

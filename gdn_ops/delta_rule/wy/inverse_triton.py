@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.products import product, split_product
+from gdn_ops._device.triton.mma import mma, split_mma
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._device.triton.triangular import unit_lower_inverse
 from gdn_ops.delta_rule.wy.layout import (
@@ -90,7 +90,7 @@ def launch_wy_inverse(
     sequences, A = Sequences.of(k, cu_seqlens), new_inverse(beta, chunk_size, out_dtype)
     if has_no_tokens(sequences):
         return A.zero_()
-    wrap_triton(wy_inverse_kernel)[(sequences.chunk_slots(chunk_size) * int(k.shape[2]),)](
+    wrap_triton(wy_inverse_kernel)[(sequences.max_chunks(chunk_size) * int(k.shape[2]),)](
         *with_strides(k),
         beta.contiguous(),
         g_cumsum.contiguous(),
@@ -148,8 +148,8 @@ def wy_inverse_backward_kernel(
         transposed = tl.trans(load_tile(A + rows[:, None] * CHUNK, valid, 0, CHUNK))
         d_inverse = load_tile(dA + rows[:, None] * CHUNK, valid, 0, CHUNK)
         d_inverse = tl.where(below, d_inverse, tl.zeros_like(d_inverse))
-        half = split_product(transposed, d_inverse, None, tl.bfloat16)
-        d_lower = -split_product(half, transposed, None, tl.bfloat16)
+        half = split_mma(transposed, d_inverse, None, tl.bfloat16)
+        d_lower = -split_mma(half, transposed, None, tl.bfloat16)
         strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)[:, None]
         decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
         d_undecayed = tl.where(below, d_lower * decay, 0.0)
@@ -162,7 +162,7 @@ def wy_inverse_backward_kernel(
     d_gram += tl.trans(d_gram)
     for first in range(0, K, BLOCK_K):
         tile = load_tile(keys, valid, first, BLOCK_K)
-        d_tile = product(d_gram, tile, None, tile.dtype, True)
+        d_tile = mma(d_gram, tile, None, tile.dtype, True)
         store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_tile)
 
 
@@ -174,7 +174,7 @@ def launch_wy_inverse_backward(
     gradients = new_like(k, beta, g_cumsum)
     if has_no_tokens(sequences):
         return [gradient.zero_() for gradient in gradients]
-    grid = (sequences.chunk_slots(chunk_size) * int(k.shape[2]),)
+    grid = (sequences.max_chunks(chunk_size) * int(k.shape[2]),)
     wrap_triton(wy_inverse_backward_kernel)[grid](
         *with_strides(k),
         beta.contiguous(),

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.products import product
+from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops.delta_rule.wy.layout import (
     KEY_STRIDES,
@@ -31,7 +31,7 @@ from gdn_ops.delta_rule.wy.tiles_triton import (
 @triton.jit
 def apply_matrix(matrix: tl.tensor, tile: tl.tensor) -> tl.tensor:
     """`matrix @ tile` in fp32. A matrix of another dtype is split, not rounded to the tile's."""
-    return product(matrix, tile, None, tile.dtype, matrix.dtype != tile.dtype)
+    return mma(matrix, tile, None, tile.dtype, matrix.dtype != tile.dtype)
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def launch_recompute_w_u(
     w, u = new_w_u(k, v)
     if has_no_tokens(sequences):
         return w.zero_(), u.zero_()
-    wrap_triton(recompute_w_u_kernel)[(sequences.chunk_slots(chunk_size) * int(v.shape[2]),)](
+    wrap_triton(recompute_w_u_kernel)[(sequences.max_chunks(chunk_size) * int(v.shape[2]),)](
         *with_strides(k),
         *with_strides(v),
         beta.contiguous(),
@@ -221,7 +221,7 @@ def launch_recompute_w_u_backward(
     gradients = new_like(k, v, beta, g_cumsum, A)
     if has_no_tokens(sequences):
         return [gradient.zero_() for gradient in gradients]
-    grid = (sequences.chunk_slots(chunk_size) * int(k.shape[2]),)
+    grid = (sequences.max_chunks(chunk_size) * int(k.shape[2]),)
     wrap_triton(recompute_w_u_backward_kernel)[grid](
         *with_strides(k),
         *with_strides(v),

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gdn_ops._device.triton.products import product
+from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import locate_chunk, unowned_rows
 from gdn_ops._runtime.launch import STRIDE_UNIT
 
@@ -94,5 +94,5 @@ def row_products(
     total = tl.zeros([valid.shape[0], valid.shape[0]], tl.float32)
     for first in range(0, WIDTH, BLOCK):
         tile = load_tile(left, valid, first, BLOCK)
-        total = product(tile, tl.trans(load_tile(right, valid, first, BLOCK)), total, tile.dtype)
+        total = mma(tile, tl.trans(load_tile(right, valid, first, BLOCK)), total, tile.dtype)
     return total

@@ -1,4 +1,4 @@
-"""The gradients that pass through the states at a chunk's edges, as in `edge_gradients_triton`."""
+"""The gradients that pass through the states at a chunk's edges, as in `inter_gradients_triton`."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradien
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_head_stride
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
-from gdn_ops.delta_rule.chunked.repeated_key_triton import launch_repeated_key
+from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import launch_repeated_key_gradients
 from gdn_ops.delta_rule.chunked.sm90.backward.compiling import (
     compiling_scan_kernel,
     load_scan_kernel,
@@ -69,7 +69,7 @@ def launch_hopper_backward(
     if wide_d_initial is not d_initial:
         d_initial.copy_(wide_d_initial)
 
-    repeated = launch_repeated_key(call, sequences, plan, factors, d_output, d_final)
+    repeated = launch_repeated_key_gradients(call, sequences, plan, factors, d_output, d_final)
     results = (d_g, d_beta, d_A_log, d_dt_bias)
     launch_gate_gradients(call, sequences, plan, factors, (terms, None), repeated, results)
     return gradients

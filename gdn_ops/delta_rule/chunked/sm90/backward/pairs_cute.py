@@ -1,4 +1,4 @@
-"""Weighs the products between a chunk's tokens, as `pair_gradients_triton` does."""
+"""Weighs the products between a chunk's tokens, as `intra_gradients_triton` does."""
 
 from typing import NamedTuple
 

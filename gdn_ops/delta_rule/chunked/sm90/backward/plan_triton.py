@@ -13,7 +13,7 @@ from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import (
     Sequences,
-    first_chunk_slot,
+    first_chunk_index,
     sequence_span,
     unowned_rows,
 )
@@ -92,7 +92,7 @@ def plan_backward_kernel(
         used += tl.sum(counts)
 
     each, count = divide(chunks, total, segments)
-    slot = first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)
+    slot = first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
     index = tl.arange(0, BLOCK)
     record, top = tasks + (place + index) * TASK_FIELDS, index * each * CHUNK
     tokens = tl.minimum(size - top, each * CHUNK)
@@ -106,7 +106,7 @@ def plan_backward_kernel(
 
 def segments_for(sequences: Sequences, plan: Plan, sm_count: int) -> int:
     """How many there may be: one for each SM of a key head, or none."""
-    slots = sequences.chunk_slots(plan.chunk)
+    slots = sequences.max_chunks(plan.chunk)
     most = min(sm_count // plan.key_heads, slots // SHORTEST_SEGMENT.value, BLOCK.value)
     shared_by = sequences.number if sequences.cu_seqlens is None else 1
     return most if most >= 2 * shared_by else 0
@@ -118,7 +118,7 @@ def launch_plan(
     """Return the table of tasks. Also zeroes the rows of `d_q` and `d_k` that no sequence owns."""
     tasks = d_q.new_empty(sequences.number + segments, TASK_FIELDS.value, dtype=torch.int32)
     is_packed = sequences.cu_seqlens is not None
-    programs = sequences.chunk_slots(plan.chunk) if is_packed else sequences.number
+    programs = sequences.max_chunks(plan.chunk) if is_packed else sequences.number
     wrap_triton(plan_backward_kernel)[(programs,)](
         tasks,
         d_q,

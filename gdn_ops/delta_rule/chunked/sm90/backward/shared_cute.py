@@ -26,7 +26,7 @@ KEY_GAIN, QUERY_GAIN, CARRY_GAIN, STATE_GAIN = (
 )
 RUNNING, STRENGTH, KEY_FACTOR, QUERY_FACTOR = (
     VECTOR_BYTES * row.value
-    for row in (prepare.RUNNING, prepare.STRENGTH, prepare.KEY_FACTOR, prepare.QUERY_FACTOR)
+    for row in (prepare.G_CUMSUM, prepare.BETA, prepare.KEY_FACTOR, prepare.QUERY_FACTOR)
 )
 GAINS_PITCH = VECTOR_BYTES * prepare.GAINS.value
 GAINS_BYTES = STATE_GAIN + 16  # that row repeats one number

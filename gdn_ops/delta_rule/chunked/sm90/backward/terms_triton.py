@@ -1,6 +1,6 @@
 """What the Hopper backward leaves for the gates' gradients: rows of a number for each token.
 
-The terms are those of `edge_gradients_triton` and `pair_gradients_triton`, some in parts to add up.
+The terms are those of `inter_gradients_triton` and `intra_gradients_triton`, some in parts.
 """
 
 import triton

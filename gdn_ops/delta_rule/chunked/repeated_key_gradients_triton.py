@@ -21,17 +21,17 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.sequences import Sequences, first_chunk_slot, sequence_span
+from gdn_ops._device.triton.sequences import Sequences, first_chunk_index, sequence_span
 from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides, state_layout
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.prepare_triton import (
+    BETA,
     FACTORS,
+    G_CUMSUM,
     KEY_FACTOR,
     QUERY_FACTOR,
-    RUNNING,
-    STRENGTH,
 )
 
 SAME_KEY = tl.constexpr(0.999)  # a cosine. Up to here the snapshots leave dg within 2%
@@ -52,7 +52,7 @@ def token_factors(factors: tl.tensor, token: tl.tensor, CHUNK: tl.constexpr) -> 
 
 @triton.jit
 def token_decay(factors: tl.tensor, token: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    running = token_factors(factors, token, CHUNK) + RUNNING * CHUNK
+    running = token_factors(factors, token, CHUNK) + G_CUMSUM * CHUNK
     return tl.exp2(tl.load(running) - tl.load(running - 1, token % CHUNK > 0, 0.0))
 
 
@@ -96,7 +96,7 @@ def load_token(
         loaded += (tl.load(rows[i] + token * strides[i], masks[i // 2], 0.0).to(tl.float32),)
     own = token_factors(factors, token, CHUNK)
     query = loaded[0] * (tl.load(own + QUERY_FACTOR * CHUNK) * tl.cast(scale, tl.float32))
-    key, strength = loaded[1] * tl.load(own + KEY_FACTOR * CHUNK), tl.load(own + STRENGTH * CHUNK)
+    key, strength = loaded[1] * tl.load(own + KEY_FACTOR * CHUNK), tl.load(own + BETA * CHUNK)
     decay = token_decay(factors, token, CHUNK)
     return query[None, :], key[None, :], loaded[2], loaded[3], decay, strength
 
@@ -124,7 +124,7 @@ def load_state(
 @triton.jit(
     do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
 )
-def repeated_key_kernel(
+def repeated_key_gradients_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -168,7 +168,7 @@ def repeated_key_kernel(
     sequence = (tl.program_id(0) // (HV * BLOCKS)).to(tl.int64)
     head, block = (tl.program_id(0) // BLOCKS % HV).to(tl.int64), tl.program_id(0) % BLOCKS
     start, size = sequence_span(cu_seqlens, sequence, length)
-    first_chunk = head * slots + first_chunk_slot(cu_seqlens, sequence, start, length, CHUNK)
+    first_chunk = head * slots + first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
     factors += first_chunk * (FACTORS * CHUNK)
     column, channel, key_head = block * BV + tl.arange(0, BV), tl.arange(0, BK), head // (HV // H)
     rows = (
@@ -218,7 +218,7 @@ def repeated_key_kernel(
         share += tl.load(write_terms + own + token) - tl.sum(tl.sum(state * query, 1) * d_read)
 
 
-def launch_repeated_key(
+def launch_repeated_key_gradients(
     call: DeltaRule,
     sequences: Sequences,
     plan: Plan,
@@ -236,7 +236,9 @@ def launch_repeated_key(
     state, state_strides, key_contiguous = state_layout(call.initial_state)
     d_final, d_final_strides, d_key_contiguous = state_layout(d_final)
     rows = (call.q, call.k, call.v, d_output)
-    wrap_triton(repeated_key_kernel)[(sequences.number * plan.value_heads * plan.value_blocks,)](
+    wrap_triton(repeated_key_gradients_kernel)[
+        (sequences.number * plan.value_heads * plan.value_blocks,)
+    ](
         *rows,
         state,
         d_final,
@@ -246,7 +248,7 @@ def launch_repeated_key(
         sequences.cu_seqlens,
         sequences.length,
         tokens,
-        sequences.chunk_slots(plan.chunk),
+        sequences.max_chunks(plan.chunk),
         *(stride for x in rows for stride in head_strides(x)),
         *state_strides,
         *d_final_strides,

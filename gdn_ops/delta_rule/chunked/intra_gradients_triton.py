@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.products import product
+from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops.delta_rule.arguments import DeltaRule
@@ -21,12 +21,12 @@ from gdn_ops.delta_rule.chunked.gates_triton import pair_decays
 from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.prepare_triton import (
+    BETA,
     FACTORS,
+    G_CUMSUM,
+    G_CUMSUM_LOW,
     KEY_FACTOR,
     QUERY_FACTOR,
-    RUNNING,
-    RUNNING_REST,
-    STRENGTH,
 )
 from gdn_ops.delta_rule.chunked.scan_triton import Scanned
 from gdn_ops.delta_rule.chunked.tiles_triton import zero_rows
@@ -50,7 +50,7 @@ def through_l2norm(gradient: tl.tensor, x: tl.tensor, factor: tl.tensor) -> tl.t
     do_not_specialize=["sequences", "length", "slots"],
     do_not_specialize_on_alignment=["cu_seqlens"],
 )
-def pair_gradients_kernel(
+def intra_gradients_kernel(
     q: tl.tensor,
     k: tl.tensor,
     d_output: tl.tensor,
@@ -114,28 +114,28 @@ def pair_gradients_kernel(
             written = tl.trans(tl.load(corrections + first_value + tile, in_value, 0.0))
             d_outputs = tl.load(first_do + (row * do_stride * STRIDE_UNIT + column), in_value, 0.0)
             d_values = tl.load(d_value + first_value + tile, in_value, 0.0)
-            read = product(d_outputs, written, read, DTYPE)
-            recalled = product(d_values, written, recalled, DTYPE)
+            read = mma(d_outputs, written, read, DTYPE)
+            recalled = mma(d_values, written, recalled, DTYPE)
 
         term = terms + (head * slots + slot) * (PAIR_TERMS * CHUNK) + token
         tl.store(
             term + WRITE_SCALE * CHUNK, tl.sum(tl.where(row == token[None, :], recalled, 0.0), 1)
         )
         factor = factors + (head * slots + slot) * (FACTORS * CHUNK) + token
-        rest = tl.load(factor + RUNNING_REST * CHUNK) if DTYPE == tl.float32 else None
-        decay = pair_decays(tl.load(factor + RUNNING * CHUNK), rest, CHUNK)
+        rest = tl.load(factor + G_CUMSUM_LOW * CHUNK) if DTYPE == tl.float32 else None
+        decay = pair_decays(tl.load(factor + G_CUMSUM * CHUNK), rest, CHUNK)
         read *= decay * tl.cast(scale, tl.float32)
         recalled = tl.where(earlier, -recalled * decay, 0.0)
         if L2NORM:
             key_factor = tl.load(factor + KEY_FACTOR * CHUNK)
             read *= tl.load(factor + QUERY_FACTOR * CHUNK)[:, None] * key_factor[None, :]
             recalled *= key_factor[:, None] * key_factor[None, :]
-        strength = tl.load(factor + STRENGTH * CHUNK)[None, :]
+        strength = tl.load(factor + BETA * CHUNK)[None, :]
         d_query_key += read * strength
         d_key_key += recalled * strength
 
-        pairs = read * product(queries, tl.trans(keys), None, DTYPE)
-        pairs += recalled * product(keys, tl.trans(keys), None, DTYPE)
+        pairs = read * mma(queries, tl.trans(keys), None, DTYPE)
+        pairs += recalled * mma(keys, tl.trans(keys), None, DTYPE)
         tl.store(term + OWN * CHUNK, tl.sum(tl.where(earlier, 0.0, pairs), 1))
         pairs = tl.where(earlier, pairs, 0.0)
         tl.store(term + AS_READER * CHUNK, tl.sum(pairs * strength, 1))
@@ -144,14 +144,14 @@ def pair_gradients_kernel(
     # Split products: among similar keys these sums cancel, and in fp16 they can leave its range.
     key_tile = (top * H + key_head) * K + (row * (H * K) + channel)
     shared = factors + (first_head * slots + slot) * (FACTORS * CHUNK) + token
-    d_keys = product(d_key_key + tl.trans(d_key_key), keys, None, DTYPE, True)
-    d_keys = product(tl.trans(d_query_key), queries, d_keys, DTYPE, True)
+    d_keys = mma(d_key_key + tl.trans(d_key_key), keys, None, DTYPE, True)
+    d_keys = mma(tl.trans(d_query_key), queries, d_keys, DTYPE, True)
     d_keys += tl.load(d_k + key_tile, in_key, 0.0)
     if L2NORM:
         norm = tl.load(shared + KEY_FACTOR * CHUNK)
         d_keys = through_l2norm(d_keys, tl.load(k + k_tile, in_key, 0.0), norm)
     tl.store(d_k + key_tile, d_keys, in_key)
-    d_queries = product(d_query_key, keys, None, DTYPE, True)
+    d_queries = mma(d_query_key, keys, None, DTYPE, True)
     d_queries += tl.load(d_q + key_tile, in_key, 0.0)
     if L2NORM:
         norm = tl.load(shared + QUERY_FACTOR * CHUNK)
@@ -159,7 +159,7 @@ def pair_gradients_kernel(
     tl.store(d_q + key_tile, d_queries, in_key)
 
 
-def launch_pair_gradients(
+def launch_intra_gradients(
     call: DeltaRule,
     sequences: Sequences,
     plan: Plan,
@@ -170,9 +170,9 @@ def launch_pair_gradients(
     d_k: Tensor,
 ) -> Tensor:
     """Finish `d_q` and `d_k`. Return the pair terms, `[HV, slots, PAIR_TERMS, chunk]`."""
-    slots = sequences.chunk_slots(plan.chunk)
+    slots = sequences.max_chunks(plan.chunk)
     terms = factors.new_empty(plan.value_heads, slots, PAIR_TERMS.value, plan.chunk)
-    wrap_triton(pair_gradients_kernel)[(slots * plan.key_heads,)](
+    wrap_triton(intra_gradients_kernel)[(slots * plan.key_heads,)](
         call.q,
         call.k,
         d_output,

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.products import product
+from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv
 from gdn_ops.delta_rule.arguments import DeltaRule
@@ -36,7 +36,7 @@ EDGE_TERMS = tl.constexpr(3)
     do_not_specialize=["sequences", "length", "slots"],
     do_not_specialize_on_alignment=["cu_seqlens"],
 )
-def edge_gradients_kernel(
+def inter_gradients_kernel(
     q: tl.tensor,
     k: tl.tensor,
     d_output: tl.tensor,
@@ -100,15 +100,15 @@ def edge_gradients_kernel(
         part = (chunk * KEY_BLOCKS + key_block) * VALUE_BLOCKS + value_block
         term = terms + part * (EDGE_TERMS * CHUNK) + token
 
-        read = product(tl.load(d_output + do_tile, in_value, 0.0), state, None, DTYPE)
+        read = mma(tl.load(d_output + do_tile, in_value, 0.0), state, None, DTYPE)
         read *= tl.load(gain + QUERY_GAIN * CHUNK)[:, None]
         d_queries += read
         entering = tl.sum(read * queries, 1)
-        recalled = product(tl.load(d_value + value_tile, in_value, 0.0), state, None, DTYPE)
+        recalled = mma(tl.load(d_value + value_tile, in_value, 0.0), state, None, DTYPE)
         recalled *= tl.load(gain + KEY_GAIN * CHUNK)[:, None]
         d_keys -= recalled
         tl.store(term + ENTERING * CHUNK, entering - tl.sum(recalled * keys, 1))
-        carried = product(tl.load(corrections + value_tile, in_value, 0.0), d_state, None, DTYPE)
+        carried = mma(tl.load(corrections + value_tile, in_value, 0.0), d_state, None, DTYPE)
         d_keys += carried * tl.load(gain + CARRY_GAIN * CHUNK)[:, None]
         tl.store(term + LEAVING * CHUNK, tl.sum(carried * keys, 1))
         tl.store(term + ACROSS * CHUNK, tl.sum(state.to(tl.float32) * d_state.to(tl.float32)))
@@ -118,7 +118,7 @@ def edge_gradients_kernel(
     tl.store(d_k + key_tile, d_keys, in_key)
 
 
-def launch_edge_gradients(
+def launch_inter_gradients(
     call: DeltaRule,
     sequences: Sequences,
     plan: Plan,
@@ -129,10 +129,10 @@ def launch_edge_gradients(
     d_k: Tensor,
 ) -> Tensor:
     """Start `d_q` and `d_k`. Return the edge terms, `[HV, slots, parts, EDGE_TERMS, chunk]`."""
-    slots, key_blocks = sequences.chunk_slots(plan.chunk), cdiv(plan.key_dim, plan.edge_key_block)
+    slots, key_blocks = sequences.max_chunks(plan.chunk), cdiv(plan.key_dim, plan.inter_key_block)
     shape = (plan.value_heads, slots, key_blocks * plan.value_blocks, EDGE_TERMS.value, plan.chunk)
     terms = call.k.new_empty(shape, dtype=torch.float32)
-    wrap_triton(edge_gradients_kernel)[(slots * plan.key_heads * key_blocks,)](
+    wrap_triton(inter_gradients_kernel)[(slots * plan.key_heads * key_blocks,)](
         call.q,
         call.k,
         d_output,
@@ -147,7 +147,7 @@ def launch_edge_gradients(
         *head_strides(call.k),
         *head_strides(d_output),
         **plan.constants,
-        BK=plan.edge_key_block,
+        BK=plan.inter_key_block,
         BV=plan.value_block,
         num_warps=4,
         num_stages=2,

@@ -1,8 +1,8 @@
-"""Tensor-core products of operands that need more than 16 bits.
+"""MMAs on operands that need more than 16 bits.
 
 An operand is split into a high and a low 16-bit part, and the product of the two low parts is
 dropped. bf16 parts keep 16 significant bits and all of fp32's range; fp16 parts keep 22 bits. Both
-beat TF32's 11, and run on every architecture with the layouts of an ordinary 16-bit product.
+beat TF32's 11, and run on every architecture with the layouts of an ordinary 16-bit MMA.
 """
 
 import triton
@@ -22,38 +22,38 @@ def high_part(x: tl.tensor, PART: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def parts(x: tl.tensor, PART: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def split_operand(x: tl.tensor, PART: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     high = high_part(x, PART)
     return high.to(PART), (x.to(tl.float32) - high).to(PART)
 
 
 @triton.jit
-def split_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PART: tl.constexpr) -> tl.tensor:
-    """`total + a @ b` in fp32, splitting each operand that is not of type PART already."""
+def split_mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PART: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b` in fp32, splitting each operand that is not of type PART already."""
     if a.dtype != PART:
-        a_high, a_low = parts(a, PART)
+        a_high, a_low = split_operand(a, PART)
     else:
         a_high = a
     if b.dtype != PART:
-        b_high, b_low = parts(b, PART)
-        total = tl.dot(a_high, b_low, total)
+        b_high, b_low = split_operand(b, PART)
+        acc = tl.dot(a_high, b_low, acc)
     else:
         b_high = b
     if a.dtype != PART:
-        total = tl.dot(a_low, b_high, total)
-    return tl.dot(a_high, b_high, total)
+        acc = tl.dot(a_low, b_high, acc)
+    return tl.dot(a_high, b_high, acc)
 
 
 @triton.jit
-def product(
-    a: tl.tensor, b: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr, SPLIT: tl.constexpr = False
+def mma(
+    a: tl.tensor, b: tl.tensor, acc: tl.tensor, DTYPE: tl.constexpr, SPLIT: tl.constexpr = False
 ) -> tl.tensor:
-    """`total + a @ b` in fp32, for a kernel whose inputs have DTYPE. `total` may be None.
+    """`acc + a @ b` in fp32, for a kernel whose inputs have DTYPE. `acc` may be None.
 
     Operands are rounded to DTYPE, or split into bf16 parts if SPLIT or if DTYPE is fp32.
     """
     if SPLIT or DTYPE == tl.float32:
-        total = split_product(a, b, total, tl.bfloat16)
+        acc = split_mma(a, b, acc, tl.bfloat16)
     else:
-        total = tl.dot(a.to(DTYPE), b.to(DTYPE), total)
-    return total
+        acc = tl.dot(a.to(DTYPE), b.to(DTYPE), acc)
+    return acc
