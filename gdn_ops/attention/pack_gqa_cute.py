@@ -1,13 +1,19 @@
-"""Moves the rows of a tile in which one KV head's query heads lie side by side."""
+"""Moves the rows of a tile in which one KV head's query heads lie side by side.
+
+The interface is that of `PackGQA` in FlashAttention (Tri Dao et al.,
+https://github.com/Dao-AILab/flash-attention), so that kernels written for it can use this class.
+"""
 
 import dataclasses
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Int64
+from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gdn_ops._device.cute.ptx import WARP
+from gdn_ops._device.cute.tiles import assign
+from gdn_ops._runtime.launch import cdiv
 
 VECTOR_BYTES = 16
 
@@ -57,14 +63,10 @@ class PackGQA:
         `tensor` has the one mode `(G, seqlen)`, and `cRows` holds the coordinates of the thread's
         rows. Entry i is for row `i * num_threads + cRows[tidx % threads_per_row][0]`.
         """
-        by_head, by_token = cute.flatten(tensor.stride)
-        addresses = cute.make_rmem_tensor(cute.ceil_div(cute.size(cRows), threads_per_row), Int64)
-        first = Int32(block * self.m_block_size + cRows[tidx % threads_per_row][0])
-        for i in range(cute.size(addresses)):
-            token = (first + i * num_threads) // self.qhead_per_kvhead
-            head = first + i * num_threads - token * self.qhead_per_kvhead
-            offset = Int64(head) * by_head + Int64(token) * by_token
-            addresses[i] = tensor.iterator.toint() + offset * (tensor.element_type.width // 8)
+        own_row = cRows[tidx % threads_per_row][0]
+        rows = [own_row + i * num_threads for i in range(cdiv(cute.size(cRows), threads_per_row))]
+        addresses = cute.make_rmem_tensor(len(rows), Int64)
+        assign(addresses, [self._address(tensor, block, row) for row in rows])
         return addresses
 
     def load_Q(
@@ -126,9 +128,21 @@ class PackGQA:
             )
         for i, place in enumerate(rows):
             # So few addresses cost less to compute than to swap.
-            address = self.compute_ptr(mLSE, _only(place), 0, block, 1, 0)[0]
+            address = self._address(mLSE, block, place[0])
             is_written = (place[1] == 0) & self._is_valid(place[0], block, seqlen)
             _store_if(is_written, _run_at(address, mLSE.element_type, 1), tLSErLSE[i])
+
+    def _address(self, tensor: cute.Tensor, block: Int32, row: Int32) -> Int64:
+        """Each packed row is one head further, and each G-th also skips the gap between tokens.
+
+        That takes one unsigned division by a constant, and no remainder.
+        """
+        itemsize = tensor.element_type.width // 8
+        head_bytes, token_bytes = (Int64(x) * itemsize for x in cute.flatten(tensor.stride))
+        gap = token_bytes - self.qhead_per_kvhead * head_bytes
+        packed_row = Uint32(block * self.m_block_size + row)
+        gaps = packed_row // self.qhead_per_kvhead
+        return tensor.iterator.toint() + Int64(packed_row) * head_bytes + Int64(gaps) * gap
 
     def _coordinates(self) -> cute.Tensor:
         return cute.make_identity_tensor((self.m_block_size, self.head_dim_padded))
@@ -171,10 +185,6 @@ def _threads_per_row(copy: cute.TiledCopy) -> int:
     if threads < 1 or WARP % threads:
         raise ValueError(f"gmem_tiled_copy must have a divisor of 32 threads a row, got {threads}")
     return threads
-
-
-def _only(coordinate: Any) -> cute.Tensor:
-    return cute.domain_offset(coordinate, cute.make_identity_tensor((1, 1)))
 
 
 def _run_at(address: Int64, dtype: Any, shape: Any) -> cute.Tensor:

@@ -16,6 +16,7 @@ from gdn_ops.attention import PackGQA
 from tests.harness.targets import CUTE, EMULATED, on
 
 THREADS, SPARE_TOKENS = 64, 2
+BLOCKS, BASE = 2, 1 << 40  # of the kernel that only lists addresses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +109,57 @@ def test_rows_go_where_the_contract_says(target, tiling):
         p = tiling.rows + own_row + step * THREADS // tiling.threads_per_row
         if p < 2 * tiling.rows:
             assert address == q[p // G, p % G].data_ptr()
+
+
+@cute.kernel
+def list_addresses(tiling: Constexpr, table: Int64, by_head: Int32, by_token: Int32):
+    """Of a tensor of 5 tokens that is never read. A thread's list starts with its length."""
+    tidx, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+    pack = PackGQA(tiling.rows, tiling.columns, False, tiling.group)
+    tensor = global_tensor(Int64(BASE), Float16, ((tiling.group, 5),), ((by_head, by_token),))
+    tile = cute.make_identity_tensor((tiling.rows, tiling.columns))
+    rows = row_copy(CopyUniversalOp(), tiling).get_slice(tidx).partition_S(tile)[0, None, 0]
+    addresses = pack.compute_ptr(tensor, rows, tidx, block, tiling.threads_per_row, THREADS)
+    lists = global_tensor(table, Int64, (BLOCKS, THREADS, 4), (4 * THREADS, 4, 1))
+    lists[block, tidx, 0] = Int64(cute.size(addresses))
+    for i in cutlass.range_constexpr(cute.size(addresses)):
+        lists[block, tidx, 1 + i] = addresses[i]
+
+
+@cute.jit
+def launch_listing(tiling: Constexpr, table: Int64, by_head: Int32, by_token: Int32, stream):
+    list_addresses(tiling, table, by_head, by_token).launch(
+        grid=(BLOCKS, 1, 1), block=(THREADS, 1, 1), stream=stream
+    )
+
+
+def build_listing(tiling, options):
+    arguments = (Int64(0), Int32(0), Int32(0), make_fake_stream())
+    return cute.compile(launch_listing, tiling, *arguments, options=options)
+
+
+@on(EMULATED, CUTE)
+@pytest.mark.parametrize(
+    "strides",
+    [(16, 1024), (4096, 16), (0, 16), (2**30, 2**31 - 8)],
+    ids=["by token", "by head", "broadcast", "beyond 32 bits"],
+)
+@pytest.mark.parametrize(
+    "tiling, entries",
+    [(Tiling(160, 16, 16, 6, 2), 3), (Tiling(128, 32, 32, 1, 4), 2)],
+    ids=["rounded up", "one head"],
+)
+def test_every_address_is_as_the_contract_says_even_past_the_end(target, tiling, entries, strides):
+    table = torch.zeros(BLOCKS, THREADS, 4, dtype=torch.int64, device=target.device)
+    kernel = cached_kernel(build_listing, tiling, gpu_of(table.device).arch)
+    kernel(table.data_ptr(), *strides, 0)
+
+    block, tidx, i = torch.meshgrid(*map(torch.arange, (BLOCKS, THREADS, entries)), indexing="ij")
+    lanes = tiling.threads_per_row
+    p = block * tiling.rows + i * THREADS + tidx // lanes + tidx % lanes * (THREADS // lanes)
+    offsets = p % tiling.group * strides[0] + p // tiling.group * strides[1]
+    assert (table[..., 0] == entries).all()
+    assert torch.equal(table[..., 1 : 1 + entries].cpu(), BASE + 2 * offsets)
 
 
 def test_its_sizes_are_kept_and_checked():
