@@ -82,6 +82,17 @@ def graph_break_count() -> int:
     return sum(torch._dynamo.utils.counters["graph_break"].values())
 
 
+def compiled_graph_count() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def functional_collectives() -> Any:
+    """Their ops, with autograd. It imports `torch.distributed`, which a build may lack."""
+    import torch.distributed._functional_collectives
+
+    return torch.ops._c10d_functional
+
+
 def check(condition: bool, message: Callable[[], str] | None = None) -> None:
     """Asserts a condition on sizes, and tells a tracer that it holds."""
     torch._check(condition, message)
