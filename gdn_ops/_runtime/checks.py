@@ -60,6 +60,12 @@ def check_dtype(name: str, tensor: Tensor, dtypes: Collection[torch.dtype] = FLO
         raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
 
 
+def check_out_dtype(name: str, dtype: object) -> None:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        expected = " or ".join(str(allowed) for allowed in FLOAT_DTYPES)
+        raise TypeError(f"{name} must be {expected} or None, got {dtype!r}")
+
+
 def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if tensor.dtype != other.dtype:
         raise TypeError(

@@ -7,9 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from gdn_ops._runtime.backend import BACKENDS, Backend
-from gdn_ops._runtime.checks import check_choice, check_finite, check_tensors, show_shape
+from gdn_ops._runtime.checks import (
+    check_choice,
+    check_finite,
+    check_out_dtype,
+    check_tensors,
+    show_shape,
+)
 from gdn_ops.norm import gated_rms_norm, l2norm, layer_norm, rms_norm
-from gdn_ops.norm.execute import ACTIVATIONS, MAX_WIDTH, check_dropout_p, check_out_dtype
+from gdn_ops.norm.execute import ACTIVATIONS, MAX_WIDTH, check_dropout_p
 
 __all__ = ["GatedRMSNorm", "L2Norm", "LayerNorm", "RMSNorm"]
 

@@ -25,12 +25,6 @@ ACTIVATIONS = ("silu", "sigmoid")
 PARAMETER_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
 
-def check_out_dtype(name: str, dtype: object) -> None:
-    if dtype is not None and dtype not in FLOAT_DTYPES:
-        expected = " or ".join(str(allowed) for allowed in FLOAT_DTYPES)
-        raise TypeError(f"{name} must be {expected} or None, got {dtype!r}")
-
-
 def check_dropout_p(dropout_p: float) -> None:
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")

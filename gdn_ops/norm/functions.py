@@ -8,8 +8,7 @@ from torch import Tensor
 
 import gdn_ops.norm.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
-from gdn_ops._runtime.checks import check_optional_tensors, check_tensors
-from gdn_ops.norm.execute import check_out_dtype
+from gdn_ops._runtime.checks import check_optional_tensors, check_out_dtype, check_tensors
 from gdn_ops.norm.formula import Inputs
 from gdn_ops.norm.layer_ops import DIFFERENTIABLE
 

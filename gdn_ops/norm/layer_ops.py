@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.library import triton_op
 
+from gdn_ops._runtime.checks import check_out_dtype
 from gdn_ops.norm.execute import (
     PARAMETER_DTYPES,
     check_inputs,
-    check_out_dtype,
     or_empty,
     run_backward,
     run_forward,

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.library import triton_op
 
-from gdn_ops.norm.execute import check_inputs, check_out_dtype, or_empty, run_backward, run_forward
+from gdn_ops._runtime.checks import check_out_dtype
+from gdn_ops.norm.execute import check_inputs, or_empty, run_backward, run_forward
 from gdn_ops.norm.formula import Formula, InputGradients, Inputs, OutputGradients, Outputs, Saved
 
 

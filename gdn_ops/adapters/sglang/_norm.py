@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gdn_ops import norm
+import gdn_ops
 from gdn_ops._runtime.checks import (
     check_dtype,
     check_not_expanded,
     check_optional_tensors,
+    check_out_dtype,
     check_rank,
     check_same_device,
     check_shape,
     check_tensors,
 )
-from gdn_ops.nn import norm as modules
-from gdn_ops.norm.execute import check_out_dtype
 
 __all__ = [
     "L2Norm",
@@ -33,14 +32,14 @@ __all__ = [
 def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:
     """`gdn_ops.l2norm`. Unlike the original, it has a backward."""
     check_out_dtype("output_dtype", output_dtype)
-    return norm.l2norm(x, eps=eps, out_dtype=output_dtype)
+    return gdn_ops.l2norm(x, eps=eps, out_dtype=output_dtype)
 
 
 l2_norm = l2norm
 l2norm_fwd = l2norm
 
 
-class L2Norm(modules.L2Norm):
+class L2Norm(gdn_ops.nn.L2Norm):
     def __init__(self, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> None:
         super().__init__(eps, output_dtype)
 
@@ -89,7 +88,7 @@ def layer_norm_fn(
     if out is not None or residual_out is not None:
         tensors = _shielded(tensors, residual, bias1)
 
-    function: Callable[..., Any] = norm.rms_norm if is_rms_norm else norm.layer_norm
+    function: Callable[..., Any] = gdn_ops.rms_norm if is_rms_norm else gdn_ops.layer_norm
     results = function(
         **tensors,
         residual=residual,
