@@ -1,8 +1,8 @@
 """Runs the real Triton kernels on CPU tensors, in this process and through the public ops.
 
 `TRITON_INTERPRET=1` is read at import and rules out tracing and compiling in the same process, so
-`interpreted()` reroutes launches instead. It also mends the interpreter's bf16, which multiplies
-raw bits and truncates. All of this leans on Triton's private names.
+`interpreted()` reroutes launches instead. It also mends the interpreter's comparisons, and its bf16,
+which multiplies raw bits and truncates. All of this leans on Triton's private names.
 """
 
 import contextlib
@@ -33,13 +33,16 @@ def _narrow(values):
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _bf16_repairs():
+def _type_repairs():
     dot, cast, binary = Builder.create_dot, Builder.cast_impl, Builder.binary_op
 
     def binary_op(self, left, right, op):
         result = binary(self, _widen(left), _widen(right), op)
-        narrow = left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
-        return _narrow(result.data) if narrow else result
+        if result.data.dtype == bool:
+            # The interpreter labels a comparison with its operands' type. A broadcast then widens
+            # it to that type, and Triton 3.9 refuses it as a mask.
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return _narrow(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     def cast_impl(self, value, dtype):
         if dtype.scalar == tl.bfloat16:
@@ -52,6 +55,7 @@ def _bf16_repairs():
         binary_op=binary_op,
         cast_impl=cast_impl,
         create_dot=lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest),
+        create_fneg=lambda self, value: binary_op(self, value, value, lambda x, _: -x),
         get_bf16=lambda self, value: _narrow([value]),
     )
 
@@ -90,7 +94,7 @@ def _call(function, *args, **kwargs):
 def interpreted(arch=90):
     with (
         simulate(arch),
-        _bf16_repairs(),
+        _type_repairs(),
         _loop_bound_repair(),
         # A third of the interpreter's time, for a check whose result it throws away.
         mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
