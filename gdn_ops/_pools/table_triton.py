@@ -116,8 +116,8 @@ def table_kernel(
             cut = tl.load(cuts + m, given, 0)
             owner = cut >> 32
             segment = owner + count_cuts_before(cuts, requests, cut, m)
-            cut_at = tl.load(cu_clamped + owner) + cut - (owner << 32)
-            tl.store(segment_cu_seqlens + segment + 1, cut_at, given)
+            segment_end = segment_cu_seqlens + segment + 1
+            tl.store(segment_end, tl.load(cu_clamped + owner) + cut - (owner << 32), given)
             slot = tl.load(checkpoints + 3 * m + 2, given)
             tl.store(targets + segment, slot_or_none(slot, slots, owner < sequences), given)
             tl.store(stepped + segment, 0, given)

@@ -1,8 +1,8 @@
 """The portable forward pass: flash attention over rows that pack a KV head's query heads.
 
-A program takes a tile of such rows and a share of the keys that they see. Among packed queries,
+A program takes a tile of such rows and one split of the keys that they see. Among packed queries,
 the rows before the first sequence and after the last count as two more sequences, with no keys.
-Sequence n of those N + 2 owns the tiles from `start * GROUP // ROWS + n`.
+Sequence n of those N + 2 owns the tiles from `start * GROUP // BLOCK_M + n`.
 """
 
 from typing import NamedTuple
@@ -15,51 +15,51 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.library import wrap_triton
 
 from gdn_ops._device.triton.gates import LOG2_E
-from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._device.triton.sequences import Sequences, clamp_cu_seqlen
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops.attention.arguments import Attention
 from gdn_ops.attention.layout import kernel_layout
-from gdn_ops.attention.merge_triton import gated, launch_merge, unit_strides
+from gdn_ops.attention.merge_triton import apply_gate, launch_merge, unit_strides
 
 SHORTEST_SPLIT = 256  # keys
 _NUMBERS = ["sequences", "batch", "tokens", "key_rows", "key_tokens", "pages", "tiles", "splits"]
-_STRIDES = [f"{x}_{dim}" for x in ("q", "k", "v", "gate") for dim in ("batch", "token", "head")]
+_STRIDES = [f"{x}_{dim}_stride" for x in (*"qkv", "gate") for dim in ("batch", "token", "head")]
 
 
 @triton.jit
 def clamped(x: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, 0), high).to(tl.int32)
+    return clamp_cu_seqlen(x, 0, high).to(tl.int32)
 
 
 @triton.jit
-def padded_edge(
+def padded_cu_seqlen(
     cu_seqlens: tl.tensor, n: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
 ) -> tl.tensor:
     """Entry n of `[0, *cu_seqlens, tokens]`."""
-    edge = tl.load(cu_seqlens + n - 1, (n > 0) & (n <= sequences + 1), other=0)
-    return tl.where(n > sequences + 1, tokens, clamped(edge, tokens))
+    offset = tl.load(cu_seqlens + n - 1, (n > 0) & (n <= sequences + 1), other=0)
+    return tl.where(n > sequences + 1, tokens, clamped(offset, tokens))
 
 
 @triton.jit
 def locate_packed_tile(
     cu_seqlens: tl.tensor,
-    slot: tl.tensor,
+    tile: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The sequence (from -1 to N), its first token, its queries and the tile's number in it."""
     n, beyond = 0, tl.cast(sequences + 2, tl.int32)
     while beyond - n > 1:
         middle = (n + beyond) // 2
-        edge = padded_edge(cu_seqlens, middle, sequences, tokens)
-        reached = edge * GROUP // ROWS + middle <= slot
+        offset = padded_cu_seqlen(cu_seqlens, middle, sequences, tokens)
+        reached = offset * GROUP // BLOCK_M + middle <= tile
         n, beyond = tl.where(reached, middle, n), tl.where(reached, beyond, middle)
-    start = padded_edge(cu_seqlens, n, sequences, tokens)
-    end = padded_edge(cu_seqlens, n + 1, sequences, tokens)
-    return n - 1, start, end - start, slot - start * GROUP // ROWS - n
+    start = padded_cu_seqlen(cu_seqlens, n, sequences, tokens)
+    end = padded_cu_seqlen(cu_seqlens, n + 1, sequences, tokens)
+    return n - 1, start, end - start, tile - start * GROUP // BLOCK_M - n
 
 
 @triton.jit(
@@ -88,37 +88,37 @@ def attention_kernel(
     pages: tl.tensor,
     tiles: tl.tensor,
     splits: tl.tensor,
-    q_batch: tl.tensor,
-    q_token: tl.tensor,
-    q_head: tl.tensor,
-    k_batch: tl.tensor,
-    k_token: tl.tensor,
-    k_head: tl.tensor,
-    v_batch: tl.tensor,
-    v_token: tl.tensor,
-    v_head: tl.tensor,
-    gate_batch: tl.tensor,
-    gate_token: tl.tensor,
-    gate_head: tl.tensor,
+    q_batch_stride: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    gate_batch_stride: tl.tensor,
+    gate_token_stride: tl.tensor,
+    gate_head_stride: tl.tensor,
     CAUSAL: tl.constexpr,
     PACKED_KEYS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest tiles first
     kv_head, split = (program % KV_HEADS).to(tl.int64), program // KV_HEADS % splits
     tile, entry = program // KV_HEADS // splits % tiles, program // KV_HEADS // splits // tiles
     if cu_seqlens is None:
-        sequence, start, queries = entry, 0, tokens
+        sequence, start, seqlen_q = entry, 0, tokens
     else:
-        sequence, start, queries, tile = locate_packed_tile(
-            cu_seqlens, tile, sequences, tokens, GROUP, ROWS
+        sequence, start, seqlen_q, tile = locate_packed_tile(
+            cu_seqlens, tile, sequences, tokens, GROUP, BLOCK_M
         )
-    if tile * ROWS >= queries * GROUP:
+    if tile * BLOCK_M >= seqlen_q * GROUP:
         return
 
     is_real = (sequence >= 0) & (sequence < sequences)
@@ -127,70 +127,69 @@ def attention_kernel(
         first_key = clamped(tl.load(key_starts + sequence, is_real, other=0), end_key)
     if key_ends is not None:
         end_key = clamped(tl.load(key_ends + sequence + PACKED_KEYS, is_real, other=0), end_key)
-    length = tl.where(is_real, tl.maximum(end_key - first_key, 0), 0)
-    reach = length - queries + 1 if CAUSAL else length  # how many keys the first query sees
+    seqlen_k = tl.where(is_real, tl.maximum(end_key - first_key, 0), 0)
+    reach = seqlen_k - seqlen_q + 1 if CAUSAL else seqlen_k  # how many keys the first query sees
 
-    rows = tile * ROWS + tl.arange(0, ROWS)
-    seen = clamped(rows // GROUP + reach, length)
-    seen_by_any = clamped((tile * ROWS + ROWS - 1) // GROUP + reach, length)
-    seen_by_all = clamped(tile * ROWS // GROUP + reach, length)
-    share = (seen_by_any + splits * KEYS - 1) // (splits * KEYS) * KEYS
-    end = tl.minimum(split * share + share, seen_by_any)
+    rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    seen = clamped(rows // GROUP + reach, seqlen_k)
+    seen_by_any = clamped((tile * BLOCK_M + BLOCK_M - 1) // GROUP + reach, seqlen_k)
+    seen_by_all = clamped(tile * BLOCK_M // GROUP + reach, seqlen_k)
+    split_keys = (seen_by_any + splits * BLOCK_N - 1) // (splits * BLOCK_N) * BLOCK_N
+    end = tl.minimum(split * split_keys + split_keys, seen_by_any)
 
-    columns = tl.arange(0, COLUMNS)
-    is_row = rows < queries * GROUP
-    inside = is_row[:, None] & (columns < DIM)
+    columns = tl.arange(0, BLOCK_D)
+    is_row = rows < seqlen_q * GROUP
+    inside = is_row[:, None] & (columns < HEAD_DIM)
     entry, token = tl.cast(entry, tl.int64), (start + rows // GROUP).to(tl.int64)
     head = kv_head * GROUP + rows % GROUP
-    units = entry * q_batch + token * q_token + head * q_head
+    units = entry * q_batch_stride + token * q_token_stride + head * q_head_stride
     query = tl.load(q + units[:, None] * STRIDE_UNIT + columns, inside, other=0.0)
 
     scale = tl.cast(scale, tl.float32) * LOG2_E
-    highest = tl.full([ROWS], -float("inf"), tl.float32)
-    total, mixed = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(split * share, end, KEYS):
-        positions = first + tl.arange(0, KEYS)
-        is_key = positions < length
+    row_max = tl.full([BLOCK_M], -float("inf"), tl.float32)
+    row_sum, acc = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    for first in range(split * split_keys, end, BLOCK_N):
+        positions = first + tl.arange(0, BLOCK_N)
+        is_key = positions < seqlen_k
         if page_table is not None:
             table = page_table + tl.cast(sequence, tl.int64) * pages
             key_row = clamped(tl.load(table + positions // key_tokens, is_key, 0), key_rows - 1)
-            key_row, place = key_row.to(tl.int64), (positions % key_tokens).to(tl.int64)
+            key_row, key_token = key_row.to(tl.int64), (positions % key_tokens).to(tl.int64)
         else:
             key_row = 0 if PACKED_KEYS else tl.cast(sequence, tl.int64)
-            place = (first_key + positions).to(tl.int64)
-        present = is_key[:, None] & (columns < DIM)
-        k_units = key_row * k_batch + place * k_token + kv_head * k_head
+            key_token = (first_key + positions).to(tl.int64)
+        present = is_key[:, None] & (columns < HEAD_DIM)
+        k_units = key_row * k_batch_stride + key_token * k_token_stride + kv_head * k_head_stride
         keys = tl.load(k + k_units[:, None] * STRIDE_UNIT + columns, present, other=0.0)
         scores = tl.dot(query, keys.T)
-        if first + KEYS > seen_by_all:
+        if first + BLOCK_N > seen_by_all:
             scores = tl.where(positions < seen[:, None], scores, -float("inf"))
-        higher = tl.maximum(highest, tl.max(scores, 1) * scale)
-        shift = tl.where(higher == -float("inf"), 0.0, higher)
-        weights, decay = tl.exp2(scores * scale - shift[:, None]), tl.exp2(highest - shift)
-        highest, total = higher, total * decay + tl.sum(weights, 1)
-        v_units = key_row * v_batch + place * v_token + kv_head * v_head
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        safe_max = tl.where(new_max == -float("inf"), 0.0, new_max)
+        probs, rescale = tl.exp2(scores * scale - safe_max[:, None]), tl.exp2(row_max - safe_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
+        v_units = key_row * v_batch_stride + key_token * v_token_stride + kv_head * v_head_stride
         values = tl.load(v + v_units[:, None] * STRIDE_UNIT + columns, present, other=0.0)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
+        acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None])
 
-    total, is_blind = tl.where(total == 0, 1.0, total), total == 0
-    mixed = tl.where(is_blind[:, None], 0.0, mixed * (1.0 / total)[:, None])
-    row_lse = (highest + tl.log2(total)) / LOG2_E
+    row_sum, has_no_keys = tl.where(row_sum == 0, 1.0, row_sum), row_sum == 0
+    acc = tl.where(has_no_keys[:, None], 0.0, acc * (1.0 / row_sum)[:, None])
+    row_lse = (row_max + tl.log2(row_sum)) / LOG2_E
     entry_of_split = split * batch + entry
-    places = ((entry_of_split * tokens + token) * (KV_HEADS * GROUP) + head)[
-        :, None
-    ] * DIM + columns
-    lse_places = (entry_of_split * (KV_HEADS * GROUP) + head) * tokens + token
+    output_rows = (entry_of_split * tokens + token) * (KV_HEADS * GROUP) + head
+    offsets = output_rows[:, None] * HEAD_DIM + columns
+    lse_offsets = (entry_of_split * (KV_HEADS * GROUP) + head) * tokens + token
     # torch looks for a kernel's writes with its integers as constants. The cast keeps both arms.
     if tl.cast(splits, tl.int32) > 1:
-        tl.store(partial_outputs + places, mixed, inside)
-        tl.store(partial_lse + lse_places, row_lse, is_row)
+        tl.store(partial_outputs + offsets, acc, inside)
+        tl.store(partial_lse + lse_offsets, row_lse, is_row)
     else:
         if gate is not None:
-            units = entry * gate_batch + token * gate_token + head * gate_head
+            units = entry * gate_batch_stride + token * gate_token_stride + head * gate_head_stride
             gates = tl.load(gate + units[:, None] * STRIDE_UNIT + columns, inside, other=0.0)
-            mixed = gated(mixed, gates, row_lse[:, None])
-        tl.store(output + places, mixed, inside)
-        tl.store(lse + lse_places, row_lse, is_row)
+            acc = apply_gate(acc, gates, row_lse[:, None])
+        tl.store(output + offsets, acc, inside)
+        tl.store(lse + lse_offsets, row_lse, is_row)
 
 
 class Tiling(NamedTuple):
@@ -224,15 +223,15 @@ def launch_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
     splits = torch.sym_max(torch.sym_min(room // programs, call.capacity // SHORTEST_SPLIT), 1)
     partial_lse = q.new_empty(room * tiling.rows, dtype=torch.float32)
     partials = partial_lse.new_empty(room * tiling.rows * dim), partial_lse
-    edges = call.key_edges
+    cu_seqlens_k = call.key_edges
     wrap_triton(attention_kernel)[(programs * splits,)](
         q,
         k,
         v,
         gate,
         Sequences.of(q, call.cu_seqlens).cu_seqlens,
-        call.key_starts if edges is None else edges,
-        call.key_lengths if edges is None else edges,
+        call.key_starts if cu_seqlens_k is None else cu_seqlens_k,
+        call.key_lengths if cu_seqlens_k is None else cu_seqlens_k,
         call.page_table,
         *outputs,
         *partials,
@@ -246,13 +245,13 @@ def launch_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
         splits,
         *(stride for x in (q, k, v, gate) for stride in unit_strides(x)),
         CAUSAL=call.causal,
-        PACKED_KEYS=int(edges is not None),
+        PACKED_KEYS=int(cu_seqlens_k is not None),
         KV_HEADS=kv_heads,
         GROUP=call.group,
-        DIM=dim,
-        COLUMNS=next_power_of_2(dim),
-        ROWS=tiling.rows,
-        KEYS=tiling.keys,
+        HEAD_DIM=dim,
+        BLOCK_D=next_power_of_2(dim),
+        BLOCK_M=tiling.rows,
+        BLOCK_N=tiling.keys,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

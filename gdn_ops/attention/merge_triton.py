@@ -9,16 +9,17 @@ from torch.library import wrap_triton
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, unit_stride
 
-COLUMNS = 64
+BLOCK_D = 64
+_GATE_STRIDES = ["gate_batch_stride", "gate_token_stride", "gate_head_stride"]
 
 
 @triton.jit
-def gated(output: tl.tensor, gate: tl.tensor, lse: tl.tensor) -> tl.tensor:
+def apply_gate(output: tl.tensor, gate: tl.tensor, lse: tl.tensor) -> tl.tensor:
     """A row with no keys stays zero, whatever its gate holds."""
     return tl.where(lse == -float("inf"), 0.0, output * tl.sigmoid(gate.to(tl.float32)))
 
 
-@triton.jit(do_not_specialize=["splits", "rows", "tokens", "gate_batch", "gate_token", "gate_head"])
+@triton.jit(do_not_specialize=["splits", "rows", "tokens", *_GATE_STRIDES])
 def merge_kernel(
     partial_outputs: tl.tensor,
     partial_lse: tl.tensor,
@@ -28,39 +29,40 @@ def merge_kernel(
     splits: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
-    gate_batch: tl.tensor,
-    gate_token: tl.tensor,
-    gate_head: tl.tensor,
+    gate_batch_stride: tl.tensor,
+    gate_token_stride: tl.tensor,
+    gate_head_stride: tl.tensor,
     HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     for row in range(tl.program_id(0), tl.where(splits > 1, rows, 0), tl.num_programs(0)):
         head, token, batch = row % HEADS, row // HEADS % tokens, row // HEADS // tokens
         lse_index = (batch * HEADS + head) * tokens + token
-        highest, total = -float("inf"), 0.0
-        mixed = tl.zeros([COLUMNS], tl.float32)
+        row_max, row_sum = -float("inf"), 0.0
+        acc = tl.zeros([BLOCK_D], tl.float32)
         for first in range(0, splits, SPLITS):
-            parts = (first + tl.arange(0, SPLITS)).to(tl.int64)
-            sums = tl.load(partial_lse + parts * rows + lse_index, parts < splits, -float("inf"))
-            places = (parts[:, None] * rows + row) * DIM + columns
-            inside = (parts[:, None] < splits) & (columns < DIM)
-            outputs = tl.load(partial_outputs + places, inside, 0.0)
-            higher = tl.maximum(highest, tl.max(sums))
-            shift = tl.where(higher == -float("inf"), 0.0, higher)
-            weights, decay = tl.exp(sums - shift), tl.exp(highest - shift)
-            mixed = mixed * decay + tl.sum(outputs * weights[:, None], 0)
-            highest, total = higher, total * decay + tl.sum(weights)
-        total = tl.where(total == 0, 1.0, total)
-        mixed, row_lse = mixed / total, highest + tl.log(total)
+            split = (first + tl.arange(0, SPLITS)).to(tl.int64)
+            lses = tl.load(partial_lse + split * rows + lse_index, split < splits, -float("inf"))
+            offsets = (split[:, None] * rows + row) * HEAD_DIM + columns
+            inside = (split[:, None] < splits) & (columns < HEAD_DIM)
+            outputs = tl.load(partial_outputs + offsets, inside, 0.0)
+            new_max = tl.maximum(row_max, tl.max(lses))
+            safe_max = tl.where(new_max == -float("inf"), 0.0, new_max)
+            probs, rescale = tl.exp(lses - safe_max), tl.exp(row_max - safe_max)
+            acc = acc * rescale + tl.sum(outputs * probs[:, None], 0)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs)
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+        acc, row_lse = acc / row_sum, row_max + tl.log(row_sum)
         if gate is not None:
-            units = tl.cast(batch, tl.int64) * gate_batch + tl.cast(token, tl.int64) * gate_token
-            units += tl.cast(head, tl.int64) * gate_head
-            gates = tl.load(gate + units * STRIDE_UNIT + columns, columns < DIM)
-            mixed = gated(mixed, gates, row_lse)
-        tl.store(output + tl.cast(row, tl.int64) * DIM + columns, mixed, columns < DIM)
+            units = tl.cast(batch, tl.int64) * gate_batch_stride
+            units += tl.cast(token, tl.int64) * gate_token_stride
+            units += tl.cast(head, tl.int64) * gate_head_stride
+            gates = tl.load(gate + units * STRIDE_UNIT + columns, columns < HEAD_DIM)
+            acc = apply_gate(acc, gates, row_lse)
+        tl.store(output + tl.cast(row, tl.int64) * HEAD_DIM + columns, acc, columns < HEAD_DIM)
         tl.store(lse + lse_index, row_lse, tl.program_id(1) == 0)
 
 
@@ -78,7 +80,7 @@ def launch_merge(
     """`partials` hold `splits` fp32 copies of each of `outputs`. One split leaves those alone."""
     batch, tokens, heads, dim = outputs[0].shape
     rows = batch * tokens * heads
-    wrap_triton(merge_kernel)[(torch.sym_min(rows, 4 * gpu.sm_count), cdiv(int(dim), COLUMNS))](
+    wrap_triton(merge_kernel)[(torch.sym_min(rows, 4 * gpu.sm_count), cdiv(int(dim), BLOCK_D))](
         *partials,
         gate,
         *outputs,
@@ -87,7 +89,7 @@ def launch_merge(
         tokens,
         *unit_strides(gate),
         HEADS=int(heads),
-        DIM=int(dim),
+        HEAD_DIM=int(dim),
         SPLITS=32,
-        COLUMNS=COLUMNS,
+        BLOCK_D=BLOCK_D,
     )

@@ -19,7 +19,7 @@ class _Sequence(NamedTuple):
     keys: tuple[Tensor, Tensor]  # and of k
 
 
-def _key_places(call: Attention) -> Iterator[tuple[Tensor, Tensor]]:
+def _key_indices(call: Attention) -> Iterator[tuple[Tensor, Tensor]]:
     rows, size = call.k.shape[:2]
     if call.key_edges is not None:
         spans = Sequences(call.key_edges, call.sequences, size).spans()
@@ -42,7 +42,7 @@ def _sequences(call: Attention) -> Iterator[_Sequence]:
     if call.is_empty:
         return
     spans = Sequences(call.cu_seqlens, call.sequences, call.q.shape[1]).spans()
-    for n, (span, keys) in enumerate(zip(spans, _key_places(call), strict=True)):
+    for n, (span, keys) in enumerate(zip(spans, _key_indices(call), strict=True)):
         if span[1] > span[0] and len(keys[0]):
             yield _Sequence(
                 (n, slice(None)) if call.cu_seqlens is None else (0, slice(*span)), keys
@@ -53,7 +53,7 @@ def _grouped(call: Attention, x: Tensor) -> Tensor:
     return x.float().unflatten(1, (-1, call.group))
 
 
-def _weights(call: Attention, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax(call: Attention, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """The softmax `[HK, G, T, S]` and its log-sum-exp."""
     scores = call.score_scale * torch.einsum("thgd,shd->hgts", q, k)
     if call.causal:
@@ -67,13 +67,13 @@ def reference_forward(call: Attention) -> tuple[Tensor, Tensor]:
     output, lse = call.outputs_without_keys()
     with torch.autocast(call.q.device.type, enabled=False):
         for queries, keys in _sequences(call):
-            weights, sums = _weights(call, _grouped(call, call.q[queries]), call.k[keys].float())
-            mixed = torch.einsum("hgts,shd->thgd", weights, call.v[keys].float()).flatten(1, 2)
+            probs, row_lse = _softmax(call, _grouped(call, call.q[queries]), call.k[keys].float())
+            out = torch.einsum("hgts,shd->thgd", probs, call.v[keys].float()).flatten(1, 2)
             if call.gate is not None:
-                mixed = mixed * call.gate[queries].float().sigmoid()
-            sums = sums.flatten(0, 1).T
-            output[queries] = mixed.masked_fill(sums.isneginf()[..., None], 0)
-            lse.mT[queries] = sums
+                out = out * call.gate[queries].float().sigmoid()
+            row_lse = row_lse.flatten(0, 1).T
+            output[queries] = out.masked_fill(row_lse.isneginf()[..., None], 0)
+            lse.mT[queries] = row_lse
     return output, lse
 
 
@@ -82,14 +82,14 @@ def reference_backward(call: Attention, d_output: Tensor) -> list[Tensor]:
     d_q, d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in call[:3])
     with torch.autocast(call.q.device.type, enabled=False):
         for queries, keys in _sequences(call):
-            q, d_mixed = _grouped(call, call.q[queries]), _grouped(call, d_output[queries])
+            q, d_out = _grouped(call, call.q[queries]), _grouped(call, d_output[queries])
             k, v = call.k[keys].float(), call.v[keys].float()
-            weights, _ = _weights(call, q, k)
-            d_weights = torch.einsum("thgd,shd->hgts", d_mixed, v)
-            d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True))
+            probs, _ = _softmax(call, q, k)
+            d_probs = torch.einsum("thgd,shd->hgts", d_out, v)
+            d_scores = probs * (d_probs - (probs * d_probs).sum(-1, keepdim=True))
             d_scores *= call.score_scale
             d_q[queries] = torch.einsum("hgts,shd->thgd", d_scores, k).flatten(1, 2)
             # Sequences may share pages.
             d_k.index_put_(keys, torch.einsum("hgts,thgd->shd", d_scores, q), accumulate=True)
-            d_v.index_put_(keys, torch.einsum("hgts,thgd->shd", weights, d_mixed), accumulate=True)
+            d_v.index_put_(keys, torch.einsum("hgts,thgd->shd", probs, d_out), accumulate=True)
     return [gradient.to(call.q.dtype) for gradient in (d_q, d_k, d_v)]

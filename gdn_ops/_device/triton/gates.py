@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# exp(-104) is zero in fp32. Lower gates would only swamp a running sum, and -inf make it NaN.
+# exp(-104) is zero in fp32. Lower gates would only swamp a cumsum, and -inf make it NaN.
 LOWEST_GATE = tl.constexpr(-104.0)
 
 

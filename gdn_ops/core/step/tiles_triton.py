@@ -163,7 +163,7 @@ def load_pending(
 def decay_corrections(corrections: tl.tensor, gates: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The state's decay over all the entries, and each correction after those that follow it.
 
-    Gates are only ever added: a difference of running sums would lose small ones behind a huge one.
+    Gates are only ever added: a difference of cumsums would lose small ones behind a huge one.
     """
     order = tl.arange(0, gates.shape[0])
     later = tl.sum(tl.where(order[None, :] > order[:, None], gates[None, :], 0.0), 1)

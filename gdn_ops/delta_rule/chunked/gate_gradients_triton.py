@@ -15,18 +15,18 @@ from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gates_triton import (
-    edge_decays,
-    gate_step,
-    log_decays,
-    running_sums,
-    write_strengths,
+    activate_beta,
+    activate_gate,
+    gate_cumsum,
+    inter_decays,
+    softplus_input,
 )
-from gdn_ops.delta_rule.chunked.inter_gradients_triton import ACROSS, EDGE_TERMS, ENTERING, LEAVING
+from gdn_ops.delta_rule.chunked.inter_gradients_triton import ACROSS, ENTERING, INTER_TERMS, LEAVING
 from gdn_ops.delta_rule.chunked.intra_gradients_triton import (
     AS_READER,
     AS_WRITER,
+    INTRA_TERMS,
     OWN,
-    PAIR_TERMS,
     WRITE_SCALE,
 )
 from gdn_ops.delta_rule.chunked.plan import Plan
@@ -41,33 +41,33 @@ def sum_parts(
 ) -> tl.tensor:
     total = tl.load(terms + ROW * CHUNK)
     for part in tl.static_range(1, PARTS):
-        total += tl.load(terms + (part * EDGE_TERMS + ROW) * CHUNK)
+        total += tl.load(terms + (part * INTER_TERMS + ROW) * CHUNK)
     return total
 
 
 @triton.jit
 def load_terms(
-    edge_terms: tl.tensor,
-    pair_terms: tl.tensor,
+    inter_terms: tl.tensor,
+    intra_terms: tl.tensor,
     chunk: tl.tensor,
     PARTS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    edge_terms += chunk * (PARTS * EDGE_TERMS * CHUNK) + tl.arange(0, CHUNK)
-    pair_terms += chunk * (PAIR_TERMS * CHUNK) + tl.arange(0, CHUNK)
-    entering = sum_parts(edge_terms, ENTERING, PARTS, CHUNK)
+    inter_terms += chunk * (PARTS * INTER_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    intra_terms += chunk * (INTRA_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    entering = sum_parts(inter_terms, ENTERING, PARTS, CHUNK)
     return (
-        entering + tl.load(pair_terms + AS_READER * CHUNK),
-        tl.load(pair_terms + AS_WRITER * CHUNK),
-        tl.load(pair_terms + OWN * CHUNK),
-        tl.load(pair_terms + WRITE_SCALE * CHUNK),
-        sum_parts(edge_terms, LEAVING, PARTS, CHUNK),
-        sum_parts(edge_terms, ACROSS, PARTS, CHUNK),
+        entering + tl.load(intra_terms + AS_READER * CHUNK),
+        tl.load(intra_terms + AS_WRITER * CHUNK),
+        tl.load(intra_terms + OWN * CHUNK),
+        tl.load(intra_terms + WRITE_SCALE * CHUNK),
+        sum_parts(inter_terms, LEAVING, PARTS, CHUNK),
+        sum_parts(inter_terms, ACROSS, PARTS, CHUNK),
     )
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "length", "tokens", "slots", "g_stride", "beta_stride"],
+    do_not_specialize=["sequences", "length", "tokens", "max_chunks", "g_stride", "beta_stride"],
     do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "cu_seqlens"],
 )
 def gate_gradients_kernel(
@@ -76,10 +76,10 @@ def gate_gradients_kernel(
     A_log: tl.tensor,
     dt_bias: tl.tensor,
     factors: tl.tensor,
-    edge_terms: tl.tensor,
-    pair_terms: tl.tensor,
+    inter_terms: tl.tensor,
+    intra_terms: tl.tensor,
     repeats: tl.tensor,
-    shares: tl.tensor,
+    dg_partials: tl.tensor,
     d_g: tl.tensor,
     d_beta: tl.tensor,
     parameter_sums: tl.tensor,
@@ -87,61 +87,64 @@ def gate_gradients_kernel(
     sequences: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     g_stride: tl.tensor,
     beta_stride: tl.tensor,
     beta_scale: tl.tensor,
     HV: tl.constexpr,
     CHUNK: tl.constexpr,
     PARTS: tl.constexpr,
-    SHARES: tl.constexpr,
+    VALUE_BLOCKS: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
 ) -> None:
-    slot, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
+    chunk_index, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
     if cu_seqlens is not None:
-        rows, unowned, _any = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
+        rows, unowned, _any = unowned_rows(cu_seqlens, chunk_index, sequences, length, CHUNK)
         tl.store(d_g + rows * HV + head, 0.0, unowned)
         tl.store(d_beta + rows * HV + head, 0.0, unowned)
-    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
-    if position >= size:
+    sequence, start, seqlen, position = locate_chunk(
+        cu_seqlens, chunk_index, sequences, length, CHUNK
+    )
+    if position >= seqlen:
         return
-    token, chunk = tl.arange(0, CHUNK), head * slots + slot
-    row, count = start + position + token, tl.minimum(size - position, CHUNK)
+    token, chunk = tl.arange(0, CHUNK), head * max_chunks + chunk_index
+    row, count = start + position + token, tl.minimum(seqlen - position, CHUNK)
     valid = token < count
     raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
     raw_beta = tl.load(beta + row * beta_stride + head, valid, 0.0).to(tl.float32)
     key_factor = tl.load(factors + (chunk * FACTORS + KEY_FACTOR) * CHUNK + token)
-    if pair_terms is None:
-        terms = load_hopper_terms(edge_terms, chunk, CHUNK)
+    if intra_terms is None:
+        terms = load_hopper_terms(inter_terms, chunk, CHUNK)
     else:
-        terms = load_terms(edge_terms, pair_terms, chunk, PARTS, CHUNK)
+        terms = load_terms(inter_terms, intra_terms, chunk, PARTS, CHUNK)
     as_reader, as_writer, own, write_scale, leaving, across = terms
 
-    strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
-    gate = log_decays(raw_g, A_log, dt_bias, head, valid)
-    _from_start, to_end, total = edge_decays(running_sums(gate))
+    betas = activate_beta(raw_beta, beta_scale, valid, SIGMOID_BETA)
+    gate = activate_gate(raw_g, A_log, dt_bias, head, valid)
+    _from_start, to_end, total = inter_decays(gate_cumsum(gate))
     leaving *= key_factor * to_end
     # The quotient has no terms to cancel among similar keys; the sum also holds at beta = 0.
-    d_strength = tl.where(strength > 1 / 8, write_scale / strength, own + as_writer + leaving)
-    d_strength *= tl.cast(beta_scale, tl.float32)
+    d_betas = tl.where(betas > 1 / 8, write_scale / betas, own + as_writer + leaving)
+    d_betas *= tl.cast(beta_scale, tl.float32)
     if SIGMOID_BETA:
-        d_strength *= tl.sigmoid(raw_beta) * tl.sigmoid(-raw_beta)
-    tl.store(d_beta + row * HV + head, d_strength, valid)
+        d_betas *= tl.sigmoid(raw_beta) * tl.sigmoid(-raw_beta)
+    tl.store(d_beta + row * HV + head, d_betas, valid)
 
-    carried = tl.where(token < count - 1, leaving * strength, 0.0)
-    d_gate = tl.cumsum(as_reader - as_writer * strength, 0, reverse=True)
+    carried = tl.where(token < count - 1, leaving * betas, 0.0)
+    d_gate = tl.cumsum(as_reader - as_writer * betas, 0, reverse=True)
     d_gate += (tl.cumsum(carried, 0) - carried) + total * across
     if repeats is not None:
         if tl.load(repeats + sequence.to(tl.int64) * HV + head) != 0:
             d_gate = tl.zeros([CHUNK], tl.float32)
-            for block in tl.static_range(SHARES):
-                d_gate += tl.load(shares + (head * SHARES + block) * tokens + row, valid, 0.0)
+            for block in tl.static_range(VALUE_BLOCKS):
+                partial = dg_partials + (head * VALUE_BLOCKS + block) * tokens + row
+                d_gate += tl.load(partial, valid, 0.0)
     d_gate = tl.where(valid & (gate != LOWEST_GATE), d_gate, 0.0)
     if A_log is not None:
         tl.store(parameter_sums + chunk, tl.sum(d_gate * gate, 0))
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
-        d_gate *= -rate * tl.sigmoid(gate_step(raw_g, dt_bias, head))
-        tl.store(parameter_sums + (HV + head) * slots + slot, tl.sum(d_gate, 0))
+        d_gate *= -rate * tl.sigmoid(softplus_input(raw_g, dt_bias, head))
+        tl.store(parameter_sums + (HV + head) * max_chunks + chunk_index, tl.sum(d_gate, 0))
     tl.store(d_g + row * HV + head, d_gate, valid)
 
 
@@ -154,33 +157,33 @@ def launch_gate_gradients(
     repeated: RepeatedKeys | None,
     gradients: tuple[Tensor, Tensor, Tensor, Tensor],
 ) -> None:
-    """`terms` are the edge and the pair terms, or the Hopper backward's and None."""
-    (edge_terms, pair_terms), (d_g, d_beta, d_A_log, d_dt_bias) = terms, gradients
-    slots, parameter_sums = sequences.max_chunks(plan.chunk), None
+    """`terms` are the inter- and intra-chunk terms, or the Hopper backward's and None."""
+    (inter_terms, intra_terms), (d_g, d_beta, d_A_log, d_dt_bias) = terms, gradients
+    max_chunks, parameter_sums = sequences.max_chunks(plan.chunk), None
     if call.A_log is not None:
-        parameter_sums = factors.new_zeros(2, plan.value_heads, slots)
-    wrap_triton(gate_gradients_kernel)[(slots * plan.value_heads,)](
+        parameter_sums = factors.new_zeros(2, plan.value_heads, max_chunks)
+    wrap_triton(gate_gradients_kernel)[(max_chunks * plan.value_heads,)](
         call.g,
         call.beta,
         call.A_log,
         call.dt_bias,
         factors,
-        edge_terms,
-        pair_terms,
+        inter_terms,
+        intra_terms,
         *(repeated or (None, None)),
         d_g,
         d_beta,
         parameter_sums,
         *sequences,
         call.g.shape[0],
-        slots,
+        max_chunks,
         call.g.stride(0),
         call.beta.stride(0),
         call.beta_scale,
         HV=plan.value_heads,
         CHUNK=plan.chunk,
-        PARTS=int(edge_terms.shape[2]),
-        SHARES=plan.value_blocks,
+        PARTS=int(inter_terms.shape[2]),
+        VALUE_BLOCKS=plan.value_blocks,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=1,
     )

@@ -1,4 +1,4 @@
-"""The gradients that pass through the state at a chunk's edges, for all chunks at once.
+"""The inter-chunk gradients, which pass through the states, for all chunks at once.
 
 With S the state before the chunk and dS the gradient of the one after it:
 
@@ -6,7 +6,7 @@ With S the state before the chunk and dS the gradient of the one after it:
     dk = carry_gain u dS^T - key_gain dv S^T
 
 A program owns a block of one key head's channels and adds up that head's value heads in order, so
-it needs no atomics. The same products, dotted with q and k, are this path's share of the gates'
+it needs no atomics. The same products, dotted with q and k, are this path's terms of the gates'
 gradients.
 """
 
@@ -25,15 +25,15 @@ from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.prepare_triton import CARRY_GAIN, GAINS, KEY_GAIN, QUERY_GAIN
 from gdn_ops.delta_rule.chunked.scan_triton import Scanned
 
-# The rows of the edge terms, which hold for each token the loss's slope in ...
+# The rows of the inter-chunk terms, which hold for each token the gradient of ...
 ENTERING = tl.constexpr(0)  # the log of its decay from the chunk's start
 LEAVING = tl.constexpr(1)  # its carry gain
 ACROSS = tl.constexpr(2)  # the decay over the whole chunk (the same for all)
-EDGE_TERMS = tl.constexpr(3)
+INTER_TERMS = tl.constexpr(3)
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "length", "slots"],
+    do_not_specialize=["sequences", "length", "max_chunks"],
     do_not_specialize_on_alignment=["cu_seqlens"],
 )
 def inter_gradients_kernel(
@@ -51,7 +51,7 @@ def inter_gradients_kernel(
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
     k_stride: tl.tensor,
@@ -63,54 +63,55 @@ def inter_gradients_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = k.dtype.element_ty
-    KEY_BLOCKS: tl.constexpr = (K + BK - 1) // BK
-    VALUE_BLOCKS: tl.constexpr = (V + BV - 1) // BV
-    slot = tl.program_id(0) // (H * KEY_BLOCKS)
+    KEY_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    VALUE_BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    chunk_index = tl.program_id(0) // (H * KEY_BLOCKS)
     key_head = (tl.program_id(0) // KEY_BLOCKS % H).to(tl.int64)
     key_block = tl.program_id(0) % KEY_BLOCKS
-    _, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
-    if position >= size:
+    _, start, seqlen, position = locate_chunk(cu_seqlens, chunk_index, sequences, length, CHUNK)
+    if position >= seqlen:
         return
-    token, channel = tl.arange(0, CHUNK), key_block * BK + tl.arange(0, BK)[None, :]
-    top, valid = start + position, (token < size - position)[:, None]
+    token, channel = tl.arange(0, CHUNK), key_block * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    top, valid = start + position, (token < seqlen - position)[:, None]
     in_key = valid & (channel < K)
     q += (top * q_stride + key_head * q_head_stride) * STRIDE_UNIT
     k += (top * k_stride + key_head * k_head_stride) * STRIDE_UNIT
     queries = tl.load(q + (token[:, None] * q_stride * STRIDE_UNIT + channel), in_key, 0.0)
     keys = tl.load(k + (token[:, None] * k_stride * STRIDE_UNIT + channel), in_key, 0.0)
 
-    d_queries, d_keys = tl.zeros([CHUNK, BK], tl.float32), tl.zeros([CHUNK, BK], tl.float32)
+    d_queries = tl.zeros([CHUNK, BLOCK_K], tl.float32)
+    d_keys = tl.zeros([CHUNK, BLOCK_K], tl.float32)
     # One loop over heads and column blocks, so that loads are pipelined across both.
     for step in range(HV // H * VALUE_BLOCKS):
         head, value_block = key_head * (HV // H) + step // VALUE_BLOCKS, step % VALUE_BLOCKS
-        chunk = head * slots + slot
-        column = value_block * BV + tl.arange(0, BV)
+        chunk = head * max_chunks + chunk_index
+        column = value_block * BLOCK_V + tl.arange(0, BLOCK_V)
         in_value = valid & (column < V)[None, :]
         value_tile = (top * HV + head) * V + (token[:, None] * (HV * V) + column[None, :])
         do_tile = (top * do_stride + head * do_head_stride) * STRIDE_UNIT
         do_tile += token[:, None] * do_stride * STRIDE_UNIT + column[None, :]
-        state_tile = chunk * (VALUE_BLOCKS * BV * K) + (column[:, None] * K + channel)
+        state_tile = chunk * (VALUE_BLOCKS * BLOCK_V * K) + (column[:, None] * K + channel)
         state = tl.load(states + state_tile, channel < K, 0.0)
         d_state = tl.load(d_states + state_tile, channel < K, 0.0)
         gain = gains + chunk * (GAINS * CHUNK) + token
         part = (chunk * KEY_BLOCKS + key_block) * VALUE_BLOCKS + value_block
-        term = terms + part * (EDGE_TERMS * CHUNK) + token
+        term = terms + part * (INTER_TERMS * CHUNK) + token
 
-        read = mma(tl.load(d_output + do_tile, in_value, 0.0), state, None, DTYPE)
-        read *= tl.load(gain + QUERY_GAIN * CHUNK)[:, None]
-        d_queries += read
-        entering = tl.sum(read * queries, 1)
-        recalled = mma(tl.load(d_value + value_tile, in_value, 0.0), state, None, DTYPE)
-        recalled *= tl.load(gain + KEY_GAIN * CHUNK)[:, None]
-        d_keys -= recalled
-        tl.store(term + ENTERING * CHUNK, entering - tl.sum(recalled * keys, 1))
-        carried = mma(tl.load(corrections + value_tile, in_value, 0.0), d_state, None, DTYPE)
-        d_keys += carried * tl.load(gain + CARRY_GAIN * CHUNK)[:, None]
-        tl.store(term + LEAVING * CHUNK, tl.sum(carried * keys, 1))
+        do_state = mma(tl.load(d_output + do_tile, in_value, 0.0), state, None, DTYPE)
+        do_state *= tl.load(gain + QUERY_GAIN * CHUNK)[:, None]
+        d_queries += do_state
+        entering = tl.sum(do_state * queries, 1)
+        dv_state = mma(tl.load(d_value + value_tile, in_value, 0.0), state, None, DTYPE)
+        dv_state *= tl.load(gain + KEY_GAIN * CHUNK)[:, None]
+        d_keys -= dv_state
+        tl.store(term + ENTERING * CHUNK, entering - tl.sum(dv_state * keys, 1))
+        u_d_state = mma(tl.load(corrections + value_tile, in_value, 0.0), d_state, None, DTYPE)
+        d_keys += u_d_state * tl.load(gain + CARRY_GAIN * CHUNK)[:, None]
+        tl.store(term + LEAVING * CHUNK, tl.sum(u_d_state * keys, 1))
         tl.store(term + ACROSS * CHUNK, tl.sum(state.to(tl.float32) * d_state.to(tl.float32)))
 
     key_tile = (top * H + key_head) * K + (token[:, None] * (H * K) + channel)
@@ -128,11 +129,13 @@ def launch_inter_gradients(
     d_q: Tensor,
     d_k: Tensor,
 ) -> Tensor:
-    """Start `d_q` and `d_k`. Return the edge terms, `[HV, slots, parts, EDGE_TERMS, chunk]`."""
-    slots, key_blocks = sequences.max_chunks(plan.chunk), cdiv(plan.key_dim, plan.inter_key_block)
-    shape = (plan.value_heads, slots, key_blocks * plan.value_blocks, EDGE_TERMS.value, plan.chunk)
+    """Start `d_q` and `d_k`. Return the terms, `[HV, chunks, parts, INTER_TERMS, chunk]`."""
+    max_chunks = sequences.max_chunks(plan.chunk)
+    key_blocks = cdiv(plan.key_dim, plan.inter_key_block)
+    parts = key_blocks * plan.value_blocks
+    shape = (plan.value_heads, max_chunks, parts, INTER_TERMS.value, plan.chunk)
     terms = call.k.new_empty(shape, dtype=torch.float32)
-    wrap_triton(inter_gradients_kernel)[(slots * plan.key_heads * key_blocks,)](
+    wrap_triton(inter_gradients_kernel)[(max_chunks * plan.key_heads * key_blocks,)](
         call.q,
         call.k,
         d_output,
@@ -142,13 +145,13 @@ def launch_inter_gradients(
         d_k,
         terms,
         *sequences,
-        slots,
+        max_chunks,
         *head_strides(call.q),
         *head_strides(call.k),
         *head_strides(d_output),
         **plan.constants,
-        BK=plan.inter_key_block,
-        BV=plan.value_block,
+        BLOCK_K=plan.inter_key_block,
+        BLOCK_V=plan.value_block,
         num_warps=4,
         num_stages=2,
     )

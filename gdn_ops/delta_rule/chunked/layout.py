@@ -44,6 +44,6 @@ def state_layout(state: Tensor | None) -> tuple[Tensor | None, tuple[int, ...], 
     """A state with aligned rows, its three outer strides, and whether those rows run along K."""
     if state is None:
         return None, (0, 0, 0), False
-    key_contiguous = bool(state.stride(2) == 1)
-    state = with_aligned_rows(state.mT if key_contiguous else state)
-    return state, tuple(unit_stride(state, dim) for dim in range(3)), key_contiguous
+    k_contiguous = bool(state.stride(2) == 1)
+    state = with_aligned_rows(state.mT if k_contiguous else state)
+    return state, tuple(unit_stride(state, dim) for dim in range(3)), k_contiguous

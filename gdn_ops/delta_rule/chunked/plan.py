@@ -19,7 +19,7 @@ class Plan(NamedTuple):
     value_block: int  # the columns of the state that one scan program owns
     use_tma: bool
     scan_stages: int  # chunks whose tiles are in shared memory at once
-    inter_key_block: int  # the channels that one program of the edge gradients owns
+    inter_key_block: int  # the channels that one program of the inter-chunk gradients owns
 
     @property
     def value_blocks(self) -> int:

@@ -1,7 +1,7 @@
-"""The serial pass over the sequences that are not stepped: from a slot, through each segment.
+"""The scan over the sequences that are not stepped: from a slot, through each segment.
 
 A scan program fills an SM's shared memory, so even idle ones queue. The grid therefore has a few
-*lanes* rather than every sequence, and the lanes take the sequences of `Table.chunked` in turn.
+persistent workers rather than every sequence, and they take those of `Table.chunked` in turn.
 """
 
 import torch
@@ -17,16 +17,15 @@ from gdn_ops._runtime.launch import allow_device_descriptors, cdiv
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides
+from gdn_ops.delta_rule.chunked.mainloop_triton import FORWARD, scan_sequence
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.prepare_triton import Prepared
-from gdn_ops.delta_rule.chunked.runs_triton import FORWARD
-from gdn_ops.delta_rule.chunked.stream_triton import scan_sequence
 from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments, state_pointers
 
 PROGRAMS_PER_SM = 8  # more balance unequal sequences better; fewer idle less
 
 
-@triton.jit(do_not_specialize=["tokens", "slots", *STATE_GEOMETRY])
+@triton.jit(do_not_specialize=["tokens", "max_chunks", *STATE_GEOMETRY])
 def pooled_scan_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -36,12 +35,12 @@ def pooled_scan_kernel(
     is_split: tl.tensor,
     records: tl.tensor,
     chunked: tl.tensor,
-    edges: tl.tensor,
+    segment_cu_seqlens: tl.tensor,
     targets: tl.tensor,
     pool: tl.tensor,
     output: tl.tensor,
     tokens: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
     k_stride: tl.tensor,
@@ -58,18 +57,18 @@ def pooled_scan_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
     STATE_UNIT: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     program = tl.program_id(0)
-    head, left = (program // BLOCKS % HV).to(tl.int64), program % BLOCKS * BV
-    column, channel = left + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
-    in_state = ((column < V) | (V % BV == 0)) & (channel < K)
+    head, left = (program // BLOCKS % HV).to(tl.int64), program % BLOCKS * BLOCK_V
+    column, channel = left + tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    in_state = ((column < V) | (V % BLOCK_V == 0)) & (channel < K)
     geometry = (state_offset, slot_stride, head_stride, key_stride, value_stride)
 
     # What is hoisted out of these loops would take registers from the loop over chunks.
@@ -82,14 +81,14 @@ def pooled_scan_kernel(
         )
         state = tl.load(source, in_state & (slot >= 0), 0.0).to(tl.float32)
         while tl.condition(segment <= tl.load(record + LAST_SEGMENT), disable_licm=True):
-            start, size = sequence_span(edges, segment, tokens)
+            start, seqlen = sequence_span(segment_cu_seqlens, segment, tokens)
             # fmt: off
             state = scan_sequence(
-                state, (segment, start, size), head, left,
+                state, (segment, start, seqlen), head, left,
                 (q, q_stride, q_head_stride, k, k_stride, k_head_stride),
-                (triangles, gains, is_split), (tokens, tokens, slots),
-                v, (v_stride, v_head_stride), output, None, edges,
-                H, HV, K, V, CHUNK, BK, BV, FORWARD, TMA, STAGES,
+                (triangles, gains, is_split), (tokens, tokens, max_chunks),
+                v, (v_stride, v_head_stride), output, None, segment_cu_seqlens,
+                H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, FORWARD, TMA, STAGES,
             )
             # fmt: on
             slot = tl.load(targets + segment)
@@ -110,11 +109,12 @@ def launch_pooled_scan(
     output: Tensor,
     gpu: Gpu,
 ) -> None:
-    lane = plan.value_heads * plan.value_blocks
-    lanes = torch.sym_min(table.records.shape[0], cdiv(PROGRAMS_PER_SM * gpu.sm_count, lane))
+    programs = plan.value_heads * plan.value_blocks  # of each worker
+    most_workers = cdiv(PROGRAMS_PER_SM * gpu.sm_count, programs)
+    workers = torch.sym_min(table.records.shape[0], most_workers)
     geometry, layout = pool_arguments(pool)
     allow_device_descriptors()
-    wrap_triton(pooled_scan_kernel)[(lanes * lane,)](
+    wrap_triton(pooled_scan_kernel)[(workers * programs,)](
         call.q,
         call.k,
         call.v,
@@ -132,8 +132,8 @@ def launch_pooled_scan(
         *head_strides(call.v),
         *geometry,
         **plan.constants,
-        BK=plan.key_block,
-        BV=plan.value_block,
+        BLOCK_K=plan.key_block,
+        BLOCK_V=plan.value_block,
         TMA=plan.use_tma,
         STAGES=plan.scan_stages,
         **layout,

@@ -1,6 +1,6 @@
 """Everything about a chunk that needs no state, for all chunks at once.
 
-With G the running sum of g, D[i, j] = exp(G_i - G_j) for i >= j, and q, k normalised and scaled:
+With G the cumsum of g, D[i, j] = exp(G_i - G_j) for i >= j, and q, k normalised and scaled:
 
     inverse = (I + strict_lower(k k^T * D) diag(beta))^-1        scores = (q k^T * D) diag(beta)
 
@@ -26,13 +26,13 @@ from gdn_ops._device.triton.triangular import unit_lower_inverse
 from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gates_triton import (
-    edge_decays,
-    log_decays,
-    once,
-    pair_decays,
-    row_factors,
-    running_sums,
-    write_strengths,
+    activate_beta,
+    activate_gate,
+    compute_once,
+    gate_cumsum,
+    inter_decays,
+    intra_decays,
+    l2norm_factors,
 )
 from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
@@ -62,8 +62,8 @@ DITHER_STEP = tl.constexpr(40503)  # 2^16 over the golden ratio
 
 class Prepared(NamedTuple):
     triangles: Tensor  # [HV, B * T, 2 * chunk]: a token's row of its chunk's inverse, and of scores
-    gains: Tensor  # [HV, slots, GAINS, chunk]
-    is_split: Tensor  # [HV, slots]: 0 or 1
+    gains: Tensor  # [HV, chunks, GAINS, chunk]
+    is_split: Tensor  # [HV, chunks]: 0 or 1
 
 
 @triton.jit
@@ -94,20 +94,20 @@ def unpack_triangle(tile: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weighted_products(
+def decayed_scores(
     queries: tl.tensor, keys: tl.tensor, sums: tl.tensor, factors: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, and the matrix whose part below the diagonal is to be inverted."""
     DTYPE: tl.constexpr = keys.dtype
     query_factor, key_factor, write_factor = factors
-    decay = pair_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
+    decay = intra_decays(sums[0], sums[1] if DTYPE == tl.float32 else None, CHUNK)
     writes = write_factor[None, :]  # times the decay first, Triton would convert that tile's layout
     score = mma(queries, tl.trans(keys), None, DTYPE) * writes * decay * query_factor[:, None]
     return score, mma(keys, tl.trans(keys), None, DTYPE) * writes * decay * key_factor[:, None]
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "length", "tokens", "slots", "g_stride", "beta_stride"],
+    do_not_specialize=["sequences", "length", "tokens", "max_chunks", "g_stride", "beta_stride"],
     do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "cu_seqlens"],
 )
 def prepare_kernel(
@@ -127,7 +127,7 @@ def prepare_kernel(
     sequences: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
     k_stride: tl.tensor,
@@ -141,23 +141,25 @@ def prepare_kernel(
     K: tl.constexpr,
     CHUNK: tl.constexpr,
     V: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     L2NORM: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = k.dtype.element_ty
-    slot, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
+    chunk_index, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
     if cu_seqlens is not None:
-        rows, unowned, any_unowned = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
+        rows, unowned, any_unowned = unowned_rows(cu_seqlens, chunk_index, sequences, length, CHUNK)
         if any_unowned:
             zero_rows(output + rows * (HV * V) + head * V, unowned, V)
-    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    sequence, start, seqlen, position = locate_chunk(
+        cu_seqlens, chunk_index, sequences, length, CHUNK
+    )
     if skipped is not None:
-        position = tl.where(tl.load(skipped + sequence) != 0, size, position)
-    if position >= size:
+        position = tl.where(tl.load(skipped + sequence) != 0, seqlen, position)
+    if position >= seqlen:
         return
-    token, channel = tl.arange(0, CHUNK), tl.arange(0, BK)[None, :]
-    top, valid = start + position, token < size - position
+    token, channel = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    top, valid = start + position, token < seqlen - position
     in_tile = valid[:, None] & (channel < K)
     q_tile = (token * q_stride * STRIDE_UNIT)[:, None] + channel
     k_tile = (token * k_stride * STRIDE_UNIT)[:, None] + channel
@@ -171,31 +173,31 @@ def prepare_kernel(
     queries = tl.load(first_query + q_tile, in_tile, 0.0)
     keys = tl.load(first_key + k_tile, in_tile, 0.0)
 
-    query_factor, key_factor = row_factors(queries, L2NORM), row_factors(keys, L2NORM)
+    query_factor, key_factor = l2norm_factors(queries, L2NORM), l2norm_factors(keys, L2NORM)
     if L2NORM and DTYPE == tl.float16:  # extreme factors would take operands out of its range
         is_extreme = tl.maximum(query_factor, key_factor) > 16.0
         is_extreme = valid & (is_extreme | (tl.minimum(query_factor, key_factor) < 1 / 256))
-    strength = write_strengths(raw_beta, beta_scale, valid, SIGMOID_BETA)
-    sums = running_sums(log_decays(raw_g, A_log, dt_bias, head, valid))
-    chunk = head * slots + slot
+    betas = activate_beta(raw_beta, beta_scale, valid, SIGMOID_BETA)
+    sums = gate_cumsum(activate_gate(raw_g, A_log, dt_bias, head, valid))
+    chunk = head * max_chunks + chunk_index
     if factors is not None:
         chunk_factors = factors + chunk * (FACTORS * CHUNK) + token
         tl.store(chunk_factors + G_CUMSUM * CHUNK, sums[0])
         tl.store(chunk_factors + G_CUMSUM_LOW * CHUNK, sums[1])
-        tl.store(chunk_factors + BETA * CHUNK, strength)
+        tl.store(chunk_factors + BETA * CHUNK, betas)
         tl.store(chunk_factors + KEY_FACTOR * CHUNK, key_factor)
         tl.store(chunk_factors + QUERY_FACTOR * CHUNK, query_factor)
     query_factor *= tl.cast(scale, tl.float32)
-    write_factor = key_factor * strength
-    from_start, to_end, total = edge_decays(sums)
+    write_factor = key_factor * betas
+    from_start, to_end, total = inter_decays(sums)
     chunk_gains = gains + chunk * (GAINS * CHUNK) + token
     tl.store(chunk_gains + KEY_GAIN * CHUNK, key_factor * from_start)
     tl.store(chunk_gains + QUERY_GAIN * CHUNK, query_factor * from_start)
     tl.store(chunk_gains + CARRY_GAIN * CHUNK, write_factor * to_end)
     tl.store(chunk_gains + STATE_GAIN * CHUNK, total)
 
-    weights = (query_factor, key_factor, once(write_factor, to_end))
-    score, lower = weighted_products(queries, keys, sums, weights, CHUNK)
+    weights = (query_factor, key_factor, compute_once(write_factor, to_end))
+    score, lower = decayed_scores(queries, keys, sums, weights, CHUNK)
     inverse_tile = triangles + (head * tokens + top) * (2 * CHUNK) + triangle
     score_tile = inverse_tile + CHUNK
     tl.store(score_tile, score, valid[:, None])
@@ -209,13 +211,13 @@ def prepare_kernel(
         # With an axis for the maximum, Triton 3.6 aborts on sm_100.
         split = tl.max(tl.sum(tl.reshape(squares, (CHUNK // 16, 16)), 1)) > INVERSE_LIMIT
         # The scan's split operands give a short sequence's final state more than 16 bits.
-        tl.store(is_split + chunk, split | (size < CHUNK) if factors is None else split)
+        tl.store(is_split + chunk, split | (seqlen < CHUNK) if factors is None else split)
         if split:
             tl.debug_barrier()  # other threads may have stored what this overwrites
             # All again, from sums that Triton takes for new: holding it would spill registers.
             queries = tl.load(first_query + q_tile, in_tile, 0.0)
             keys = tl.load(first_key + k_tile, in_tile, 0.0)
-            score, lower = weighted_products(queries, keys, (sums[0] * split,), weights, CHUNK)
+            score, lower = decayed_scores(queries, keys, (sums[0] * split,), weights, CHUNK)
             tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
             packed = pack_triangle(unit_lower_inverse(lower, CHUNK, True), DTYPE, CHUNK)
             tl.store(inverse_tile, packed, valid[:, None])
@@ -240,13 +242,13 @@ def launch_prepare(
     for the sequences that no scan will read.
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
-    heads, tokens, slots = plan.value_heads, k.shape[0], sequences.max_chunks(plan.chunk)
+    heads, tokens, max_chunks = plan.value_heads, k.shape[0], sequences.max_chunks(plan.chunk)
     prepared = Prepared(
         triangles=k.new_empty(heads, tokens, 2 * plan.chunk),
-        gains=k.new_empty((heads, slots, GAINS.value, plan.chunk), dtype=torch.float32),
-        is_split=k.new_empty((heads, slots), dtype=torch.int32),
+        gains=k.new_empty((heads, max_chunks, GAINS.value, plan.chunk), dtype=torch.float32),
+        is_split=k.new_empty((heads, max_chunks), dtype=torch.int32),
     )
-    wrap_triton(prepare_kernel)[(slots * heads,)](
+    wrap_triton(prepare_kernel)[(max_chunks * heads,)](
         q,
         k,
         g,
@@ -259,7 +261,7 @@ def launch_prepare(
         skipped,
         *sequences,
         tokens,
-        slots,
+        max_chunks,
         *head_strides(q),
         *head_strides(k),
         g.stride(0),
@@ -267,7 +269,7 @@ def launch_prepare(
         call.query_scale,
         call.beta_scale,
         **plan.constants,
-        BK=plan.key_block,
+        BLOCK_K=plan.key_block,
         L2NORM=call.l2norm_qk,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=4,

@@ -13,7 +13,7 @@ from gdn_ops.delta_rule.arguments import DIFFERENTIABLE, DeltaRule
 CHUNK = 64
 
 
-def _unit_rows(x: Tensor) -> Tensor:
+def _l2norm(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
@@ -21,7 +21,7 @@ def _activate(call: DeltaRule, rows: Tensor) -> list[Tensor]:
     """The given tokens' q, k, v, g and beta as the recurrence sees them: fp32, `[HV, T, ...]`."""
     q, k, v, g, beta = (x.flatten(0, 1)[rows].float() for x in call[:5])
     if call.l2norm_qk:
-        q, k = _unit_rows(q), _unit_rows(k)
+        q, k = _l2norm(q), _l2norm(k)
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q * call.query_scale, k))
     if call.A_log is not None:
         step = g if call.dt_bias is None else g + call.dt_bias.float()
@@ -34,16 +34,16 @@ def _advance(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One chunk of every head: its output, and the state after it."""
-    # Each span of gates is summed on its own. A difference of running sums would cancel, in the
+    # Each span of gates is summed on its own. A difference of cumsums would cancel, in the
     # values and in the gradient.
     spans = g[:, :, None].expand(-1, -1, g.shape[1]).tril(-1).cumsum(1)
     decay = spans.exp().tril()
     from_start, to_end = g.cumsum(1).exp()[:, :, None], decay[:, -1, :, None]
     lower = beta[:, :, None] * (k @ k.mT) * decay
     residual = beta[:, :, None] * (v - from_start * (k @ state))
-    written = torch.linalg.solve_triangular(lower, residual, upper=False, unitriangular=True)
-    output = from_start * (q @ state) + ((q @ k.mT) * decay) @ written
-    return output, from_start[:, -1:] * state + k.mT @ (to_end * written)
+    correction = torch.linalg.solve_triangular(lower, residual, upper=False, unitriangular=True)
+    output = from_start * (q @ state) + ((q @ k.mT) * decay) @ correction
+    return output, from_start[:, -1:] * state + k.mT @ (to_end * correction)
 
 
 def reference_forward(call: DeltaRule) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,8 @@
 """The gate's gradient in a sequence that repeats one key from its first token to its last.
 
 There each write erases most of what the state holds. The gradient is then far smaller than the
-state times its own gradient, and 16-bit snapshots of those two drown it. A single other key leaves
-something in the state that is not erased, and the snapshots are good enough again.
+state times its own gradient, and the rounding of those two to 16 bits drowns it. A single other key
+leaves something in the state that is not erased, and 16 bits are good enough again.
 
 What follows a token is linear in the state before it and in the later values. With S the initial
 state, that gives
@@ -10,7 +10,7 @@ state, that gives
     dg[t] = <S, dS> + sum over s < t of (dv[s] . v[s] - do[s] . o[s])
 
 which a program takes token by token in fp32. Under strong decay this sum would cancel, so such a
-sequence is left alone. Columns of the state are independent: each block of them gives a share.
+sequence is left alone. The state's columns are independent: each block gives a partial sum.
 """
 
 from typing import NamedTuple
@@ -33,15 +33,16 @@ from gdn_ops.delta_rule.chunked.prepare_triton import (
     KEY_FACTOR,
     QUERY_FACTOR,
 )
+from gdn_ops.delta_rule.chunked.tiles_triton import load_state
 
-SAME_KEY = tl.constexpr(0.999)  # a cosine. Up to here the snapshots leave dg within 2%
+SAME_KEY = tl.constexpr(0.999)  # a cosine. Up to here 16-bit states leave dg within 2%
 WEAKEST_DECAY = tl.constexpr(0.25)
 ROWS_AT_ONCE = tl.constexpr(16)  # ordinary keys are told apart by the first of these tiles
 
 
 class RepeatedKeys(NamedTuple):
     repeats: Tensor  # [N, HV]: 0 or 1
-    shares: Tensor  # of dg where it is 1: [HV, blocks, B * T]
+    dg_partials: Tensor  # of dg where it is 1: [HV, blocks, B * T]
 
 
 @triton.jit
@@ -52,8 +53,8 @@ def token_factors(factors: tl.tensor, token: tl.tensor, CHUNK: tl.constexpr) -> 
 
 @triton.jit
 def token_decay(factors: tl.tensor, token: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    running = token_factors(factors, token, CHUNK) + G_CUMSUM * CHUNK
-    return tl.exp2(tl.load(running) - tl.load(running - 1, token % CHUNK > 0, 0.0))
+    g_cumsum = token_factors(factors, token, CHUNK) + G_CUMSUM * CHUNK
+    return tl.exp2(tl.load(g_cumsum) - tl.load(g_cumsum - 1, token % CHUNK > 0, 0.0))
 
 
 @triton.jit
@@ -62,15 +63,15 @@ def repeats_one_key(
     stride: tl.tensor,
     in_key: tl.tensor,
     factors: tl.tensor,
-    size: tl.tensor,
+    seqlen: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """`keys` points at the channels of the sequence's first."""
-    first = tl.load(keys, in_key & (size > 0), 0.0).to(tl.float32)
+    first = tl.load(keys, in_key & (seqlen > 0), 0.0).to(tl.float32)
     first *= tl.rsqrt(tl.sum(first * first) + 1e-30)
-    top, repeats = 0, size > 0
-    while repeats & (top < size):
-        token = tl.minimum(top + tl.arange(0, ROWS_AT_ONCE), size - 1)
+    top, repeats = 0, seqlen > 0
+    while repeats & (top < seqlen):
+        token = tl.minimum(top + tl.arange(0, ROWS_AT_ONCE), seqlen - 1)
         rows = tl.load(keys[None, :] + token[:, None] * stride, in_key[None, :], 0.0).to(tl.float32)
         along = tl.abs(tl.sum(rows * first[None, :], 1))
         is_same = along > SAME_KEY * tl.sqrt(tl.sum(rows * rows, 1))
@@ -96,33 +97,14 @@ def load_token(
         loaded += (tl.load(rows[i] + token * strides[i], masks[i // 2], 0.0).to(tl.float32),)
     own = token_factors(factors, token, CHUNK)
     query = loaded[0] * (tl.load(own + QUERY_FACTOR * CHUNK) * tl.cast(scale, tl.float32))
-    key, strength = loaded[1] * tl.load(own + KEY_FACTOR * CHUNK), tl.load(own + BETA * CHUNK)
+    key, beta = loaded[1] * tl.load(own + KEY_FACTOR * CHUNK), tl.load(own + BETA * CHUNK)
     decay = token_decay(factors, token, CHUNK)
-    return query[None, :], key[None, :], loaded[2], loaded[3], decay, strength
-
-
-@triton.jit
-def load_state(
-    states: tl.tensor,
-    strides: tl.tensor,
-    place: tl.tensor,
-    wanted: tl.tensor,
-    KEY_CONTIGUOUS: tl.constexpr,
-) -> tl.tensor:
-    """Transposed, and zero if there are no `states`."""
-    sequence, head, column, channel = place
-    if states is None:
-        state = tl.zeros(wanted.shape, tl.float32)
-    else:
-        states += (sequence * strides[0] + head * strides[1]) * STRIDE_UNIT
-        pitch = tl.cast(strides[2], tl.int64) * STRIDE_UNIT
-        entry = column * pitch + channel if KEY_CONTIGUOUS else column + channel * pitch
-        state = tl.load(states + entry, wanted, 0.0).to(tl.float32)
-    return state
+    return query[None, :], key[None, :], loaded[2], loaded[3], decay, beta
 
 
 @triton.jit(
-    do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
+    do_not_specialize=["length", "tokens", "max_chunks"],
+    do_not_specialize_on_alignment=["cu_seqlens"],
 )
 def repeated_key_gradients_kernel(
     q: tl.tensor,
@@ -133,12 +115,12 @@ def repeated_key_gradients_kernel(
     d_final: tl.tensor,
     factors: tl.tensor,
     repeats: tl.tensor,
-    shares: tl.tensor,
+    dg_partials: tl.tensor,
     write_terms: tl.tensor,
     cu_seqlens: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
     k_stride: tl.tensor,
@@ -159,18 +141,20 @@ def repeated_key_gradients_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
-    KEY_CONTIGUOUS: tl.constexpr,
-    D_KEY_CONTIGUOUS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr,
+    D_K_CONTIGUOUS: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     sequence = (tl.program_id(0) // (HV * BLOCKS)).to(tl.int64)
     head, block = (tl.program_id(0) // BLOCKS % HV).to(tl.int64), tl.program_id(0) % BLOCKS
-    start, size = sequence_span(cu_seqlens, sequence, length)
-    first_chunk = head * slots + first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
+    start, seqlen = sequence_span(cu_seqlens, sequence, length)
+    first_chunk = head * max_chunks + first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
     factors += first_chunk * (FACTORS * CHUNK)
-    column, channel, key_head = block * BV + tl.arange(0, BV), tl.arange(0, BK), head // (HV // H)
+    column = block * BLOCK_V + tl.arange(0, BLOCK_V)
+    channel = tl.arange(0, BLOCK_K)
+    key_head = head // (HV // H)
     rows = (
         q + (start * q_stride + key_head * q_head_stride) * STRIDE_UNIT + channel,
         k + (start * k_stride + key_head * k_head_stride) * STRIDE_UNIT + channel,
@@ -184,7 +168,7 @@ def repeated_key_gradients_kernel(
         tl.cast(do_stride, tl.int64) * STRIDE_UNIT,
     )
     masks = (channel < K, column < V)
-    is_repeated = repeats_one_key(rows[1], strides[1], masks[0], factors, size, CHUNK)
+    is_repeated = repeats_one_key(rows[1], strides[1], masks[0], factors, seqlen, CHUNK)
     tl.store(repeats + sequence * HV + head, is_repeated, block == 0)
     if not is_repeated:
         return
@@ -192,30 +176,30 @@ def repeated_key_gradients_kernel(
     place = (sequence, head, column[:, None], channel[None, :])
     in_state = masks[1][:, None] & masks[0][None, :]
     d_strides = (d_final_stride, d_final_head_stride, d_final_row_stride)
-    d_state = load_state(d_final, d_strides, place, in_state, D_KEY_CONTIGUOUS)
+    d_state = load_state(d_final, d_strides, place, in_state, D_K_CONTIGUOUS)
     own = (head * BLOCKS + block) * tokens + start
-    for step in range(size):
-        token = size - 1 - step
-        query, key, value, d_read, decay, strength = load_token(
+    for step in range(seqlen):
+        token = seqlen - 1 - step
+        query, key, value, d_out, decay, beta = load_token(
             rows, strides, masks, factors, token, scale, CHUNK
         )
-        d_state += d_read[:, None] * query
-        d_value = strength * tl.sum(d_state * key, 1)
+        d_state += d_out[:, None] * query
+        d_value = beta * tl.sum(d_state * key, 1)
         d_state = (d_state - d_value[:, None] * key) * decay
         tl.store(write_terms + own + token, tl.sum(d_value * value))
     tl.debug_barrier()  # other threads read those
 
     state_strides = (state_stride, state_head_stride, state_row_stride)
-    state = load_state(initial_state, state_strides, place, in_state, KEY_CONTIGUOUS)
-    share = tl.sum(tl.sum(state * d_state, 1))
-    for token in range(size):
-        tl.store(shares + own + token, share)
-        query, key, value, d_read, decay, strength = load_token(
+    state = load_state(initial_state, state_strides, place, in_state, K_CONTIGUOUS)
+    dg_partial = tl.sum(tl.sum(state * d_state, 1))
+    for token in range(seqlen):
+        tl.store(dg_partials + own + token, dg_partial)
+        query, key, value, d_out, decay, beta = load_token(
             rows, strides, masks, factors, token, scale, CHUNK
         )
         state *= decay
-        state += (strength * (value - tl.sum(state * key, 1)))[:, None] * key
-        share += tl.load(write_terms + own + token) - tl.sum(tl.sum(state * query, 1) * d_read)
+        state += (beta * (value - tl.sum(state * key, 1)))[:, None] * key
+        dg_partial += tl.load(write_terms + own + token) - tl.sum(tl.sum(state * query, 1) * d_out)
 
 
 def launch_repeated_key_gradients(
@@ -226,15 +210,15 @@ def launch_repeated_key_gradients(
     d_output: Tensor,
     d_final: Tensor | None,
 ) -> RepeatedKeys | None:
-    if call.k.dtype == torch.float32:  # its snapshots are wide enough
+    if call.k.dtype == torch.float32:  # its saved states are wide enough
         return None
     tokens = call.k.shape[0]
     found = RepeatedKeys(
         factors.new_empty(sequences.number, plan.value_heads, dtype=torch.int32),
         factors.new_empty(plan.value_heads, plan.value_blocks, tokens),
     )
-    state, state_strides, key_contiguous = state_layout(call.initial_state)
-    d_final, d_final_strides, d_key_contiguous = state_layout(d_final)
+    state, state_strides, k_contiguous = state_layout(call.initial_state)
+    d_final, d_final_strides, d_k_contiguous = state_layout(d_final)
     rows = (call.q, call.k, call.v, d_output)
     wrap_triton(repeated_key_gradients_kernel)[
         (sequences.number * plan.value_heads * plan.value_blocks,)
@@ -244,7 +228,7 @@ def launch_repeated_key_gradients(
         d_final,
         factors,
         *found,
-        factors.new_empty(found.shares.shape),
+        factors.new_empty(found.dg_partials.shape),
         sequences.cu_seqlens,
         sequences.length,
         tokens,
@@ -254,10 +238,10 @@ def launch_repeated_key_gradients(
         *d_final_strides,
         call.query_scale,
         **plan.constants,
-        BK=plan.key_block,
-        BV=plan.value_block,
-        KEY_CONTIGUOUS=key_contiguous,
-        D_KEY_CONTIGUOUS=d_key_contiguous,
+        BLOCK_K=plan.key_block,
+        BLOCK_V=plan.value_block,
+        K_CONTIGUOUS=k_contiguous,
+        D_K_CONTIGUOUS=d_k_contiguous,
         num_warps=4,
         num_stages=1,
     )

@@ -1,4 +1,4 @@
-"""The serial passes, which carry each head's state or its gradient through a sequence's chunks."""
+"""The scans, which carry each head's state or its gradient through a sequence's chunks."""
 
 from typing import Any, NamedTuple
 
@@ -11,10 +11,9 @@ from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.launch import allow_device_descriptors
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides, state_layout
+from gdn_ops.delta_rule.chunked.mainloop_triton import BACKWARD, FORWARD, RECOMPUTE, scan_program
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.prepare_triton import Prepared
-from gdn_ops.delta_rule.chunked.runs_triton import BACKWARD, FORWARD, REPLAY
-from gdn_ops.delta_rule.chunked.stream_triton import scan_stream
 
 
 class Scanned(NamedTuple):
@@ -22,12 +21,13 @@ class Scanned(NamedTuple):
 
     corrections: Tensor  # u, [B * T, HV, V]
     d_value: Tensor  # likewise
-    states: Tensor  # before each chunk, transposed: [HV, slots, padded V, K]
+    states: Tensor  # before each chunk, transposed: [HV, chunks, padded V, K]
     d_states: Tensor  # after each chunk, likewise
 
 
 @triton.jit(
-    do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
+    do_not_specialize=["length", "tokens", "max_chunks"],
+    do_not_specialize_on_alignment=["cu_seqlens"],
 )
 def forward_scan_kernel(
     q: tl.tensor,
@@ -38,7 +38,7 @@ def forward_scan_kernel(
     cu_seqlens: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
     k_stride: tl.tensor,
@@ -57,26 +57,27 @@ def forward_scan_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
-    KEY_CONTIGUOUS: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr,
 ) -> None:
     # fmt: off
-    scan_stream(
+    scan_program(
         tl.program_id(0), (q, q_stride, q_head_stride, k, k_stride, k_head_stride),
-        (triangles, gains, is_split), (length, tokens, slots),
+        (triangles, gains, is_split), (length, tokens, max_chunks),
         v, (v_stride, v_head_stride),
         initial_state, (state_stride, state_head_stride, state_row_stride),
         output, final_state, None, cu_seqlens,
-        H, HV, K, V, CHUNK, BK, BV, FORWARD, KEY_CONTIGUOUS, TMA, STAGES,
+        H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, FORWARD, K_CONTIGUOUS, TMA, STAGES,
     )
     # fmt: on
 
 
 @triton.jit(
-    do_not_specialize=["length", "tokens", "slots"], do_not_specialize_on_alignment=["cu_seqlens"]
+    do_not_specialize=["length", "tokens", "max_chunks"],
+    do_not_specialize_on_alignment=["cu_seqlens"],
 )
 def backward_scans_kernel(
     q: tl.tensor,
@@ -87,7 +88,7 @@ def backward_scans_kernel(
     cu_seqlens: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
-    slots: tl.tensor,
+    max_chunks: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
     k_stride: tl.tensor,
@@ -116,32 +117,32 @@ def backward_scans_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
-    KEY_CONTIGUOUS: tl.constexpr,
-    D_KEY_CONTIGUOUS: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr,
+    D_K_CONTIGUOUS: tl.constexpr,
 ) -> None:
-    """The replay and the backward scan need nothing of each other, so they share the card."""
+    """The recomputation and the backward scan are independent, so they share the GPU."""
     queries_and_keys = (q, q_stride, q_head_stride, k, k_stride, k_head_stride)
-    prepared, sizes = (triangles, gains, is_split), (length, tokens, slots)
+    prepared, sizes = (triangles, gains, is_split), (length, tokens, max_chunks)
     # fmt: off
     if tl.program_id(1) == 0:
-        scan_stream(
+        scan_program(
             tl.program_id(0), queries_and_keys, prepared, sizes,
             d_output, (do_stride, do_head_stride),
             d_final, (d_final_stride, d_final_head_stride, d_final_row_stride),
             d_value, d_initial, d_states, cu_seqlens,
-            H, HV, K, V, CHUNK, BK, BV, BACKWARD, D_KEY_CONTIGUOUS, TMA, STAGES,
+            H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, BACKWARD, D_K_CONTIGUOUS, TMA, STAGES,
         )
     else:
-        scan_stream(
+        scan_program(
             tl.program_id(0), queries_and_keys, prepared, sizes,
             v, (v_stride, v_head_stride),
             initial_state, (state_stride, state_head_stride, state_row_stride),
             corrections, None, states, cu_seqlens,
-            H, HV, K, V, CHUNK, BK, BV, REPLAY, KEY_CONTIGUOUS, TMA, STAGES,
+            H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, RECOMPUTE, K_CONTIGUOUS, TMA, STAGES,
         )
     # fmt: on
 
@@ -149,7 +150,7 @@ def backward_scans_kernel(
 def _common_arguments(
     call: DeltaRule, sequences: Sequences, plan: Plan, prepared: Prepared
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    state, state_strides, key_contiguous = state_layout(call.initial_state)
+    state, state_strides, k_contiguous = state_layout(call.initial_state)
     sizes = (sequences.length, call.k.shape[0], sequences.max_chunks(plan.chunk))
     arguments = (
         *(call.q, call.k, *prepared, sequences.cu_seqlens, *sizes),
@@ -158,11 +159,11 @@ def _common_arguments(
     )
     return arguments, {
         **plan.constants,
-        "BK": plan.key_block,
-        "BV": plan.value_block,
+        "BLOCK_K": plan.key_block,
+        "BLOCK_V": plan.value_block,
         "TMA": plan.use_tma,
         "STAGES": plan.scan_stages,
-        "KEY_CONTIGUOUS": key_contiguous,
+        "K_CONTIGUOUS": k_contiguous,
         "num_warps": 4,
         "num_stages": 1,
     }
@@ -197,7 +198,7 @@ def launch_backward_scans(
     new = call.v.new_empty
     scanned = Scanned(new(call.v.shape), d_value, new(shape), new(shape))
     arguments, constants = _common_arguments(call, sequences, plan, prepared)
-    d_final, d_final_strides, key_contiguous = state_layout(d_final)
+    d_final, d_final_strides, k_contiguous = state_layout(d_final)
     grid = (sequences.number * plan.value_heads * plan.value_blocks, 2)
     allow_device_descriptors()
     wrap_triton(backward_scans_kernel)[grid](
@@ -209,6 +210,6 @@ def launch_backward_scans(
         *scanned,
         d_initial,
         **constants,
-        D_KEY_CONTIGUOUS=key_contiguous,
+        D_K_CONTIGUOUS=k_contiguous,
     )
     return scanned

@@ -1,4 +1,4 @@
-"""The running sum of the gates within each chunk, and its gradient."""
+"""The cumsum of the gates within each chunk, and its gradient."""
 
 import triton
 import triton.language as tl
@@ -32,8 +32,8 @@ def gate_cumsum_kernel(
     batch, token, block, count = find_chunk(cu_seqlens, sequences, length, blocks, CHUNK)
     heads = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     if cu_seqlens is not None:
-        slot = tl.program_id(0) // blocks
-        rows, unowned, _ = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
+        chunk_index = tl.program_id(0) // blocks
+        rows, unowned, _ = unowned_rows(cu_seqlens, chunk_index, sequences, length, CHUNK)
         tl.store(result + rows[:, None] * HEADS + heads, 0.0, unowned[:, None] & (heads < HEADS))
 
     steps = tl.arange(0, CHUNK)[:, None]

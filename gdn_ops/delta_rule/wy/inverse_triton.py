@@ -18,19 +18,19 @@ from gdn_ops.delta_rule.wy.layout import (
     with_strides,
 )
 from gdn_ops.delta_rule.wy.tiles_triton import (
-    clear_unowned,
     find_chunk,
     load_tile,
     row_products,
     store_tile,
     strided_rows,
+    zero_unowned,
 )
 
 
 @triton.jit
-def decay_matrix(gate_sums: tl.tensor, below: tl.tensor) -> tl.tensor:
+def decay_matrix(g_cumsum: tl.tensor, below: tl.tensor) -> tl.tensor:
     """exp(G_i - G_j) where `below`, else 0. As two factors it would overflow."""
-    return tl.exp(tl.where(below, gate_sums[:, None] - gate_sums[None, :], -float("inf")))
+    return tl.exp(tl.where(below, g_cumsum[:, None] - g_cumsum[None, :], -float("inf")))
 
 
 @triton.jit(
@@ -56,7 +56,7 @@ def wy_inverse_kernel(
 ) -> None:
     """One program a chunk and key head: its value heads share the products of the keys."""
     GROUP: tl.constexpr = HV // H
-    clear_unowned(A, cu_seqlens, sequences, length, H, GROUP * CHUNK, CHUNK)
+    zero_unowned(A, cu_seqlens, sequences, length, H, GROUP * CHUNK, CHUNK)
     batch, token, key_head, count = find_chunk(cu_seqlens, sequences, length, H, CHUNK)
     if count <= 0:
         return
@@ -69,9 +69,9 @@ def wy_inverse_kernel(
     gram = row_products(keys, keys, valid, K, BLOCK_K)
     for member in tl.range(GROUP, num_stages=1):
         rows = (batch * length + token + steps) * HV + key_head * GROUP + member
-        strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)
+        betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
         decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
-        lower = tl.where(below, strength[:, None] * gram * decay, 0.0)
+        lower = tl.where(below, betas[:, None] * gram * decay, 0.0)
         if A.dtype.element_ty == tl.bfloat16:
             inverse = unit_lower_inverse(lower, CHUNK, False)
         else:
@@ -128,9 +128,9 @@ def wy_inverse_backward_kernel(
 ) -> None:
     """dL is the strictly lower part of -A.T @ dA @ A.T; the rest follows from L's factors."""
     GROUP: tl.constexpr = HV // H
-    clear_unowned(dk, cu_seqlens, sequences, length, H, K, CHUNK)
-    clear_unowned(d_beta, cu_seqlens, sequences, length, H, GROUP, CHUNK)
-    clear_unowned(d_sums, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    zero_unowned(dk, cu_seqlens, sequences, length, H, K, CHUNK)
+    zero_unowned(d_beta, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    zero_unowned(d_sums, cu_seqlens, sequences, length, H, GROUP, CHUNK)
     batch, token, key_head, count = find_chunk(cu_seqlens, sequences, length, H, CHUNK)
     if count <= 0:
         return
@@ -150,13 +150,13 @@ def wy_inverse_backward_kernel(
         d_inverse = tl.where(below, d_inverse, tl.zeros_like(d_inverse))
         half = split_mma(transposed, d_inverse, None, tl.bfloat16)
         d_lower = -split_mma(half, transposed, None, tl.bfloat16)
-        strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)[:, None]
+        betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)[:, None]
         decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
         d_undecayed = tl.where(below, d_lower * decay, 0.0)
-        d_gram += strength * d_undecayed
-        by_strength = d_undecayed * gram
-        by_exponent = strength * by_strength
-        tl.store(d_beta + rows, tl.sum(by_strength, 1), valid)
+        d_gram += betas * d_undecayed
+        by_beta = d_undecayed * gram
+        by_exponent = betas * by_beta
+        tl.store(d_beta + rows, tl.sum(by_beta, 1), valid)
         tl.store(d_sums + rows, tl.sum(by_exponent, 1) - tl.sum(by_exponent, 0), valid)
 
     d_gram += tl.trans(d_gram)

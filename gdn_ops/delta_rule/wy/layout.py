@@ -31,7 +31,7 @@ def key_constants(k: Tensor, beta: Tensor, chunk_size: int) -> dict[str, int]:
         "K": int(k.shape[3]),
         "BLOCK_K": tile_width(k.shape[3]),
         "CHUNK": chunk_size,
-        "num_warps": chunk_size // 16,  # a warp's product has 16 rows
+        "num_warps": chunk_size // 16,  # a warp's MMA has 16 rows
         "num_stages": 2,
     }
 

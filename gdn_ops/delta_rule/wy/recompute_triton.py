@@ -18,13 +18,13 @@ from gdn_ops.delta_rule.wy.layout import (
     with_strides,
 )
 from gdn_ops.delta_rule.wy.tiles_triton import (
-    clear_unowned,
     find_chunk,
     load_matrix,
     load_tile,
     row_products,
     store_tile,
     strided_rows,
+    zero_unowned,
 )
 
 
@@ -35,7 +35,7 @@ def apply_matrix(matrix: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mix_rows(
+def transform_rows(
     matrix: tl.tensor,
     factor: tl.tensor,
     inputs: tl.tensor,
@@ -80,24 +80,24 @@ def recompute_w_u_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     """One program a chunk and value head."""
-    clear_unowned(w, cu_seqlens, sequences, length, HV, K, CHUNK)
-    clear_unowned(u, cu_seqlens, sequences, length, HV, V, CHUNK)
+    zero_unowned(w, cu_seqlens, sequences, length, HV, K, CHUNK)
+    zero_unowned(u, cu_seqlens, sequences, length, HV, V, CHUNK)
     batch, token, head, count = find_chunk(cu_seqlens, sequences, length, HV, CHUNK)
     if count <= 0:
         return
     steps = tl.arange(0, CHUNK)
     rows, valid = (batch * length + token + steps) * HV + head, steps < count
-    strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)
+    betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
     decay = tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
     matrix = load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
     values = strided_rows(
         v, batch, token, head, v_batch_stride, v_token_stride, v_head_stride, CHUNK
     )
-    mix_rows(matrix, strength, values, u + rows[:, None] * V, valid, V, BLOCK_V)
+    transform_rows(matrix, betas, values, u + rows[:, None] * V, valid, V, BLOCK_V)
     keys = strided_rows(
         k, batch, token, head // (HV // H), k_batch_stride, k_token_stride, k_head_stride, CHUNK
     )
-    mix_rows(matrix, strength * decay, keys, w + rows[:, None] * K, valid, K, BLOCK_K)
+    transform_rows(matrix, betas * decay, keys, w + rows[:, None] * K, valid, K, BLOCK_K)
 
 
 def launch_recompute_w_u(
@@ -159,11 +159,11 @@ def recompute_w_u_backward_kernel(
 ) -> None:
     """One program a chunk and key head, so that it adds up dk over the value heads itself."""
     GROUP: tl.constexpr = HV // H
-    clear_unowned(dk, cu_seqlens, sequences, length, H, K, CHUNK)
-    clear_unowned(dv, cu_seqlens, sequences, length, H, GROUP * V, CHUNK)
-    clear_unowned(d_beta, cu_seqlens, sequences, length, H, GROUP, CHUNK)
-    clear_unowned(d_sums, cu_seqlens, sequences, length, H, GROUP, CHUNK)
-    clear_unowned(dA, cu_seqlens, sequences, length, H, GROUP * CHUNK, CHUNK)
+    zero_unowned(dk, cu_seqlens, sequences, length, H, K, CHUNK)
+    zero_unowned(dv, cu_seqlens, sequences, length, H, GROUP * V, CHUNK)
+    zero_unowned(d_beta, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    zero_unowned(d_sums, cu_seqlens, sequences, length, H, GROUP, CHUNK)
+    zero_unowned(dA, cu_seqlens, sequences, length, H, GROUP * CHUNK, CHUNK)
     batch, token, key_head, count = find_chunk(cu_seqlens, sequences, length, H, CHUNK)
     if count <= 0:
         return
@@ -176,7 +176,7 @@ def recompute_w_u_backward_kernel(
     for member in range(GROUP):
         head = key_head * GROUP + member
         rows = tokens * HV + head
-        strength = tl.load(beta + rows, valid, 0.0).to(tl.float32)
+        betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
         decay = tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
         matrix = load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
         values = strided_rows(
@@ -184,13 +184,13 @@ def recompute_w_u_backward_kernel(
         )
         # The gradient of A diag(beta), which is all that the gates and A enter through.
         through_w = row_products(dw + rows[:, None] * K, keys, valid, K, BLOCK_K) * decay[None, :]
-        tl.store(d_sums + rows, strength * tl.sum(matrix.to(tl.float32) * through_w, 0), valid)
+        tl.store(d_sums + rows, betas * tl.sum(matrix.to(tl.float32) * through_w, 0), valid)
         d_scaled = through_w + row_products(du + rows[:, None] * V, values, valid, V, BLOCK_V)
         tl.store(d_beta + rows, tl.sum(matrix.to(tl.float32) * d_scaled, 0), valid)
-        store_tile(dA + rows[:, None] * CHUNK, valid, 0, d_scaled * strength[None, :])
+        store_tile(dA + rows[:, None] * CHUNK, valid, 0, d_scaled * betas[None, :])
         for first in range(0, V, BLOCK_V):
             tile = load_tile(du + rows[:, None] * V, valid, first, BLOCK_V)
-            d_tile = apply_matrix(tl.trans(matrix), tile) * strength[:, None]
+            d_tile = apply_matrix(tl.trans(matrix), tile) * betas[:, None]
             store_tile(dv + rows[:, None] * V, valid, first, d_tile)
 
     for first in range(0, K, BLOCK_K):

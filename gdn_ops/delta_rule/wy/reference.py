@@ -88,15 +88,15 @@ def wy_inverse_backward_reference(
     dA: Tensor, A: Tensor, k: Tensor, beta: Tensor, g_cumsum: Tensor, cu_seqlens: Tensor | None
 ) -> list[Tensor]:
     chunks = _Chunks(k, cu_seqlens, A.shape[3])
-    keys, strength = chunks.gather_keys(k, beta.shape[2]), chunks.gather(beta)[..., None]
+    keys, betas = chunks.gather_keys(k, beta.shape[2]), chunks.gather(beta)[..., None]
     transposed = chunks.gather(A).mT
     d_lower = -_matmul(_matmul(transposed, chunks.gather(dA).tril(-1)), transposed)
     d_undecayed = d_lower * chunks.decays(g_cumsum)
-    d_gram, by_strength = strength * d_undecayed, d_undecayed * _matmul(keys, keys.mT)
-    by_exponent = strength * by_strength
+    d_gram, by_beta = betas * d_undecayed, d_undecayed * _matmul(keys, keys.mT)
+    by_exponent = betas * by_beta
     gradients = [
         _matmul(d_gram + d_gram.mT, keys),
-        by_strength.sum(3),
+        by_beta.sum(3),
         by_exponent.sum(3) - by_exponent.sum(2),
     ]
     return chunks.scatter_gradients(gradients, k, beta, g_cumsum)
@@ -106,10 +106,10 @@ def recompute_w_u_reference(
     k: Tensor, v: Tensor, beta: Tensor, g_cumsum: Tensor, A: Tensor, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     chunks = _Chunks(k, cu_seqlens, A.shape[3])
-    matrix, strength = chunks.gather_matrix(A), chunks.gather(beta)[..., None]
+    matrix, betas = chunks.gather_matrix(A), chunks.gather(beta)[..., None]
     decay = chunks.gather(g_cumsum).exp()[..., None]
-    keys = (chunks.gather_keys(k, v.shape[2]) * (strength * decay)).to(k.dtype).float()
-    values = (chunks.gather(v) * strength).to(v.dtype).float()
+    keys = (chunks.gather_keys(k, v.shape[2]) * (betas * decay)).to(k.dtype).float()
+    values = (chunks.gather(v) * betas).to(v.dtype).float()
     w, u = new_w_u(k, v)
     return chunks.scatter(_matmul(matrix, keys), w), chunks.scatter(_matmul(matrix, values), u)
 
@@ -125,17 +125,17 @@ def recompute_w_u_backward_reference(
     cu_seqlens: Tensor | None,
 ) -> list[Tensor]:
     chunks = _Chunks(k, cu_seqlens, A.shape[3])
-    matrix, strength = chunks.gather_matrix(A), chunks.gather(beta)[..., None]
+    matrix, betas = chunks.gather_matrix(A), chunks.gather(beta)[..., None]
     decay = chunks.gather(g_cumsum).exp()[..., None]
     keys, values = chunks.gather_keys(k, v.shape[2]) * decay, chunks.gather(v)
     dw, du = chunks.gather(dw), chunks.gather(du)
     d_keys, d_values = _matmul(matrix.mT, dw), _matmul(matrix.mT, du)
     through_w = (d_keys * keys).sum(3)
     gradients = [
-        d_keys * strength * decay,
-        d_values * strength,
+        d_keys * betas * decay,
+        d_values * betas,
         through_w + (d_values * values).sum(3),
-        through_w * strength[..., 0],
-        (_matmul(dw, keys.mT) + _matmul(du, values.mT)) * strength.mT,
+        through_w * betas[..., 0],
+        (_matmul(dw, keys.mT) + _matmul(du, values.mT)) * betas.mT,
     ]
     return chunks.scatter_gradients(gradients, k, v, beta, g_cumsum, A)

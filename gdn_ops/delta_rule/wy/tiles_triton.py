@@ -20,17 +20,19 @@ def find_chunk(
 
     An idle program has none, or fewer.
     """
-    slot, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    sequence, start, size, position = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
+    chunk_index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    sequence, start, seqlen, position = locate_chunk(
+        cu_seqlens, chunk_index, sequences, length, CHUNK
+    )
     if cu_seqlens is None:
         batch, token = sequence.to(tl.int64), position.to(tl.int64)
     else:
         batch, token = tl.cast(0, tl.int64), start + position
-    return batch, token, head, tl.minimum(size - position, CHUNK)
+    return batch, token, head, tl.minimum(seqlen - position, CHUNK)
 
 
 @triton.jit
-def clear_unowned(
+def zero_unowned(
     output: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
@@ -41,8 +43,8 @@ def clear_unowned(
 ) -> None:
     """Zero this program's share of the tokens that no sequence owns in `[T, HEADS, WIDTH]`."""
     if cu_seqlens is not None:
-        slot, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-        rows, unowned, any_unowned = unowned_rows(cu_seqlens, slot, sequences, length, CHUNK)
+        chunk_index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+        rows, unowned, any_unowned = unowned_rows(cu_seqlens, chunk_index, sequences, length, CHUNK)
         if any_unowned:
             for first in range(0, WIDTH, 16):
                 columns = first + tl.arange(0, 16)[None, :]
@@ -91,8 +93,8 @@ def row_products(
     left: tl.tensor, right: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """`left @ right.T` in fp32, for two columns of pointers to rows of WIDTH elements."""
-    total = tl.zeros([valid.shape[0], valid.shape[0]], tl.float32)
+    acc = tl.zeros([valid.shape[0], valid.shape[0]], tl.float32)
     for first in range(0, WIDTH, BLOCK):
         tile = load_tile(left, valid, first, BLOCK)
-        total = mma(tile, tl.trans(load_tile(right, valid, first, BLOCK)), total, tile.dtype)
-    return total
+        acc = mma(tile, tl.trans(load_tile(right, valid, first, BLOCK)), acc, tile.dtype)
+    return acc

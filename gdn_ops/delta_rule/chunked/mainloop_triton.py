@@ -1,0 +1,234 @@
+"""One program of a scan: it carries a block of one head's state through one sequence.
+
+The mainloop takes runs of plain chunks and runs of split ones in turn. One loop with a branch for
+both kinds could not be pipelined.
+"""
+
+import triton
+import triton.language as tl
+
+from gdn_ops._device.triton.mma import mma
+from gdn_ops._device.triton.sequences import first_chunk_index, sequence_span
+from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops.delta_rule.chunked.prepare_triton import GAINS
+from gdn_ops.delta_rule.chunked.steps_triton import backward_step, forward_step
+from gdn_ops.delta_rule.chunked.tiles_triton import describe, load_state, load_tile, store_tile
+
+# What a scan does:            it reads   and writes
+FORWARD = tl.constexpr(0)  #   v          o
+RECOMPUTE = tl.constexpr(1)  # v          u, and the state before each chunk
+BACKWARD = tl.constexpr(2)  #  do         dv, and the state's gradient after each chunk
+
+
+@triton.jit
+def chunk_at(step: tl.tensor, chunks: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    return chunks - 1 - step if MODE == BACKWARD else step
+
+
+@triton.jit
+def end_of_run(
+    is_split: tl.tensor, step: tl.tensor, chunks: tl.tensor, MODE: tl.constexpr, SPLIT: tl.constexpr
+) -> tl.tensor:
+    """The first step from `step` on whose chunk is not of the kind SPLIT, or else `chunks`."""
+    end = chunks
+    while step < end:
+        steps = step + tl.arange(0, 512)
+        split = tl.load(is_split + chunk_at(steps, chunks, MODE), steps < chunks, 0)
+        end = tl.min(tl.where((split != 0) != SPLIT, tl.minimum(steps, chunks), chunks), 0)
+        step += 512
+    return end
+
+
+@triton.jit
+def scan_run(
+    state: tl.tensor,
+    steps: tl.tensor,
+    descriptors: tl.tensor,
+    DTYPE: tl.constexpr,
+    STATE_ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    MODE: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> tl.tensor:
+    first, end, chunks = steps
+    keys, sources, results, chunk_states = descriptors
+    for step in tl.range(first, end, num_stages=STAGES, disable_licm=SPLIT):
+        chunk = chunk_at(step, chunks, MODE)
+        if MODE != FORWARD:
+            store_tile(chunk_states, chunk * STATE_ROWS, state.to(DTYPE), TMA)
+        key = load_tile(keys, chunk * CHUNK, TMA)
+        k_state = mma(state, tl.trans(key), None, DTYPE, SPLIT)
+        if MODE == BACKWARD:
+            state, result = backward_step(state, key, k_state, sources, chunk, TMA, SPLIT)
+        else:
+            state, result = forward_step(
+                state, key, k_state, sources, chunk, TMA, SPLIT, MODE == FORWARD
+            )
+        store_tile(results, chunk * CHUNK, tl.trans(result.to(DTYPE)), TMA)
+    return state
+
+
+@triton.jit
+def scan_chunks(
+    state: tl.tensor,
+    chunks: tl.tensor,
+    descriptors: tl.tensor,
+    is_split: tl.tensor,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    MODE: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    if DTYPE == tl.float32:  # its tiles are wide enough as they are
+        run = (0, chunks, chunks)
+        state = scan_run(state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES, False)
+    else:
+        step = 0
+        # What is hoisted out of the split loop would take registers from the plain one.
+        while tl.condition(step < chunks, disable_licm=True):
+            middle = end_of_run(is_split, step, chunks, MODE, False)
+            run = (step, middle, chunks)
+            state = scan_run(state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES, False)
+            step = end_of_run(is_split, middle, chunks, MODE, True)
+            run = (middle, step, chunks)
+            state = scan_run(state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, 1, True)
+    return state
+
+
+@triton.jit
+def describe_head(
+    x: tl.tensor,
+    stride: tl.tensor,
+    head_stride: tl.tensor,
+    start: tl.tensor,
+    seqlen: tl.tensor,
+    head: tl.tensor,
+    width: tl.tensor,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    x += (start * stride + head * head_stride) * STRIDE_UNIT
+    return describe(x, seqlen, width, stride * STRIDE_UNIT, CHUNK, BLOCK, TMA)
+
+
+@triton.jit
+def scan_sequence(
+    state: tl.tensor,
+    span: tl.tensor,
+    head: tl.tensor,
+    left: tl.tensor,
+    queries_and_keys: tl.tensor,
+    prepared: tl.tensor,
+    sizes: tl.tensor,
+    source: tl.tensor,
+    source_strides: tl.tensor,
+    result: tl.tensor,
+    chunk_states: tl.tensor,
+    cu_seqlens: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    MODE: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Carry `state`, a head's columns from `left` on, through the sequence of `span`."""
+    sequence, start, seqlen = span
+    q, q_stride, q_head_stride, k, k_stride, k_head_stride = queries_and_keys
+    triangles, gains, is_split = prepared
+    length, tokens, max_chunks = sizes
+    DTYPE: tl.constexpr = k.dtype.element_ty
+    ROWS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V * BLOCK_V
+    if seqlen > 0:
+        chunks = tl.cdiv(seqlen, CHUNK)
+        first_chunk = head * max_chunks
+        first_chunk += first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
+        key_head, width = head // (HV // H), V - left
+        stride, head_stride = source_strides
+        keys = describe_head(
+            k, k_stride, k_head_stride, start, seqlen, key_head, K, CHUNK, BLOCK_K, TMA
+        )
+        values = describe_head(
+            source + left, stride, head_stride, start, seqlen, head, width, CHUNK, BLOCK_V, TMA
+        )
+        triangles += (head * tokens + start) * (2 * CHUNK)
+        matrices = describe(triangles, seqlen, 2 * CHUNK, 2 * CHUNK, CHUNK, CHUNK, TMA)
+        result += (start * HV + head) * V + left
+        results = describe(result, seqlen, width, HV * V, CHUNK, BLOCK_V, TMA)
+        if MODE == RECOMPUTE:
+            queries = 0
+        else:
+            queries = describe_head(
+                q, q_stride, q_head_stride, start, seqlen, key_head, K, CHUNK, BLOCK_K, TMA
+            )
+        if MODE == FORWARD:
+            states = 0
+        else:
+            chunk_states += (first_chunk * ROWS + left) * K
+            states = describe(chunk_states, chunks * ROWS - left, K, K, BLOCK_V, BLOCK_K, TMA)
+        gains += first_chunk * (GAINS * CHUNK)
+        is_split += first_chunk
+        descriptors = (keys, (queries, values, matrices, gains), results, states)
+        state = scan_chunks(
+            state, chunks, descriptors, is_split, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES
+        )
+    return state
+
+
+@triton.jit
+def scan_program(
+    program: tl.tensor,
+    queries_and_keys: tl.tensor,
+    prepared: tl.tensor,
+    sizes: tl.tensor,
+    source: tl.tensor,
+    source_strides: tl.tensor,
+    first_state: tl.tensor,
+    state_strides: tl.tensor,
+    result: tl.tensor,
+    last_state: tl.tensor,
+    chunk_states: tl.tensor,
+    cu_seqlens: tl.tensor,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    MODE: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr,
+    TMA: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    sequence = (program // (HV * BLOCKS)).to(tl.int64)
+    head = (program // BLOCKS % HV).to(tl.int64)
+    left = program % BLOCKS * BLOCK_V
+    start, seqlen = sequence_span(cu_seqlens, sequence, sizes[0])
+
+    column, channel = left + tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    in_state = (column < V) & (channel < K)
+    place = (sequence, head, column, channel)
+    state = load_state(first_state, state_strides, place, in_state, K_CONTIGUOUS)
+
+    # fmt: off
+    state = scan_sequence(
+        state, (sequence, start, seqlen), head, left, queries_and_keys, prepared, sizes,
+        source, source_strides, result, chunk_states, cu_seqlens,
+        H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, MODE, TMA, STAGES,
+    )
+    # fmt: on
+
+    if last_state is not None:
+        last_state += (sequence * HV + head) * (K * V)
+        tl.store(last_state + column + channel * V, state, in_state)
