@@ -4,7 +4,7 @@ from gdn_ops import adapters, nn  # noqa: F401
 from gdn_ops._runtime.debug import debug_indices
 from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_compile_caches
 from gdn_ops.attention import gqa_attention
-from gdn_ops.conv import causal_conv1d, causal_conv1d_update
+from gdn_ops.conv import causal_conv1d, causal_conv1d_prefill, causal_conv1d_update
 from gdn_ops.core import gated_delta_core
 from gdn_ops.core.step import (
     accept_drafts,
@@ -16,13 +16,13 @@ from gdn_ops.core.step import (
 )
 from gdn_ops.delta_rule import (
     chunk_gated_delta_rule,
+    gated_delta_rule_prefill,
     gated_delta_rule_update,
     recurrent_gated_delta_rule,
 )
 from gdn_ops.delta_rule.wy import chunk_gate_cumsum, recompute_w_u, wy_inverse
 from gdn_ops.nn.warmup import warmup
 from gdn_ops.norm import gated_rms_norm, l2norm, layer_norm, rms_norm
-from gdn_ops.prefill import causal_conv1d_prefill, gated_delta_rule_prefill
 
 __version__ = "0.1.0"
 

@@ -1,12 +1,19 @@
 """Where each sequence of a prefill takes its state from and leaves it. Both ops share this."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
-from gdn_ops._runtime import debug
+from gdn_ops._pools.indices import (
+    PADDING,
+    Access,
+    check_accesses,
+    check_counts,
+    check_cu_seqlens_values,
+)
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
     check_cu_seqlens,
@@ -18,10 +25,8 @@ from gdn_ops._runtime.checks import (
     check_tensors,
 )
 
-SCHEMA = (
-    "Tensor indices, Tensor? cu_seqlens, Tensor? sources, Tensor? fresh, Tensor? start_positions, "
-    "Tensor? checkpoints"
-)
+# (the state `[1, ...]`, some of the B * T tokens) -> their outputs `[1, T, ...]`, the next state
+Advance = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
 
 class Stop(NamedTuple):
@@ -41,14 +46,17 @@ class Route(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """In the order of the ops' schemas."""
-
     indices: Tensor
     cu_seqlens: Tensor | None
     sources: Tensor | None
     fresh: Tensor | None
     start_positions: Tensor | None
     checkpoints: Tensor | None
+
+    @classmethod
+    def of(cls, call: Any) -> "Routing":
+        """The fields of these names among a prefill op's arguments."""
+        return cls(*[getattr(call, name) for name in cls._fields])
 
     def named(self) -> dict[str, Tensor | None]:
         return dict(zip(Routing._fields, self, strict=True))
@@ -83,7 +91,7 @@ class Routing(NamedTuple):
         named = [self.indices]
         if self.sources is not None:
             fresh, sources = self.fresh, self.sources
-            named += [sources if fresh is None else sources.masked_fill(fresh, debug.PADDING)]
+            named += [sources if fresh is None else sources.masked_fill(fresh, PADDING)]
         if self.checkpoints is not None:
             named += [self.checkpoints.select(1, 2)]
         return torch.cat(named) if len(named) > 1 else self.indices
@@ -94,7 +102,7 @@ class Routing(NamedTuple):
         sources = indices if self.sources is None else self.sources.tolist()
         fresh = [False] * len(spans) if self.fresh is None else self.fresh.tolist()
         routes = [
-            Route(start, debug.PADDING if is_fresh else source, [])
+            Route(start, PADDING if is_fresh else source, [])
             for (start, _), source, is_fresh in zip(spans, sources, fresh, strict=True)
         ]
         if self.checkpoints is not None and self.start_positions is not None:
@@ -109,22 +117,38 @@ class Routing(NamedTuple):
                 route.stops.append(Stop(end, indices[n], f"{name}[{n}]"))
         return routes
 
+    def follow(self, advance: Advance, like: Tensor, pool: Tensor) -> Tensor:
+        """The loop of the references. Return the output, which is shaped and typed as `like`."""
+        output = like.new_zeros(like.shape)
+        for start, source, stops in self.routes(like):
+            if 0 <= source < len(pool):
+                state = pool[source, None].float()
+            else:
+                state = pool.new_zeros(1, *pool.shape[1:]).float()
+            for end, slot, _ in stops:
+                rows, state = advance(state, slice(start, end))
+                output.flatten(0, 1)[start:end] = rows[0]
+                if 0 <= slot < len(pool):
+                    pool[slot] = state[0]
+                start = end
+        return output
+
     def check_values(self, batch: Tensor, pool_size: int, name: str = "indices") -> None:
         """The checks of the debug switch. `name` is the caller's for `indices`."""
         if self.cu_seqlens is not None:
-            debug.check_edges(self.cu_seqlens, batch.shape[1])
+            check_cu_seqlens_values(self.cu_seqlens, batch.shape[1])
         if self.checkpoints is not None and self.start_positions is not None:
-            debug.check_counts("start_positions", self.start_positions, 0, 2**63 - 1)
+            check_counts("start_positions", self.start_positions, 0, 2**63 - 1)
             for m, n in enumerate(self.checkpoints[:, 0].tolist()):
-                if not debug.PADDING <= n < len(self.indices):
+                if not PADDING <= n < len(self.indices):
                     raise ValueError(
                         f"checkpoints[{m}, 0] must be one of the {len(self.indices)} sequences, "
-                        f"or {debug.PADDING} for none, got {n}"
+                        f"or {PADDING} for none, got {n}"
                     )
         routes = [(n, route) for n, route in enumerate(self.routes(batch, name)) if route.stops]
         read = name if self.sources is None else "sources"
-        debug.check_accesses(
+        check_accesses(
             pool_size,
-            [debug.Access(stop.label, n, stop.slot) for n, route in routes for stop in route.stops],
-            [debug.Access(f"{read}[{n}]", n, route.source) for n, route in routes],
+            [Access(stop.label, n, stop.slot) for n, route in routes for stop in route.stops],
+            [Access(f"{read}[{n}]", n, route.source) for n, route in routes],
         )

@@ -13,10 +13,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import clamp_cu_seqlen
 from gdn_ops._pools.routing import Routing
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 
 # A sequence of at most this many tokens, and no checkpoint, is *stepped* token by token. A chunk
 # costs as much for one token as for 64.
@@ -164,16 +164,26 @@ def _in_one_dtype(routing: Routing) -> Routing:
     return routing._replace(**{name: x.contiguous() for name, x in given.items()})
 
 
-def launch_table(routing: Routing, batch: Tensor, pool_size: int) -> Table:
+def launch_table(
+    routing: Routing, batch: Tensor, pool_size: int, launch: Launch = UNRECORDED
+) -> Table:
     """`batch` is any `[B, T, ...]` input. There must be at least one sequence."""
     sequences = routing.indices.shape[0]
     requests = 0 if routing.checkpoints is None else routing.checkpoints.shape[0]
     segments = sequences + requests
-    by_sequence = (sequences + 1, (sequences, FIELDS.value), sequences + 1)
-    shapes = (*by_sequence, segments + 1, segments, segments, (sequences, STEP_FIELDS.value))
-    table = Table._make(batch.new_empty(shape, dtype=torch.int32) for shape in shapes)
-    cuts = None if routing.checkpoints is None else batch.new_empty(requests, dtype=torch.int64)
-    wrap_triton(table_kernel)[(1,)](
+    by_sequence = ((sequences + 1,), (sequences, FIELDS.value), (sequences + 1,))
+    shapes = (
+        *by_sequence,
+        (segments + 1,),
+        (segments,),
+        (segments,),
+        (sequences, STEP_FIELDS.value),
+    )
+    table = Table._make(launch.empty(batch, shape, torch.int32) for shape in shapes)
+    cuts = None if routing.checkpoints is None else launch.empty(batch, (requests,), torch.int64)
+    launch.triton(
+        table_kernel,
+        (1,),
         *_in_one_dtype(routing),
         *table,
         cuts,

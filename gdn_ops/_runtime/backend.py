@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -10,7 +10,7 @@ from gdn_ops._runtime.checks import check_choice
 from gdn_ops._runtime.device import gpu_of, runs_kernels
 
 Backend = Literal["auto", "triton", "cute", "reference"]
-BACKENDS = ("auto", "triton", "cute", "reference")
+BACKENDS = get_args(Backend)
 
 
 @functools.cache
@@ -21,12 +21,12 @@ def cute_is_installed() -> bool:
 def choose_backend(
     backend: str,
     device: torch.device,
-    cute_obstacle: str | None = "this op has no CuTe DSL kernel",
+    unsupported_reason: str | None = "this op has no CuTe DSL kernel",
     prefer_cute: bool = False,
 ) -> str:
     """Return "triton", "cute" or "reference", or say why the one asked for cannot run.
 
-    `cute_obstacle` is the reason that the op's CuTe DSL kernel cannot take this call, if any.
+    `unsupported_reason` says why the op's CuTe DSL kernel cannot take this call, if it cannot.
     """
     check_choice("backend", backend, BACKENDS)
     on_gpu = runs_kernels(device)
@@ -39,12 +39,12 @@ def choose_backend(
             f"backend {backend!r} needs a GPU of sm_80 or later, got sm_{arch}; "
             "pass backend='reference'"
         )
-    if cute_obstacle is None and not cute_is_installed():
-        cute_obstacle = "CuTe DSL is not installed (it comes with this package's 'cute' extra)"
-    if backend == "cute" and cute_obstacle is not None:
-        raise ValueError(f"backend 'cute' cannot run: {cute_obstacle}")
+    if unsupported_reason is None and not cute_is_installed():
+        unsupported_reason = "CuTe DSL is not installed (it comes with this package's 'cute' extra)"
+    if backend == "cute" and unsupported_reason is not None:
+        raise ValueError(f"backend 'cute' cannot run: {unsupported_reason}")
     if backend == "auto":
         # AOTInductor builds Triton kernels into a package, but would call Python for CuTe DSL.
         prefer_cute = prefer_cute and not torch.compiler.is_exporting()
-        return "cute" if prefer_cute and cute_obstacle is None else "triton"
+        return "cute" if prefer_cute and unsupported_reason is None else "triton"
     return backend

@@ -4,7 +4,7 @@ They read metadata only, so they cost no host sync and say the same when traced.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -32,13 +32,13 @@ def check_optional_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor or None, got {type(value).__name__}")
 
 
-def check_no_grad(function: str, instead: str, **tensors: Tensor | None) -> None:
-    """For public functions that mutate: an op's body always sees grad mode off."""
+def check_no_grad(op: str, instead: str, names: Sequence[str], values: Sequence[object]) -> None:
+    """For an op that mutates, before the dispatcher: its body always sees grad mode off."""
     if torch.is_grad_enabled():
-        for name, tensor in tensors.items():
-            if tensor is not None and tensor.requires_grad:
+        for name, value in zip(names, values, strict=True):
+            if isinstance(value, Tensor) and value.requires_grad:
                 raise ValueError(
-                    f"{name} requires grad, but {function} updates a pool in place and has no "
+                    f"{name} requires grad, but {op} updates a pool in place and has no "
                     f"backward; use {instead} to train, or call it under torch.no_grad()"
                 )
 
@@ -48,8 +48,8 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
 
 
-def check_finite(name: str, value: float, at_least: float = -math.inf) -> None:
-    if not (at_least <= value < math.inf and value > -math.inf):
+def check_finite(name: str, value: float | None, at_least: float = -math.inf) -> None:
+    if value is not None and not (at_least <= value < math.inf and value > -math.inf):
         bound = "" if at_least == -math.inf else f" and at least {at_least}"
         raise ValueError(f"{name} must be finite{bound}, got {value}")
 
@@ -97,10 +97,11 @@ def check_not_expanded(name: str, tensor: Tensor) -> None:
             )
 
 
-def check_same_device(first_name: str, first: Tensor, /, **others: Tensor | None) -> None:
+def check_same_device(first_name: str, first: Tensor, /, **others: object) -> None:
+    """Of `others`, only tensors count."""
     device = first.device
     for name, tensor in others.items():
-        if tensor is not None and tensor.device != device:
+        if isinstance(tensor, Tensor) and tensor.device != device:
             raise ValueError(
                 f"{name} must be on the device of {first_name}, {device}, got {tensor.device}"
             )

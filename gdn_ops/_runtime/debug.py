@@ -1,20 +1,16 @@
 """The debug switch: checks of indices that lie on the device, at the price of a host sync.
 
 Without it a wrong index gives wrong numbers in silence, though never a stray access. An op's body
-asks `is_checking`, and then calls the checks before it writes anything.
+asks `is_checking`, and then calls the checks of `_pools.indices` before it writes anything.
 """
 
-import itertools
 import warnings
-from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gdn_ops._runtime.launch import is_traced
 
-PADDING = -1  # the one index outside a pool that is not taken for a mistake
 enabled = False
 
 
@@ -56,71 +52,3 @@ def is_checking(indices: Tensor) -> bool:
         )
         return False
     return True
-
-
-class Access(NamedTuple):
-    """One sequence's use of one slot."""
-
-    label: str  # where the caller finds the index, such as "indices[3]"
-    sequence: int
-    slot: int
-
-
-def accesses(name: str, indices: Tensor) -> list[Access]:
-    return [Access(f"{name}[{n}]", n, slot) for n, slot in enumerate(indices.tolist())]
-
-
-def check_accesses(pool_size: int, writes: Iterable[Access], reads: Iterable[Access] = ()) -> None:
-    def in_pool(access: Access) -> bool:
-        if not PADDING <= access.slot < pool_size:
-            raise ValueError(
-                f"{access.label} must be one of the pool's {pool_size} slots, or {PADDING} for "
-                f"none, got {access.slot}"
-            )
-        return access.slot != PADDING
-
-    writers: dict[int, Access] = {}
-    for write in filter(in_pool, writes):
-        if (first := writers.setdefault(write.slot, write)) is not write:
-            raise ValueError(
-                f"{first.label} and {write.label} must differ, but both write slot {write.slot}"
-            )
-    for read in filter(in_pool, reads):
-        if (writer := writers.get(read.slot, read)).sequence != read.sequence:
-            raise ValueError(
-                f"{read.label} reads slot {read.slot}, which another sequence writes in the same "
-                f"call through {writer.label}"
-            )
-
-
-def check_edges(cu_seqlens: Tensor, tokens: int) -> list[int]:
-    """Return each sequence's number of tokens."""
-    edges = cu_seqlens.tolist()
-    for n, edge in enumerate(edges):
-        if not 0 <= edge <= tokens:
-            raise ValueError(f"cu_seqlens[{n}] must be from 0 to the {tokens} tokens, got {edge}")
-        if n > 0 and edge < edges[n - 1]:
-            raise ValueError(
-                f"cu_seqlens must not decrease, got cu_seqlens[{n}] = {edge} after {edges[n - 1]}"
-            )
-    return [end - start for start, end in itertools.pairwise(edges)]
-
-
-def check_slots(
-    indices: Tensor,
-    pool_size: int,
-    cu_seqlens: Tensor | None = None,
-    tokens: int = 0,
-    name: str = "indices",
-) -> None:
-    """For an op that updates `pool[indices]` in place, and leaves an empty sequence's alone."""
-    writes = accesses(name, indices)
-    if cu_seqlens is not None:
-        writes = list(itertools.compress(writes, check_edges(cu_seqlens, tokens)))
-    check_accesses(pool_size, writes)
-
-
-def check_counts(name: str, counts: Tensor, low: int, high: int) -> None:
-    for n, count in enumerate(counts.tolist()):
-        if not low <= count <= high:
-            raise ValueError(f"{name}[{n}] must be from {low} to {high}, got {count}")

@@ -4,8 +4,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-import torch._inductor.config
-
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.backend import cute_is_installed
 
 
@@ -18,9 +17,4 @@ def source_fingerprint() -> str:
 
 
 def key_compile_caches_on_source() -> None:
-    """torch keys its graph caches on an op's name, not its body; this setting is in the key."""
-    key = f"{source_fingerprint()}-cute={cute_is_installed()}"
-    config, setting = torch._inductor.config, "unsafe_marked_cacheable_functions"
-    # Newer torch notices only an assignment, and keeps it per thread; others see the default.
-    setattr(config, setting, getattr(config, setting) | {"gdn_ops": key})
-    vars(config)["_config"][setting].default["gdn_ops"] = key
+    torch_private.key_compile_caches_on(f"{source_fingerprint()}-cute={cute_is_installed()}")

@@ -14,29 +14,13 @@ from gdn_ops._runtime.device import gpu_of
 # Strides reach kernels in units of this many elements and are multiplied back there. Inductor
 # drops the divisibility hint of a symbolic stride, and 16-byte accesses would go with it.
 STRIDE_UNIT = tl.constexpr(8)
-_ROUTINE_KEYS = (
-    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
-    | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-).raw_repr()
+VECTOR_BYTES = 16  # the widest access of one thread
+PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether `tensor` is a tracer's stand-in, without memory."""
-    return type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta
-
-
-def is_observed(tensor: Tensor) -> bool:
-    """Whether a tracer, a mode or the profiler expects to see the op that takes `tensor`."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.overrides.has_torch_function_unary(tensor)  # true in any function mode
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
-        or torch.autograd._profiler_enabled()
-    )
-
-
-def is_on_current_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
+    return type(tensor) not in PLAIN_TYPES or tensor.is_meta
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
@@ -61,7 +45,7 @@ def has_aligned_rows(tensor: Tensor) -> bool:
         return False
     if is_traced(tensor):  # Inductor aligns the graph's inputs itself
         return tensor.storage_offset() % unit == 0
-    return tensor.data_ptr() % 16 == 0
+    return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
 def with_aligned_rows(tensor: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ Given a view made inside the graph, such as `buffer[layer]`, Inductor clones it 
 wrong place. So a traced op mutates the view's base, and carries the view's geometry beside it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+
+from gdn_ops._runtime import torch_private
 
 
 class PoolView(NamedTuple):
@@ -18,16 +19,29 @@ class PoolView(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
+    def whole(cls, pool: Tensor) -> "PoolView":
+        return cls(pool, 0, tuple(pool.shape), pool.stride())
+
+    @classmethod
     def of(cls, pool: Tensor) -> "PoolView":
-        base = None
-        if isinstance(pool, FunctionalTensor):
-            base = pool._inference_mode_base if torch.is_inference_mode_enabled() else pool._base
+        base = torch_private.traced_base(pool)
         if base is None or base.dtype != pool.dtype:
-            return cls(pool, 0, tuple(pool.shape), pool.stride())
+            return cls.whole(pool)
         offset = pool.storage_offset() - base.storage_offset()
         return cls(base, offset, tuple(pool.shape), pool.stride())  # type: ignore[arg-type]
 
-    def tensor(self) -> Tensor:
-        """The pool itself, for the inside of an opaque op."""
-        offset = self.base.storage_offset() + self.offset
-        return self.base.as_strided(self.shape, self.strides, offset)
+
+def pack_views(pools: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+    """For an opaque op: the pools' bases, and one list of every rank, offset, shape and strides."""
+    views = [PoolView.of(pool) for pool in pools]
+    geometry = [n for v in views for n in (len(v.shape), v.offset, *v.shape, *v.strides)]
+    return [view.base for view in views], geometry
+
+
+def unpack_views(bases: Sequence[Tensor], geometry: Sequence[int]) -> list[Tensor]:
+    pools = []
+    for base in bases:
+        rank, offset, *rest = geometry
+        shape, strides, geometry = rest[:rank], rest[rank : 2 * rank], rest[2 * rank :]
+        pools.append(base.as_strided(shape, strides, base.storage_offset() + offset))
+    return pools

@@ -17,6 +17,7 @@ _ROUTINE_KEYS = (
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
     | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 ).raw_repr()
+any_requires_grad = torch._C._any_requires_grad
 
 
 def is_observed() -> bool:

@@ -6,42 +6,38 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime.autograd import new_gradients
+from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
     check_cu_seqlens,
     check_dtype,
     check_head_dim,
-    check_optional_tensors,
     check_rank,
     check_same_device,
     check_same_dtype,
     check_shape,
-    check_tensors,
     show_shape,
 )
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 
 DIFFERENTIABLE = ("q", "k", "v", "gate")
 INDICES = ("cu_seqlens", "cu_seqlens_k", "key_lengths", "key_starts", "page_table")
-SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? cu_seqlens, Tensor? cu_seqlens_k, "
-    "Tensor? key_lengths, Tensor? key_starts, Tensor? page_table, float? scale, bool causal"
-)
 
 
 class Attention(NamedTuple):
-    """In the order of the ops' schemas, less the final `backend`."""
-
     q: Tensor
     k: Tensor
     v: Tensor
-    gate: Tensor | None
-    cu_seqlens: Tensor | None
-    cu_seqlens_k: Tensor | None
-    key_lengths: Tensor | None
-    key_starts: Tensor | None
-    page_table: Tensor | None
-    scale: float | None
-    causal: bool
+    gate: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    key_lengths: Tensor | None = None
+    key_starts: Tensor | None = None
+    page_table: Tensor | None = None
+    scale: float | None = None
+    causal: bool = False
+    backend: Backend = "auto"
 
     @property
     def score_scale(self) -> float:
@@ -61,7 +57,7 @@ class Attention(NamedTuple):
         return self.key_lengths is not None or self.key_starts is not None
 
     @property
-    def key_edges(self) -> Tensor | None:
+    def key_cu_seqlens(self) -> Tensor | None:
         """None unless the keys are packed."""
         if self.cu_seqlens_k is not None or self.has_cache:
             return self.cu_seqlens_k
@@ -76,23 +72,15 @@ class Attention(NamedTuple):
     def is_empty(self) -> bool:
         return self.q.numel() == 0 or self.k.numel() == 0 or self.sequences * self.capacity == 0
 
-    def new_outputs(self) -> tuple[Tensor, Tensor]:
+    def new_outputs(self, launch: Launch = UNRECORDED) -> tuple[Tensor, Tensor]:
         """Uninitialised: the output and the log-sum-exp."""
         q = self.q
         batch, tokens, heads, _ = q.shape
-        return q.new_empty(q.shape), q.new_empty(batch, heads, tokens, dtype=torch.float32)
+        return launch.empty(q, q.shape), launch.empty(q, (batch, heads, tokens), torch.float32)
 
     def outputs_without_keys(self) -> tuple[Tensor, Tensor]:
         output, lse = self.new_outputs()
         return output.zero_(), lse.fill_(-math.inf)
-
-    def check_types(self) -> None:
-        check_tensors(q=self.q, k=self.k, v=self.v)
-        check_optional_tensors(gate=self.gate, **self._indices())
-        if not isinstance(self.causal, bool):
-            raise TypeError(f"causal must be a bool, got {type(self.causal).__name__}")
-        if self.scale is not None and not isinstance(self.scale, int | float):
-            raise TypeError(f"scale must be a float or None, got {type(self.scale).__name__}")
 
     def check(self) -> None:
         q, k, v, gate = self.q, self.k, self.v, self.gate
@@ -116,14 +104,11 @@ class Attention(NamedTuple):
             check_same_dtype("gate", gate, "q", q)
         if self.scale is not None and not 0 < self.scale < math.inf:
             raise ValueError(f"scale must be positive and finite, got {self.scale}")
-        check_same_device("q", q, k=k, v=v, gate=gate, **self._indices())
-
-    def _indices(self) -> dict[str, Tensor | None]:
-        return {name: getattr(self, name) for name in INDICES}
+        check_same_device("q", q, **self._asdict())
 
     def _check_indices(self) -> None:
-        for name, indices in self._indices().items():
-            if indices is not None:
+        for name in INDICES:
+            if (indices := getattr(self, name)) is not None:
                 check_dtype(name, indices, INDEX_DTYPES)
         for name, indices in (("key_lengths", self.key_lengths), ("key_starts", self.key_starts)):
             if indices is not None:
@@ -154,8 +139,20 @@ class Attention(NamedTuple):
             check_shape("k", k, "N, S, HK, D", (self.sequences, tokens, heads, q.shape[3]))
         else:
             check_shape("k", k, "B, S, HK, D", (q.shape[0], tokens, heads, q.shape[3]))
-        if self.key_edges is not None and self.cu_seqlens_k is None and tokens != q.shape[1]:
+        if self.key_cu_seqlens is not None and self.cu_seqlens_k is None and tokens != q.shape[1]:
             raise ValueError(
                 f"k must have the {int(q.shape[1])} tokens of q when cu_seqlens describes both, "
                 f"got {show_shape(k.shape)}; pass cu_seqlens_k or key_lengths"
             )
+
+
+class AttentionBackward(NamedTuple):
+    """The gate is already taken out of the output and its gradient, and `forward` has none."""
+
+    d_output: Tensor
+    output: Tensor
+    lse: Tensor
+    forward: Attention
+
+    def new_gradients(self) -> list[Tensor]:
+        return new_gradients(self.forward, ("q", "k", "v"))

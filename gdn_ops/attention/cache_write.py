@@ -1,45 +1,35 @@
-"""Gather and scatter by slot. Indexing cannot skip a slot without a host sync or a pool copy.
+"""`gdn::_scatter_slots`, which writes new keys and values into a cache.
 
-A pool is `[P, heads, rows, columns]` or `[P, rows, columns]`. The arguments come checked.
+Indexing cannot skip a slot without a host sync or a copy of the cache. Saved programs call this op,
+so its name and schema must stay.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
-from torch.library import custom_op, triton_op
 
-from gdn_ops._runtime.backend import choose_backend
-from gdn_ops._runtime.launch import on_device_of
+from gdn_ops._runtime.backend import Backend
+from gdn_ops._runtime.ops import define_op
 from gdn_ops._runtime.pool_view import PoolView
-from gdn_ops.attention.cache_write_reference import gather_slots_reference, scatter_slots_reference
-from gdn_ops.attention.cache_write_triton import launch_copy_slots
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.attention.cache_write_triton import launch_scatter
 
 
-@triton_op("gdn::_gather_slots", mutates_args=())
-def gather_slots(
-    pool: Tensor, slots: Tensor, fresh: Tensor | None = None, backend: str = "auto"
-) -> Tensor:
-    """`pool[slots]`, with zeros where a slot is out of range or marked fresh."""
-    if choose_backend(backend, pool.device) == "reference":
-        return gather_slots_reference(pool, slots, fresh)
-    states = pool.new_empty(slots.shape[0], *pool.shape[1:])
-    with on_device_of(pool):
-        launch_copy_slots(states, PoolView.of(pool), slots, fresh, into_pool=False)
-    return states
+class Scatter(NamedTuple):
+    """They come checked."""
+
+    states: Tensor  # [N, rows, columns]
+    pool: Tensor  # [P, rows, columns]
+    slots: Tensor  # [N]
+    backend: Backend = "auto"
 
 
-@triton_op("gdn::_scatter_slots", mutates_args=("pool",))
-def scatter_slots(states: Tensor, pool: Tensor, slots: Tensor, backend: str = "auto") -> None:
+@define_op("_scatter_slots", fake=lambda call: None, mutates=("pool",))
+def scatter_op(call: Scatter, backend: str, launch: Launch) -> None:
     """`pool[slots] = states`, skipping the slots that are out of range."""
-    view = PoolView.of(pool)
-    if choose_backend(backend, pool.device) == "reference":
-        _scatter_opaquely(states, view.base, view.offset, view.shape, view.strides, slots)
-        return
-    with on_device_of(pool):
-        launch_copy_slots(states.contiguous(), view, slots, None, into_pool=True)
-
-
-@custom_op("gdn::_scatter_slots_reference", mutates_args=("base",))
-def _scatter_opaquely(
-    states: Tensor, base: Tensor, offset: int, shape: list[int], strides: list[int], slots: Tensor
-) -> None:
-    pool = PoolView(base, offset, tuple(shape), tuple(strides)).tensor()
-    scatter_slots_reference(states, pool, slots)
+    states, pool, slots, _ = call
+    if backend == "reference":
+        live = (slots >= 0) & (slots < pool.shape[0])
+        pool[slots[live]] = states[live].to(pool.dtype)
+    elif states.numel() > 0:
+        launch_scatter(states.contiguous(), PoolView.of(pool), slots.contiguous(), launch)

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.launch import with_aligned_rows
 from gdn_ops.attention.arguments import Attention
 
@@ -17,14 +18,14 @@ def _run_kernel(
     call: Attention,
     tensors: list[Tensor],
     lse: Tensor,
-    edges: tuple[Tensor, Tensor] | tuple[None, None],
+    cu_seqlens: tuple[Tensor, Tensor] | tuple[None, None],
 ) -> list[Tensor]:
     """`tensors` are the output's gradient, q, k, v and the output."""
     unused_seed = lse.new_empty(2, dtype=torch.uint64)
-    gradients = torch.ops.aten._flash_attention_backward(
+    return torch_private.flash_attention_backward(
         *(with_aligned_rows(x.contiguous()) for x in tensors),
         lse.masked_fill(lse.isneginf(), math.inf).contiguous(),  # its mark of a row with no keys
-        *edges,
+        *cu_seqlens,
         call.q.shape[1],
         call.k.shape[1],
         0.0,
@@ -33,11 +34,10 @@ def _run_kernel(
         unused_seed[0],
         scale=call.score_scale,
     )
-    return list(gradients)
 
 
-def _valid_edges(edges: Tensor, tokens: int) -> Tensor:
-    return edges.clamp(0, tokens).cummax(0).values.int()
+def _clamped(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    return cu_seqlens.clamp(0, tokens).cummax(0).values.int()
 
 
 def _between(start: Tensor, end: Tensor, tokens: int) -> Tensor:
@@ -62,28 +62,30 @@ def _packed_backward(
 ) -> list[Tensor]:
     tokens, size = call.q.shape[1], call.k.shape[1]
     numbers = torch.arange(call.sequences + 1, dtype=torch.int32, device=lse.device)
-    edges = numbers * tokens if call.cu_seqlens is None else _valid_edges(call.cu_seqlens, tokens)
-    if call.key_edges is not None:
-        key_edges = _valid_edges(call.key_edges, size)
-        starts, ends = key_edges[0], key_edges[-1]
+    cu_seqlens = numbers * tokens if call.cu_seqlens is None else _clamped(call.cu_seqlens, tokens)
+    if call.key_cu_seqlens is not None:
+        cu_seqlens_k = _clamped(call.key_cu_seqlens, size)
+        starts, ends = cu_seqlens_k[0], cu_seqlens_k[-1]
     else:
         starts, ends = _cache_spans(call)
-        key_edges = (torch.stack([starts, ends], 1) + size * numbers[:-1, None]).flatten()
-        edges = torch.stack([edges[:-1], edges[1:]], 1).flatten()
+        cu_seqlens_k = (torch.stack([starts, ends], 1) + size * numbers[:-1, None]).flatten()
+        cu_seqlens = torch.stack([cu_seqlens[:-1], cu_seqlens[1:]], 1).flatten()
 
-    tensors = [x.flatten(0, 1) for x in (d_output, *call[:3], output)]
-    d_q, d_k, d_v = _run_kernel(call, tensors, lse.transpose(0, 1).flatten(1), (edges, key_edges))
+    tensors = [x.flatten(0, 1) for x in (d_output, call.q, call.k, call.v, output)]
+    d_q, d_k, d_v = _run_kernel(
+        call, tensors, lse.transpose(0, 1).flatten(1), (cu_seqlens, cu_seqlens_k)
+    )
     # The kernel leaves the rows of no sequence unwritten.
     d_q, used = d_q.view(call.q.shape), _between(starts, ends, size)
     if call.cu_seqlens is not None:
-        d_q.masked_fill_(~_between(edges[0], edges[-1], tokens), 0)
+        d_q.masked_fill_(~_between(cu_seqlens[0], cu_seqlens[-1], tokens), 0)
     return [d_q, *(x.view(call.k.shape).masked_fill_(~used, 0) for x in (d_k, d_v))]
 
 
 def flash_backward(call: Attention, d_output: Tensor, output: Tensor, lse: Tensor) -> list[Tensor]:
     """The gradients of q, k and v, given the output before its gate and the gradient of that."""
     if call.is_empty:
-        return [x.new_zeros(x.shape) for x in call[:3]]
+        return [x.new_zeros(x.shape) for x in (call.q, call.k, call.v)]
     if call.page_table is not None:
         pages = call.page_table.clamp(0, call.k.shape[0] - 1).long()
         k, v = (x[pages].flatten(1, 2) for x in (call.k, call.v))

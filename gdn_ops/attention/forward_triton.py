@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.gates import LOG2_E
 from gdn_ops._device.triton.sequences import Sequences, clamp_cu_seqlen
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.attention.arguments import Attention
 from gdn_ops.attention.layout import kernel_layout
 from gdn_ops.attention.merge_triton import apply_gate, launch_merge, unit_strides
@@ -208,12 +208,10 @@ def choose_tiling(call: Attention, gpu: Gpu) -> Tiling:
     return Tiling(64, 32 if is_wide else 64, 4, 2)
 
 
-def launch_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
+def launch_forward(call: Attention, gpu: Gpu, launch: Launch) -> tuple[Tensor, Tensor]:
     """No step depends on a token count, so one traced graph serves prefill and decode alike."""
-    if call.is_empty:
-        return call.outputs_without_keys()
-    call, tiling, outputs = kernel_layout(call), choose_tiling(call, gpu), call.new_outputs()
-    q, k, v, gate = call[:4]
+    call, tiling, outputs = kernel_layout(call), choose_tiling(call, gpu), call.new_outputs(launch)
+    q, k, v, gate = call.q, call.k, call.v, call.gate
     (batch, tokens), kv_heads, dim = q.shape[:2], int(k.shape[2]), int(q.shape[3])
     if call.cu_seqlens is None:
         tiles = cdiv(tokens * call.group, tiling.rows)
@@ -221,10 +219,11 @@ def launch_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
         tiles = tokens * call.group // tiling.rows + call.sequences + 2
     programs, room = batch * tiles * kv_heads, 2 * gpu.sm_count
     splits = torch.sym_max(torch.sym_min(room // programs, call.capacity // SHORTEST_SPLIT), 1)
-    partial_lse = q.new_empty(room * tiling.rows, dtype=torch.float32)
-    partials = partial_lse.new_empty(room * tiling.rows * dim), partial_lse
-    cu_seqlens_k = call.key_edges
-    wrap_triton(attention_kernel)[(programs * splits,)](
+    partials = [launch.empty(q, (room * tiling.rows * n,), torch.float32) for n in (dim, 1)]
+    cu_seqlens_k = call.key_cu_seqlens
+    launch.triton(
+        attention_kernel,
+        (programs * splits,),
         q,
         k,
         v,
@@ -256,5 +255,5 @@ def launch_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
         num_stages=tiling.stages,
     )
     if not statically_known_true(splits == 1):
-        launch_merge(partials, splits, gate, outputs, gpu)
+        launch_merge(partials, splits, gate, outputs, gpu, launch)
     return outputs

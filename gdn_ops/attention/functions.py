@@ -1,11 +1,10 @@
 """The public function of grouped-query attention."""
 
-import torch
 from torch import Tensor
 
-import gdn_ops.attention.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
 from gdn_ops.attention.arguments import Attention
+from gdn_ops.attention.ops import attention_op
 
 
 def gqa_attention(
@@ -43,9 +42,9 @@ def gqa_attention(
         causal: a sequence's last query sees all its keys, and each earlier query one fewer.
         scale: positive; `D ** -0.5` if None.
         gate: the logits of an output gate, shaped and typed as q.
-        cu_seqlens: `[N + 1]`, the edges of N sequences of queries packed into B = 1. Rows outside
-            them see no key. Without it N = B.
-        cu_seqlens_k: `[N + 1]`, the edges of packed keys, if they differ from the queries'.
+        cu_seqlens: `[N + 1]`, the boundaries of N sequences of queries packed into B = 1. Rows
+            outside them see no key. Without it N = B.
+        cu_seqlens_k: `[N + 1]`, the boundaries of packed keys, if they differ from the queries'.
         key_lengths: `[N]`: a sequence's keys end before this position of the cache.
         key_starts: `[N]`: they begin at this position, as after left padding. Not with pages.
         page_table: `[N, pages]`, each sequence's pages in order. It needs `key_lengths`.
@@ -56,7 +55,4 @@ def gqa_attention(
         gradient.
     """
     indices = (cu_seqlens, cu_seqlens_k, key_lengths, key_starts, page_table)
-    call = Attention(q, k, v, gate, *indices, scale, causal)
-    call.check_types()
-    output, lse = torch.ops.gdn.gqa_attention.default(*call, backend)
-    return output, lse
+    return attention_op(Attention(q, k, v, gate, *indices, scale, causal, backend))

@@ -1,13 +1,15 @@
 """Merges the results of a forward pass whose keys were split among several blocks."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, unit_stride
+from gdn_ops._runtime.replay import Launch
 
 BLOCK_D = 64
 _GATE_STRIDES = ["gate_batch_stride", "gate_token_stride", "gate_head_stride"]
@@ -71,16 +73,19 @@ def unit_strides(x: Tensor | None) -> list[int]:
 
 
 def launch_merge(
-    partials: tuple[Tensor, Tensor],
+    partials: Sequence[Tensor],
     splits: int | torch.SymInt,
     gate: Tensor | None,
     outputs: tuple[Tensor, Tensor],
     gpu: Gpu,
+    launch: Launch,
 ) -> None:
     """`partials` hold `splits` fp32 copies of each of `outputs`. One split leaves those alone."""
     batch, tokens, heads, dim = outputs[0].shape
     rows = batch * tokens * heads
-    wrap_triton(merge_kernel)[(torch.sym_min(rows, 4 * gpu.sm_count), cdiv(int(dim), BLOCK_D))](
+    launch.triton(
+        merge_kernel,
+        (torch.sym_min(rows, 4 * gpu.sm_count), cdiv(int(dim), BLOCK_D)),
         *partials,
         gate,
         *outputs,

@@ -21,8 +21,8 @@ class _Sequence(NamedTuple):
 
 def _key_indices(call: Attention) -> Iterator[tuple[Tensor, Tensor]]:
     rows, size = call.k.shape[:2]
-    if call.key_edges is not None:
-        spans = Sequences(call.key_edges, call.sequences, size).spans()
+    if call.key_cu_seqlens is not None:
+        spans = Sequences(call.key_cu_seqlens, call.sequences, size).spans()
     else:
         starts, ends = (
             [default] * call.sequences if x is None else x.clamp(0, call.capacity).tolist()
@@ -34,7 +34,7 @@ def _key_indices(call: Attention) -> Iterator[tuple[Tensor, Tensor]]:
         if call.page_table is not None:
             yield call.page_table[n, positions // size].clamp(0, rows - 1).long(), positions % size
         else:
-            yield torch.full_like(positions, n if call.key_edges is None else 0), positions
+            yield torch.full_like(positions, n if call.key_cu_seqlens is None else 0), positions
 
 
 def _sequences(call: Attention) -> Iterator[_Sequence]:
@@ -79,7 +79,7 @@ def reference_forward(call: Attention) -> tuple[Tensor, Tensor]:
 
 def reference_backward(call: Attention, d_output: Tensor) -> list[Tensor]:
     """The gradients of q, k and v, given that of the output before its gate."""
-    d_q, d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in call[:3])
+    d_q, d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (call.q, call.k, call.v))
     with torch.autocast(call.q.device.type, enabled=False):
         for queries, keys in _sequences(call):
             q, d_out = _grouped(call, call.q[queries]), _grouped(call, d_output[queries])

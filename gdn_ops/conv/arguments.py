@@ -1,7 +1,14 @@
-"""Checks of the convolution ops' arguments."""
+"""The arguments of the convolution ops, and their checks."""
+
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from gdn_ops._pools.indices import check_slots
+from gdn_ops._pools.routing import Routing
+from gdn_ops._runtime import debug
+from gdn_ops._runtime.autograd import new_gradients
+from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
     check_choice,
@@ -13,14 +20,124 @@ from gdn_ops._runtime.checks import (
     check_shape,
     show_shape,
 )
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 
-ACTIVATIONS = ("silu", "none")
+Activation = Literal["silu", "none"]
 WIDTHS = (2, 3, 4)
 
 
-def _check_filter(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> int:
+class Conv(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    initial_state: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    activation: Activation = "silu"
+    output_final_state: bool = False
+    state_width: int | None = None
+    backend: Backend = "auto"
+
+    @property
+    def final_width(self) -> int:
+        """The final state's columns, or 0 for no final state."""
+        if not self.output_final_state:
+            return 0
+        if self.state_width is not None:
+            return int(self.state_width)
+        state = self.initial_state
+        return int(self.weight.shape[1]) - 1 if state is None else int(state.shape[2])
+
+    def new_outputs(self, launch: Launch = UNRECORDED) -> tuple[Tensor, Tensor | None]:
+        x, y = self.x, launch.empty(self.x, self.x.shape)
+        if not self.output_final_state:
+            return y, None
+        sequences = x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+        like = x if self.initial_state is None else self.initial_state
+        return y, launch.empty(like, (sequences, x.shape[2], self.final_width))
+
+    def check(self) -> None:
+        x, state = self.x, self.initial_state
+        check_rank("x", x, "B, T, C")
+        width = _check_filter(x, self.weight, self.bias)
+        check_same_device("x", x, **self._asdict())
+        sequences = check_cu_seqlens(self.cu_seqlens, x.shape[0])
+        if state is not None:
+            _check_states("initial_state", state, "N", x.shape[2], width)
+            check_shape("initial_state", state, "N, C, S", (sequences, *state.shape[1:]))
+        if self.state_width is not None:
+            check_choice("state_width", int(self.state_width), (width - 1, width))
+
+
+DIFFERENTIABLE = ("x", "weight", "bias", "initial_state")
+
+
+class ConvBackward(NamedTuple):
+    dy: Tensor
+    d_final: Tensor | None
+    forward: Conv
+
+    def new_gradients(self) -> list[Tensor]:
+        return new_gradients(self.forward, DIFFERENTIABLE)
+
+
+class ConvUpdate(NamedTuple):
+    x: Tensor
+    pool: Tensor
+    indices: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    activation: Activation = "silu"
+    backend: Backend = "auto"
+
+    def by_sequence(self) -> "ConvUpdate":
+        """With a view of x as `[N, T, C]`. A dense result for that has the layout of a dense x."""
+        if self.x.dim() == 2:
+            return self._replace(x=self.x.unsqueeze(1))
+        if self.x.shape[0] == self.indices.shape[0]:
+            return self
+        return self._replace(x=self.x.transpose(0, 1))
+
+    def check(self) -> None:
+        x, indices = self.x, self.indices
+        check_dtype("indices", indices, INDEX_DTYPES)
+        check_rank("indices", indices, "N")
+        sequences = indices.shape[0]
+        packed = x.dim() == 3 and x.shape[0] == 1 and x.shape[1] == sequences
+        if not (packed or (x.dim() in (2, 3) and x.shape[0] == sequences)):
+            raise ValueError(
+                f"x must have shape [N, C], [N, T, C] or [1, N, C] with the N = {int(sequences)} "
+                f"of indices, got {show_shape(x.shape)}"
+            )
+        _check_pool_and_filter(self)
+        check_same_device("x", x, indices=indices)
+        if debug.is_checking(indices):
+            check_slots(indices, self.pool.shape[0])
+
+
+class ConvPrefill(NamedTuple):
+    x: Tensor
+    pool: Tensor
+    indices: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    sources: Tensor | None = None
+    fresh: Tensor | None = None
+    start_positions: Tensor | None = None
+    checkpoints: Tensor | None = None
+    activation: Activation = "silu"
+    backend: Backend = "auto"
+
+    def check(self) -> None:
+        check_rank("x", self.x, "B, T, C")
+        _check_pool_and_filter(self)
+        Routing.of(self).check("x", self.x)
+        if debug.is_checking(self.indices):
+            Routing.of(self).check_values(self.x, self.pool.shape[0])
+
+
+def _check_filter(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
     """Return the filter's width."""
-    check_choice("activation", activation, ACTIVATIONS)
     check_dtype("x", x)
     check_dtype("weight", weight)
     channels = x.shape[-1]
@@ -48,53 +165,8 @@ def _check_states(name: str, states: Tensor, first: str, channels: int, width: i
         )
 
 
-def check_conv_arguments(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    activation: str,
-    state_width: int | None,
-) -> int:
-    """Return the final state's number of columns."""
-    check_rank("x", x, "B, T, C")
-    width = _check_filter(x, weight, bias, activation)
-    check_same_device(
-        "x", x, weight=weight, bias=bias, initial_state=initial_state, cu_seqlens=cu_seqlens
-    )
-    sequences = check_cu_seqlens(cu_seqlens, x.shape[0])
-    if initial_state is not None:
-        _check_states("initial_state", initial_state, "N", x.shape[2], width)
-        check_shape(
-            "initial_state", initial_state, "N, C, S", (sequences, *initial_state.shape[1:])
-        )
-    if state_width is not None:
-        check_choice("state_width", int(state_width), (width - 1, width))
-        return int(state_width)
-    return width - 1 if initial_state is None else int(initial_state.shape[2])
-
-
-def check_update_arguments(
-    x: Tensor, pool: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, activation: str
-) -> None:
-    check_dtype("indices", indices, INDEX_DTYPES)
-    check_rank("indices", indices, "N")
-    sequences = indices.shape[0]
-    packed = x.dim() == 3 and x.shape[0] == 1 and x.shape[1] == sequences
-    if not (packed or (x.dim() in (2, 3) and x.shape[0] == sequences)):
-        raise ValueError(
-            f"x must have shape [N, C], [N, T, C] or [1, N, C] with the N = {int(sequences)} of "
-            f"indices, got {show_shape(x.shape)}"
-        )
-    check_pool_and_filter(x, pool, weight, bias, activation)
-    check_same_device("x", x, indices=indices)
-
-
-def check_pool_and_filter(
-    x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor | None, activation: str
-) -> None:
-    width = _check_filter(x, weight, bias, activation)
-    _check_states("pool", pool, "P", x.shape[-1], width)
-    check_not_expanded("pool", pool)
-    check_same_device("x", x, pool=pool, weight=weight, bias=bias)
+def _check_pool_and_filter(call: ConvUpdate | ConvPrefill) -> None:
+    width = _check_filter(call.x, call.weight, call.bias)
+    _check_states("pool", call.pool, "P", call.x.shape[-1], width)
+    check_not_expanded("pool", call.pool)
+    check_same_device("x", call.x, pool=call.pool, weight=call.weight, bias=call.bias)

@@ -12,9 +12,9 @@ from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import locate_chunk
 from gdn_ops._runtime.launch import cdiv
+from gdn_ops.conv.arguments import ConvBackward
 from gdn_ops.conv.layout import (
     Tiling,
-    new_gradients,
     readable,
     sequences_with_chunks,
     state_strides,
@@ -220,23 +220,14 @@ def conv_filter_gradient_kernel(
         tl.store(d_bias + channels, total, mask & (tap == WIDTH))
 
 
-def launch_conv_backward(
-    dy: Tensor,
-    d_final: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-    tiling: Tiling = BACKWARD_TILING,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the gradients of x, weight, bias and initial_state, empty for an absent input."""
-    channels, width = map(int, weight.shape)
-    sequences = sequences_with_chunks(x, cu_seqlens)
-    dx, d_weight, d_bias, d_initial = new_gradients(x, weight, bias, initial_state)
+def launch_conv_backward(backward: ConvBackward) -> list[Tensor]:
+    dy, d_final, call = backward
+    x, weight, bias, initial_state = call.x, call.weight, call.bias, call.initial_state
+    (channels, width), tiling = map(int, weight.shape), BACKWARD_TILING
+    sequences = sequences_with_chunks(x, call.cu_seqlens)
+    dx, d_weight, d_bias, d_initial = gradients = backward.new_gradients()
     if sequences.number == 0 or channels == 0:
-        return dx.zero_(), d_weight.zero_(), d_bias.zero_(), d_initial
+        return [gradient.zero_() for gradient in gradients]
     x, *x_strides = readable(x)
     dy, *dy_strides = readable(dy)
     max_chunks = sequences.max_chunks(tiling.tokens)
@@ -259,7 +250,7 @@ def launch_conv_backward(
         WIDTH=width,
         INITIAL_COLUMNS=state_width_of(initial_state),
         FINAL_COLUMNS=state_width_of(d_final),
-        SILU=silu,
+        SILU=call.activation == "silu",
         UNIT=stride_unit(channels),
         **tiling.constants,
     )
@@ -276,4 +267,4 @@ def launch_conv_backward(
         BLOCK=block,
         ROWS=rows,
     )
-    return dx, d_weight, d_bias, d_initial
+    return gradients

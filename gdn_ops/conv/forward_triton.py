@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import locate_chunk
 from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.conv.arguments import Conv
 from gdn_ops.conv.layout import (
     Tiling,
-    new_final_state,
     readable,
     sequences_with_chunks,
     state_strides,
@@ -137,30 +137,24 @@ def conv_forward_kernel(
                 tl.store(final + column, value, mask)
 
 
-def launch_conv_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-    final_width: int,
-    tiling: Tiling = FORWARD_TILING,
-) -> tuple[Tensor, Tensor]:
-    channels, width = map(int, weight.shape)
-    sequences = sequences_with_chunks(x, cu_seqlens)
-    y, final_state = x.new_empty(x.shape), new_final_state(x, initial_state, sequences, final_width)
+def launch_conv_forward(call: Conv, launch: Launch) -> tuple[Tensor, Tensor | None]:
+    x, weight, bias, initial_state = call.x, call.weight, call.bias, call.initial_state
+    (channels, width), tiling = map(int, weight.shape), FORWARD_TILING
+    sequences = sequences_with_chunks(x, call.cu_seqlens)
+    y, final_state = call.new_outputs(launch)
     if sequences.number == 0 or channels == 0:
         return y.zero_(), final_state
     x, batch_stride, token_stride = readable(x)
     grid = (sequences.max_chunks(tiling.tokens) * cdiv(channels, tiling.channels),)
-    wrap_triton(conv_forward_kernel)[grid](
+    launch.triton(
+        conv_forward_kernel,
+        grid,
         x,
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
         initial_state,
         y,
-        final_state if final_width else None,
+        final_state,
         *sequences,
         batch_stride,
         token_stride,
@@ -168,8 +162,8 @@ def launch_conv_forward(
         CHANNELS=channels,
         WIDTH=width,
         INITIAL_COLUMNS=state_width_of(initial_state),
-        FINAL_COLUMNS=final_width,
-        SILU=silu,
+        FINAL_COLUMNS=call.final_width,
+        SILU=call.activation == "silu",
         UNIT=stride_unit(channels),
         **tiling.constants,
     )

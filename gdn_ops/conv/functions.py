@@ -1,20 +1,10 @@
 """The public functions of the convolution."""
 
-from typing import Literal
-
 from torch import Tensor
 
-from gdn_ops._runtime.backend import BACKENDS, Backend
-from gdn_ops._runtime.checks import (
-    check_choice,
-    check_no_grad,
-    check_optional_tensors,
-    check_tensors,
-)
-from gdn_ops.conv.arguments import ACTIVATIONS
-from gdn_ops.conv.ops import causal_conv1d_op, causal_conv1d_update_op
-
-Activation = Literal["silu", "none"]
+from gdn_ops._runtime.backend import Backend
+from gdn_ops.conv.arguments import Activation, Conv, ConvPrefill, ConvUpdate
+from gdn_ops.conv.ops import conv_op, conv_prefill_op, conv_update_op
 
 
 def causal_conv1d(
@@ -52,23 +42,8 @@ def causal_conv1d(
         y, shaped and typed like x, and the final state `[N, C, state_width]` or None. The state
         has the dtype of initial_state, or else of x.
     """
-    check_tensors(x=x, weight=weight)
-    check_optional_tensors(bias=bias, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    check_choice("activation", activation, ACTIVATIONS)
-    check_choice("backend", backend, BACKENDS)
-    if isinstance(state_width, float | str):
-        raise TypeError(f"state_width must be an int or None, got {type(state_width).__name__}")
-    y, final_state = causal_conv1d_op(
-        x,
-        weight,
-        bias,
-        initial_state,
-        cu_seqlens,
-        activation,
-        output_final_state,
-        state_width,
-        backend,
-    )
+    options = (activation, output_final_state, state_width, backend)
+    y, final_state = conv_op(Conv(x, weight, bias, initial_state, cu_seqlens, *options))
     return y, final_state if output_final_state else None
 
 
@@ -97,9 +72,39 @@ def causal_conv1d_update(
     Returns:
         y, shaped and typed like x.
     """
-    check_tensors(x=x, pool=pool, indices=indices, weight=weight)
-    check_optional_tensors(bias=bias)
-    check_choice("activation", activation, ACTIVATIONS)
-    check_choice("backend", backend, BACKENDS)
-    check_no_grad("causal_conv1d_update", "causal_conv1d", x=x, pool=pool, weight=weight, bias=bias)
-    return causal_conv1d_update_op(x, pool, indices, weight, bias, activation, backend)
+    return conv_update_op(ConvUpdate(x, pool, indices, weight, bias, activation, backend))
+
+
+def causal_conv1d_prefill(
+    x: Tensor,
+    pool: Tensor,
+    indices: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    sources: Tensor | None = None,
+    fresh: Tensor | None = None,
+    start_positions: Tensor | None = None,
+    checkpoints: Tensor | None = None,
+    activation: Activation = "silu",
+    backend: Backend = "auto",
+) -> Tensor:
+    """`causal_conv1d` for sequences of any lengths, from and into a pool.
+
+    Args:
+        x: `[B, T, C]`.
+        pool: `[P, C, W - 1]` or `[P, C, W]`, of any strides.
+        weight: `[C, W]`, W from 2 to 4.
+        bias: `[C]`.
+        indices, cu_seqlens, sources, fresh, start_positions, checkpoints: as for
+            `gated_delta_rule_prefill`.
+        activation: "silu" or "none".
+        backend: "auto", "triton" or "reference".
+
+    Returns:
+        y, shaped and typed like x.
+    """
+    routing = (cu_seqlens, sources, fresh, start_positions, checkpoints)
+    call = ConvPrefill(x, pool, indices, weight, bias, *routing, activation, backend)
+    return conv_prefill_op(call)

@@ -1,4 +1,4 @@
-"""How inputs of any layout reach the kernels, and how results are laid out."""
+"""How inputs of any layout reach the kernels."""
 
 from typing import NamedTuple
 
@@ -50,24 +50,3 @@ def sequences_with_chunks(x: Tensor, cu_seqlens: Tensor | None) -> Sequences:
     if cu_seqlens is None and sequences.length == 0:
         return Sequences(x.new_zeros(sequences.number + 1).int(), sequences.number, 0)
     return sequences
-
-
-def new_final_state(
-    x: Tensor, initial_state: Tensor | None, sequences: Sequences, final_width: int
-) -> Tensor:
-    """A `final_width` of 0 asks for no final state."""
-    if final_width == 0:
-        return x.new_empty(0)
-    like = x if initial_state is None else initial_state
-    return like.new_empty(sequences.number, x.shape[2], final_width)
-
-
-def new_gradients(
-    x: Tensor, weight: Tensor, bias: Tensor | None, initial_state: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Dense and uninitialised, and empty for an absent input."""
-    dx, d_weight, d_bias, d_initial = (
-        x.new_empty(0) if like is None else like.new_empty(like.shape)
-        for like in (x, weight, bias, initial_state)
-    )
-    return dx, d_weight, d_bias, d_initial

@@ -7,14 +7,15 @@ and its last state, which it reads from x, so no program overwrites what another
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk
 from gdn_ops._pools.table_triton import FIELDS, FIRST_SEGMENT, LAST_SEGMENT, SOURCE, Table
 from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.conv.arguments import ConvPrefill
 from gdn_ops.conv.forward_triton import FORWARD_TILING, convolve_tokens
-from gdn_ops.conv.layout import Tiling, readable, stride_unit
+from gdn_ops.conv.layout import readable, stride_unit
 from gdn_ops.conv.window_triton import (
     channel_block,
     load_filter,
@@ -121,21 +122,16 @@ def pooled_conv_kernel(
     convolve_tokens(x, stride, y, span, mask, taps, biases, window, CHANNELS, SILU, GROUP, STAGES)
 
 
-def launch_pooled_conv(
-    x: Tensor,
-    pool: PoolView,
-    table: Table,
-    weight: Tensor,
-    bias: Tensor | None,
-    silu: bool,
-    tiling: Tiling = FORWARD_TILING,
-) -> Tensor:
-    channels, width = map(int, weight.shape)
-    y = x.new_empty(x.shape)
+def launch_conv_prefill(call: ConvPrefill, table: Table, launch: Launch) -> Tensor:
+    x, pool, weight, bias = call.x, PoolView.of(call.pool), call.weight, call.bias
+    (channels, width), tiling = map(int, weight.shape), FORWARD_TILING
+    y = launch.empty(x, x.shape)
     x, _, token_stride = readable(x.flatten(0, 1)[None])
     sequences = Sequences(table.cu_seqlens, table.records.shape[0], x.shape[1])
     grid = (sequences.max_chunks(tiling.tokens) * cdiv(channels, tiling.channels),)
-    wrap_triton(pooled_conv_kernel)[grid](
+    launch.triton(
+        pooled_conv_kernel,
+        grid,
         x,
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
@@ -153,7 +149,7 @@ def launch_pooled_conv(
         CHANNELS=channels,
         WIDTH=width,
         COLUMNS=int(pool.shape[2]),
-        SILU=silu,
+        SILU=call.activation == "silu",
         UNIT=stride_unit(channels),
         **tiling.constants,
     )

@@ -1,11 +1,14 @@
 """The convolution in plain PyTorch: the definition of correct, and the CPU path."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
-from gdn_ops.conv.layout import new_final_state, new_gradients
+from gdn_ops._pools.routing import Routing
+from gdn_ops.conv.arguments import Conv, ConvBackward, ConvPrefill, ConvUpdate
 
 
 def _with_history(tokens: Tensor, state: Tensor | None, width: int) -> Tensor:
@@ -29,48 +32,32 @@ def _convolve(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return total
 
 
-def conv_reference(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-    final_width: int,
-) -> tuple[Tensor, Tensor]:
-    sequences = Sequences.of(x, cu_seqlens)
-    y, final_state = x.new_zeros(x.shape), new_final_state(x, initial_state, sequences, final_width)
-    tokens, outputs = x.flatten(0, 1), y.flatten(0, 1)
-    for n, (start, end) in enumerate(sequences.spans()):
-        state = None if initial_state is None else initial_state[n]
+def conv_reference(call: Conv) -> tuple[Tensor, Tensor | None]:
+    x, weight, (y, final_state) = call.x, call.weight, call.new_outputs()
+    tokens, outputs = x.flatten(0, 1), y.zero_().flatten(0, 1)
+    for n, (start, end) in enumerate(Sequences.of(x, call.cu_seqlens).spans()):
+        state = None if call.initial_state is None else call.initial_state[n]
         rows = _with_history(tokens[start:end], state, weight.shape[1])
-        z = _convolve(rows, weight, bias)
-        outputs[start:end] = F.silu(z) if silu else z
-        if final_width:
-            final_state[n] = rows[-final_width:].T
+        z = _convolve(rows, weight, call.bias)
+        outputs[start:end] = F.silu(z) if call.activation == "silu" else z
+        if final_state is not None:
+            final_state[n] = rows[-call.final_width :].T
     return y, final_state
 
 
-def conv_backward_reference(
-    dy: Tensor,
-    d_final: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def conv_backward_reference(backward: ConvBackward) -> list[Tensor]:
+    dy, d_final, call = backward
+    x, weight, bias, initial_state = call.x, call.weight, call.bias, call.initial_state
     channels, width = weight.shape
-    dx, d_weight, d_bias, d_initial = new_gradients(x, weight, bias, initial_state)
+    dx, d_weight, d_bias, d_initial = gradients = backward.new_gradients()
     d_tokens = dx.zero_().flatten(0, 1)
     tokens, dy = x.flatten(0, 1), dy.flatten(0, 1)
     sums = x.new_zeros(width + 1, channels, dtype=torch.float32)
-    for n, (start, end) in enumerate(Sequences.of(x, cu_seqlens).spans()):
+    for n, (start, end) in enumerate(Sequences.of(x, call.cu_seqlens).spans()):
         state = None if initial_state is None else initial_state[n]
         rows = _with_history(tokens[start:end], state, width)
         dz = dy[start:end].float()
-        if silu:
+        if call.activation == "silu":
             z = _convolve(rows, weight, bias)
             dz = dz * z.sigmoid() * (1 + z * (-z).sigmoid())
         d_rows = torch.zeros_like(rows)
@@ -87,18 +74,25 @@ def conv_backward_reference(
     d_weight.copy_(sums[:width].T)
     if bias is not None:
         d_bias.copy_(sums[width])
-    return dx, d_weight, d_bias, d_initial
+    return gradients
 
 
-def conv_update_reference(
-    x: Tensor, pool: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
-) -> Tensor:
-    """`x` and the result are `[N, T, C]`."""
+def conv_update_reference(call: ConvUpdate) -> Tensor:
+    """x and the result are `[N, T, C]`."""
+    x, pool, indices, weight = call.x, call.pool, call.indices, call.weight
     live = (indices >= 0) & (indices < pool.shape[0])
     slots = indices[live]
     rows = _with_history(x[live], pool[slots], weight.shape[1])
-    z = _convolve(rows, weight, bias)
+    z = _convolve(rows, weight, call.bias)
     y = x.new_zeros(x.shape)
-    y[live] = (F.silu(z) if silu else z).to(x.dtype)
+    y[live] = (F.silu(z) if call.activation == "silu" else z).to(x.dtype)
     pool[slots] = rows[:, -pool.shape[2] :].mT.to(pool.dtype)
     return y
+
+
+def conv_prefill_reference(call: ConvPrefill) -> Tensor:
+    def advance(state: Tensor, span: slice) -> tuple[Tensor, Any]:
+        x = call.x.flatten(0, 1)[None, span]
+        return conv_reference(Conv(x, call.weight, call.bias, state, None, call.activation, True))
+
+    return Routing.of(call).follow(advance, call.x, call.pool)

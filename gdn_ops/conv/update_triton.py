@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.launch import cdiv, pdl_options
 from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.conv.arguments import ConvUpdate
 from gdn_ops.conv.window_triton import (
     activate,
     apply_filter,
@@ -161,21 +162,15 @@ def conv_dense_step_kernel(
             tl.store(state + element, shifted[part], live & (element < CHANNELS * COLUMNS))
 
 
-def launch_conv_update(
-    x: Tensor,
-    pool: PoolView,
-    indices: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    silu: bool,
-) -> Tensor:
-    """`x` and the result are `[N, T, C]`."""
+def launch_conv_update(call: ConvUpdate, launch: Launch) -> Tensor:
+    """x and the result are `[N, T, C]`."""
+    x, pool, indices, weight = call.x, PoolView.of(call.pool), call.indices, call.weight
     channels, width = map(int, weight.shape)
     (sequences, tokens, _), columns = x.shape, int(pool.shape[2])
-    y = x.new_empty(x.shape)
+    y = launch.empty(x, x.shape)
     if x.numel() == 0:
         return y
-    bias = None if bias is None else bias.contiguous()
+    bias = None if call.bias is None else call.bias.contiguous()
     tensors = (x, pool.base, indices, weight.contiguous(), bias, y)
     addressing = (indices.stride(0), pool.shape[0], pool.offset)
     blocks = cdiv(channels, BLOCK_CHANNELS)
@@ -183,12 +178,14 @@ def launch_conv_update(
         "CHANNELS": channels,
         "WIDTH": width,
         "COLUMNS": columns,
-        "SILU": silu,
+        "SILU": call.activation == "silu",
         "BLOCK": BLOCK_CHANNELS,
         "num_warps": BLOCK_CHANNELS // 32,
     }
     if tokens == 1 and x.stride(2) == 1 and pool.strides[1:] == (columns, 1):
-        wrap_triton(conv_dense_step_kernel)[(cdiv(sequences, STEP_ROWS) * blocks,)](
+        launch.triton(
+            conv_dense_step_kernel,
+            (cdiv(sequences, STEP_ROWS) * blocks,),
             *tensors,
             sequences,
             x.stride(0),
@@ -199,7 +196,14 @@ def launch_conv_update(
             **constants,
         )
     else:
-        wrap_triton(conv_update_kernel)[(sequences * blocks,)](
-            *tensors, tokens, *x.stride(), *addressing, *pool.strides, **constants
+        launch.triton(
+            conv_update_kernel,
+            (sequences * blocks,),
+            *tensors,
+            tokens,
+            *x.stride(),
+            *addressing,
+            *pool.strides,
+            **constants,
         )
     return y

@@ -3,11 +3,11 @@
 Its stages check too, but by their own names, and only once the stages before them have run.
 """
 
-from numbers import Real
 from typing import NamedTuple
 
 from torch import Tensor
 
+from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
     FLOAT_DTYPES,
     MAX_HEAD_DIM,
@@ -16,25 +16,13 @@ from gdn_ops._runtime.checks import (
     check_dtype,
     check_finite,
     check_head_dim,
-    check_optional_tensors,
     check_rank,
     check_same_device,
     check_shape,
-    check_tensors,
     show_shape,
 )
 from gdn_ops.conv.arguments import WIDTHS
-from gdn_ops.norm.execute import ACTIVATIONS, PARAMETER_DTYPES
-
-SCHEMA = (
-    "Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor A_log, Tensor dt_bias, "
-    "Tensor norm_weight, int num_key_heads, Tensor? conv_bias=None, "
-    "Tensor? initial_conv_state=None, Tensor? initial_state=None, Tensor? cu_seqlens=None, "
-    "float? scale=None, float beta_scale=1.0, float norm_eps=1e-06, str gate_activation='silu', "
-    "bool output_final_state=False, str backend='auto', bool batch_invariant=False"
-)
-_REQUIRED = ("qkv", "z", "a", "b", "conv_weight", "A_log", "dt_bias", "norm_weight")
-_OPTIONAL = ("conv_bias", "initial_conv_state", "initial_state", "cu_seqlens")
+from gdn_ops.norm.arguments import ACTIVATIONS, PARAMETER_DTYPES
 
 
 class Heads(NamedTuple):
@@ -52,8 +40,6 @@ class Heads(NamedTuple):
 
 
 class Core(NamedTuple):
-    """As in SCHEMA. The dispatcher leaves out trailing arguments that have their default."""
-
     qkv: Tensor
     z: Tensor
     a: Tensor
@@ -72,24 +58,8 @@ class Core(NamedTuple):
     norm_eps: float = 1e-6
     gate_activation: str = "silu"
     output_final_state: bool = False
-    backend: str = "auto"
+    backend: Backend = "auto"
     batch_invariant: bool = False
-
-    def check_types(self) -> None:
-        check_tensors(**{name: getattr(self, name) for name in _REQUIRED})
-        check_optional_tensors(**{name: getattr(self, name) for name in _OPTIONAL})
-        for name, kind, expected in (
-            ("num_key_heads", int, "an int"),
-            ("scale", (Real, type(None)), "a number or None"),
-            ("beta_scale", Real, "a number"),
-            ("norm_eps", Real, "a number"),
-            ("gate_activation", str, "a string"),
-            ("output_final_state", bool, "a bool"),
-            ("backend", str, "a string"),
-            ("batch_invariant", bool, "a bool"),
-        ):
-            if not isinstance(value := getattr(self, name), kind):
-                raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
 
     def check(self) -> Heads:
         heads = self._check_heads()
@@ -104,14 +74,12 @@ class Core(NamedTuple):
             state_shape = (sequences, heads.HV, heads.K, heads.V)
             check_shape("initial_state", self.initial_state, "N, HV, K, V", state_shape)
 
-        tensors = {name: getattr(self, name) for name in _REQUIRED + _OPTIONAL}
-        for name, tensor in tensors.items():
-            if tensor is not None and name != "cu_seqlens":
+        for name, tensor in self._asdict().items():
+            if isinstance(tensor, Tensor) and name != "cu_seqlens":
                 takes_fp64 = name in ("norm_weight", "initial_state")
                 check_dtype(name, tensor, PARAMETER_DTYPES if takes_fp64 else FLOAT_DTYPES)
-        check_same_device("qkv", self.qkv, **tensors)
-        if self.scale is not None:
-            check_finite("scale", self.scale)
+        check_same_device("qkv", self.qkv, **self._asdict())
+        check_finite("scale", self.scale)
         check_finite("beta_scale", self.beta_scale)
         check_finite("norm_eps", self.norm_eps, at_least=0)
         check_choice("gate_activation", self.gate_activation, ACTIVATIONS)

@@ -1,11 +1,10 @@
 """The public function of the layer's core."""
 
-import torch
 from torch import Tensor
 
-import gdn_ops.core.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
 from gdn_ops.core.arguments import Core
+from gdn_ops.core.ops import core_op
 
 
 def gated_delta_core(
@@ -53,7 +52,7 @@ def gated_delta_core(
         initial_conv_state: `[N, C, W - 1]` or `[N, C, W]`: each sequence's latest rows of qkv,
             oldest first; zero if None.
         initial_state: `[N, HV, K, V]` with any strides; zero if None.
-        cu_seqlens: `[N + 1]`, int32 or int64: the edges of N sequences packed into B = 1. Rows
+        cu_seqlens: `[N + 1]`, int32 or int64: the boundaries of N sequences packed into B = 1. Rows
             outside them give zeros, if those of z are finite. Without it N = B.
         scale: of q; `K ** -0.5` if None.
         beta_scale: 2 gives OLMo's negative eigenvalues.
@@ -71,8 +70,5 @@ def gated_delta_core(
     inputs = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, num_key_heads)
     optional = (conv_bias, initial_conv_state, initial_state, cu_seqlens)
     options = (scale, beta_scale, norm_eps, gate_activation, output_final_state)
-    arguments = (*inputs, *optional, *options, backend, batch_invariant)
-    call = Core(*arguments)
-    call.check_types()
-    y, conv_state, state = torch.ops.gdn.gated_delta_core.default(*call)
+    y, conv_state, state = core_op(Core(*inputs, *optional, *options, backend, batch_invariant))
     return (y, conv_state, state) if output_final_state else (y, None, None)

@@ -4,44 +4,23 @@ It is a composite of those three ops. Export keeps it as one node, while autogra
 Inductor see the three, so it needs no backward op or fake of its own and hides no Triton kernel.
 """
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-import gdn_ops.norm.ops  # noqa: F401
-from gdn_ops._runtime.backend import choose_backend
-from gdn_ops._runtime.device import gpu_of
-from gdn_ops.core.arguments import SCHEMA, Core, Heads
-from gdn_ops.core.autograd import mix
-from gdn_ops.delta_rule.chunked.sm90.forward.launch import obstacle_for
+from gdn_ops._runtime.ops import define_composite
+from gdn_ops.core.arguments import Core
+from gdn_ops.core.autograd import conv_and_rule
+from gdn_ops.delta_rule.ops import choose_chunked_backend
+from gdn_ops.norm.arguments import GatedNorm
+from gdn_ops.norm.ops import gated_norm_op
 
 
-def _portable_backend(call: Core, heads: Heads) -> str:
-    """That of the stages without a CuTe DSL kernel. A "cute" that cannot run raises here."""
-    if call.backend != "cute":
-        return call.backend
-    device = call.qkv.device
-    obstacle = obstacle_for(call.qkv.dtype, heads.K, heads.V, gpu_of(device))
-    choose_backend("cute", device, obstacle)
-    return "triton"
-
-
-def _run_stages(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = Core(*arguments)
-    heads = call.check()
-    portable = _portable_backend(call, heads)
-    o, conv_state, state = mix(call, heads, portable)
+@define_composite("gated_delta_core")
+def core_op(call: Core) -> tuple[Tensor, Tensor | None, Tensor]:
+    heads, portable = call.check(), call.backend
+    if portable == "cute":  # only the rule has such a kernel
+        choose_chunked_backend("cute", call.qkv, heads.K, heads.V)  # raises before a stage runs
+        portable = "triton"
+    o, conv_state, state = conv_and_rule(call, heads, portable)
     gate = call.z.unflatten(-1, (heads.HV, heads.V))
-    y = torch.ops.gdn.gated_rms_norm.default(
-        o, gate, call.norm_weight, call.norm_eps, call.gate_activation, portable
-    )
-    return y.flatten(-2), conv_state, state
-
-
-torch.library.define(
-    "gdn::gated_delta_core",
-    f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-torch.library.impl("gdn::gated_delta_core", "CompositeImplicitAutograd", _run_stages)
+    norm = GatedNorm(o, gate, call.norm_weight, call.norm_eps, call.gate_activation, portable)
+    return gated_norm_op(norm).flatten(-2), conv_state, state

@@ -1,6 +1,11 @@
 """The gated delta rule. Private: use the functions of `gdn_ops`."""
 
-from gdn_ops.delta_rule.functions import chunk_gated_delta_rule
-from gdn_ops.delta_rule.pool_functions import gated_delta_rule_update, recurrent_gated_delta_rule
+from gdn_ops.delta_rule.functions import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from gdn_ops.delta_rule.pool_functions import gated_delta_rule_prefill, gated_delta_rule_update
 
-__all__ = ["chunk_gated_delta_rule", "gated_delta_rule_update", "recurrent_gated_delta_rule"]
+__all__ = [
+    "chunk_gated_delta_rule",
+    "gated_delta_rule_prefill",
+    "gated_delta_rule_update",
+    "recurrent_gated_delta_rule",
+]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime.autograd import new_gradients
+from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
     FLOAT_DTYPES,
     check_cu_seqlens,
@@ -12,39 +14,37 @@ from gdn_ops._runtime.checks import (
     check_finite,
     check_head_dim,
     check_head_groups,
-    check_optional_tensors,
     check_rank,
     check_same_device,
     check_same_dtype,
     check_shape,
-    check_tensors,
 )
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 
 DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
-SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale, Tensor? initial_state, "
-    "Tensor? cu_seqlens, Tensor? A_log, Tensor? dt_bias, bool output_final_state, bool l2norm_qk, "
-    "bool sigmoid_beta, float beta_scale"
-)
 
 
 class DeltaRule(NamedTuple):
-    """In the order of the ops' schemas, less the final `backend`."""
-
     q: Tensor
     k: Tensor
     v: Tensor
     g: Tensor
     beta: Tensor
-    scale: float | None
-    initial_state: Tensor | None
-    cu_seqlens: Tensor | None
-    A_log: Tensor | None
-    dt_bias: Tensor | None
-    output_final_state: bool
-    l2norm_qk: bool
-    sigmoid_beta: bool
-    beta_scale: float
+    scale: float | None = None
+    initial_state: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    A_log: Tensor | None = None
+    dt_bias: Tensor | None = None
+    output_final_state: bool = False
+    l2norm_qk: bool = False
+    sigmoid_beta: bool = False
+    beta_scale: float = 1.0
+    backend: Backend = "auto"
+    batch_invariant: bool = False
+
+    @property
+    def per_token(self) -> tuple[Tensor, ...]:
+        return self.q, self.k, self.v, self.g, self.beta
 
     @property
     def query_scale(self) -> float:
@@ -56,27 +56,19 @@ class DeltaRule(NamedTuple):
         sequences = batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
         return sequences, value_heads, self.k.shape[-1], value_dim
 
-    def new_outputs(self) -> tuple[Tensor, Tensor]:
+    def new_outputs(self, launch: Launch = UNRECORDED) -> tuple[Tensor, Tensor]:
         """Uninitialised: the output, and the final state or an empty stand-in."""
-        state_shape = self.state_shape if self.output_final_state else (0,)
-        return self.v.new_empty(self.v.shape), self.v.new_empty(state_shape, dtype=torch.float32)
+        v, output = self.v, launch.empty(self.v, self.v.shape)
+        if not self.output_final_state:
+            return output, v.new_empty(0, dtype=torch.float32)
+        return output, launch.empty(v, self.state_shape, torch.float32)
 
     def new_gradients(self) -> list[Tensor]:
-        """Uninitialised, for the arguments in DIFFERENTIABLE; an absent one's is empty."""
-        arguments = (getattr(self, name) for name in DIFFERENTIABLE)
-        return [self.v.new_empty(0) if x is None else x.new_empty(x.shape) for x in arguments]
-
-    def check_types(self) -> None:
-        check_tensors(q=self.q, k=self.k, v=self.v, g=self.g, beta=self.beta)
-        check_optional_tensors(
-            initial_state=self.initial_state,
-            cu_seqlens=self.cu_seqlens,
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-        )
+        return new_gradients(self, DIFFERENTIABLE)
 
     def check(self) -> None:
-        q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias = self[:10]
+        q, k, v, g, beta = self.per_token
+        initial_state, A_log, dt_bias = self.initial_state, self.A_log, self.dt_bias
         check_rank("q", q, "B, T, H, K")
         check_shape("k", k, "B, T, H, K", q.shape)
         check_rank("v", v, "B, T, HV, V")
@@ -92,7 +84,7 @@ class DeltaRule(NamedTuple):
         for name, gate in (("g", g), ("beta", beta)):
             check_shape(name, gate, "B, T, HV", (batch, tokens, value_heads))
             check_dtype(name, gate)
-        check_cu_seqlens(cu_seqlens, batch)
+        check_cu_seqlens(self.cu_seqlens, batch)
         if initial_state is not None:
             check_shape("initial_state", initial_state, "N, HV, K, V", self.state_shape)
             check_dtype("initial_state", initial_state, (*FLOAT_DTYPES, torch.float64))
@@ -102,18 +94,12 @@ class DeltaRule(NamedTuple):
             if parameter is not None:
                 check_shape(name, parameter, "HV", (value_heads,))
                 check_dtype(name, parameter)
-        if scale is not None:
-            check_finite("scale", scale)
+        check_finite("scale", self.scale)
         check_finite("beta_scale", self.beta_scale)
-        check_same_device(
-            "q",
-            q,
-            k=k,
-            v=v,
-            g=g,
-            beta=beta,
-            initial_state=initial_state,
-            cu_seqlens=cu_seqlens,
-            A_log=A_log,
-            dt_bias=dt_bias,
-        )
+        check_same_device("q", q, **self._asdict())
+
+
+class DeltaRuleBackward(NamedTuple):
+    d_output: Tensor
+    d_final: Tensor | None
+    forward: DeltaRule

@@ -1,12 +1,10 @@
-"""The public function of the chunked delta rule."""
+"""The public functions of the delta rule over sequences."""
 
-import torch
 from torch import Tensor
 
-import gdn_ops.delta_rule.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
 from gdn_ops.delta_rule.arguments import DeltaRule
-from gdn_ops.delta_rule.chunked.sm90.forward.launch import repeat_undispatched
+from gdn_ops.delta_rule.ops import chunked_op, recurrent_op
 
 
 def chunk_gated_delta_rule(
@@ -43,7 +41,7 @@ def chunk_gated_delta_rule(
         beta: `[B, T, HV]`, from 0 to 2.
         scale: `K ** -0.5` if None.
         initial_state: `[N, HV, K, V]` with any strides; zero if None. It is not changed.
-        cu_seqlens: `[N + 1]`, int32 or int64: the edges of N sequences packed into B = 1. Rows
+        cu_seqlens: `[N + 1]`, int32 or int64: the boundaries of N sequences packed into B = 1. Rows
             outside them give zeros. Without it N = B.
         A_log, dt_bias: `[HV]`. With `A_log`, g is raw: the decay's logarithm is
             `-exp(A_log) * softplus(g + dt_bias)`.
@@ -59,9 +57,45 @@ def chunk_gated_delta_rule(
         The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.
     """
     inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
-    call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
-    call.check_types()
-    op = torch.ops.gdn.chunk_gated_delta_rule.default
-    results = repeat_undispatched(call, backend, batch_invariant)
-    output, final_state = results or op(*call, backend, batch_invariant)
+    options = (output_final_state, l2norm_qk, sigmoid_beta, beta_scale, backend)
+    output, final_state = chunked_op(DeltaRule(*inputs, *options, batch_invariant=batch_invariant))
+    return output, final_state if output_final_state else None
+
+
+def recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    output_final_state: bool = False,
+    l2norm_qk: bool = False,
+    sigmoid_beta: bool = False,
+    beta_scale: float = 1.0,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_gated_delta_rule`, computed token by token in fp32: for sequences of a few tokens.
+
+    Per value head and token, with a K x V state S::
+
+        S = exp(g) * S
+        S = S + outer(k, beta * (v - k @ S))
+        o = scale * q @ S
+
+    The arguments and the backward pass are those of `chunk_gated_delta_rule`, but for its
+    `batch_invariant`, which always holds here. q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`,
+    g and beta are `[B, T, HV]`.
+
+    Returns:
+        The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.
+    """
+    inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
+    options = (output_final_state, l2norm_qk, sigmoid_beta, beta_scale, backend)
+    output, final_state = recurrent_op(DeltaRule(*inputs, *options, batch_invariant=True))
     return output, final_state if output_final_state else None

@@ -1,88 +1,97 @@
-"""`gdn::chunk_gated_delta_rule`."""
+"""The delta rule's ops over sequences, and their one backward, which needs only their inputs."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
-from torch.library import custom_op, triton_op
 
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
-from gdn_ops._runtime.launch import is_traced, on_device_of
-from gdn_ops.delta_rule.arguments import SCHEMA, DeltaRule
-from gdn_ops.delta_rule.autograd import register_delta_rule_autograd
-from gdn_ops.delta_rule.chunked.passes import launch_forward
-from gdn_ops.delta_rule.chunked.reference import reference_forward
-from gdn_ops.delta_rule.chunked.sm90.forward.launch import (
-    hopper_obstacle,
-    launch_hopper_forward,
-    repeat_hopper_forward,
+from gdn_ops._runtime.ops import define_op
+from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.delta_rule.arguments import DIFFERENTIABLE, DeltaRule, DeltaRuleBackward
+from gdn_ops.delta_rule.chunked.passes import launch_backward, launch_forward
+from gdn_ops.delta_rule.chunked.reference import reference_backward, reference_forward
+from gdn_ops.delta_rule.chunked.sm90.backward.launch import (
+    launch_hopper_backward,
+    suits_hopper_backward,
 )
+from gdn_ops.delta_rule.chunked.sm90.forward.launch import launch_hopper_forward, unsupported_reason
+from gdn_ops.delta_rule.recurrent.recurrence_triton import launch_recurrence
+from gdn_ops.delta_rule.recurrent.reference import recurrent_reference
+from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 
 
-@triton_op("gdn::chunk_gated_delta_rule", mutates_args=())
-def chunk_gated_delta_rule_op(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    output_final_state: bool = False,
-    l2norm_qk: bool = False,
-    sigmoid_beta: bool = False,
-    beta_scale: float = 1.0,
-    backend: str = "auto",
-    batch_invariant: bool = False,
-) -> tuple[Tensor, Tensor]:
-    inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
-    call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
-    gpu = gpu_of(q.device)
-    if (backend == "cute" or (backend == "auto" and q.is_cuda)) and not is_traced(q):
-        if results := repeat_hopper_forward(call, batch_invariant, gpu):
-            return results
-    call.check()
-    chosen = choose_backend(backend, q.device, hopper_obstacle(call, gpu), prefer_cute=True)
-    if chosen == "cute":
-        if is_traced(q):
-            return _hopper_op(*call, batch_invariant)
-        return launch_hopper_forward(call, batch_invariant, gpu)
-    # The other backends never let a sequence's batch change its bits.
-    if chosen == "reference":
-        return _reference_op(*call)
-    with on_device_of(q):
-        return launch_forward(call, gpu)
+def choose_chunked_backend(backend: str, like: Tensor, K: int, V: int) -> str:
+    """`like` has the dtype and device of q."""
+    reason = unsupported_reason(like.dtype, int(K), int(V), gpu_of(like.device))
+    return choose_backend(backend, like.device, reason, prefer_cute=True)
 
 
-# Opaque, because no tracer can look into a CuTe DSL launch.
-@custom_op(
-    "gdn::_chunk_gated_delta_rule_hopper",
-    mutates_args=(),
-    schema=f"({SCHEMA}, bool batch_invariant) -> (Tensor, Tensor)",
-)
-def _hopper_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = DeltaRule(*arguments[:-1])
-    launch = (call, arguments[-1], gpu_of(call.q.device))
-    return repeat_hopper_forward(*launch) or launch_hopper_forward(*launch)
+def _choose(call: DeltaRule) -> str:
+    return choose_chunked_backend(call.backend, call.q, call.k.shape[-1], call.v.shape[-1])
 
 
-_hopper_op.register_fake(lambda *arguments: DeltaRule(*arguments[:-1]).new_outputs())
-
-
-# Opaque, because the reference loops over tokens and reads cu_seqlens.
-@custom_op(
-    "gdn::_chunk_gated_delta_rule_reference",
-    mutates_args=(),
-    schema=f"({SCHEMA}) -> (Tensor, Tensor)",
-)
-def _reference_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = DeltaRule(*arguments)
-    output, final_state = reference_forward(call)
+def _as_results(call: DeltaRule, output: Tensor, final_state: Tensor) -> tuple[Tensor, Tensor]:
     return output, final_state if call.output_final_state else final_state.new_empty(0)
 
 
-_reference_op.register_fake(lambda *arguments: DeltaRule(*arguments).new_outputs())
-register_delta_rule_autograd(chunk_gated_delta_rule_op)
+@define_op(
+    "chunk_gated_delta_rule", check=DeltaRule.check, choose=_choose, fake=DeltaRule.new_outputs
+)
+def chunked_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor, Tensor]:
+    if backend == "cute":
+        return launch_hopper_forward(call, gpu_of(call.q.device), launch)
+    # The other backends never let a sequence's batch change its bits.
+    if backend == "reference":
+        return _as_results(call, *reference_forward(call))
+    return launch_forward(call, gpu_of(call.q.device))
+
+
+@define_op(
+    "recurrent_gated_delta_rule",
+    check=DeltaRule.check,
+    fake=DeltaRule.new_outputs,
+    fixed={"batch_invariant": True},
+)
+def recurrent_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor, Tensor]:
+    steps = Steps._make(getattr(call, name) for name in Steps._fields)
+    options = Options(call.query_scale, call.l2norm_qk, call.sigmoid_beta, call.beta_scale)
+    if backend == "reference":
+        return _as_results(call, *recurrent_reference(steps, options, call.initial_state))
+    output, final_state = call.new_outputs(launch)
+    if steps.sequences == 0:
+        return output.zero_(), final_state
+    # It is only read, so a view needs no detour through its base.
+    states = None if call.initial_state is None else PoolView.whole(call.initial_state)
+    wanted = final_state if call.output_final_state else None
+    launch_recurrence(steps.for_kernels(), options, states, None, output, wanted, launch)
+    return output, final_state
+
+
+def _choose_backward(call: DeltaRuleBackward) -> str:
+    chosen = _choose(call.forward)
+    return "triton" if chosen == "cute" and not suits_hopper_backward(call.forward) else chosen
+
+
+@define_op(
+    "_chunk_gated_delta_rule_backward",
+    choose=_choose_backward,
+    fake=lambda call: call.forward.new_gradients(),
+)
+def backward_op(backward: DeltaRuleBackward, backend: str, launch: Launch) -> list[Tensor]:
+    d_output, d_final, call = backward
+    if backend == "reference":
+        return reference_backward(call, d_output, d_final)
+    is_empty = call.v.numel() == 0 or call.state_shape[0] == 0  # TMA takes no empty tensor
+    run = launch_hopper_backward if backend == "cute" and not is_empty else launch_backward
+    return run(call, d_output, d_final, gpu_of(call.q.device))
+
+
+@chunked_op.register_backward()
+@recurrent_op.register_backward()
+def delta_rule_gradients(
+    call: DeltaRule, d_output: Tensor | None, d_final: Tensor | None
+) -> dict[str, Tensor]:
+    d_output = torch.zeros_like(call.v) if d_output is None else d_output
+    gradients = backward_op(DeltaRuleBackward(d_output, d_final, call))
+    return dict(zip(DIFFERENTIABLE, gradients, strict=True))

@@ -1,9 +1,13 @@
-"""Checks the arguments of the pooled update and brings its input layouts to one."""
+"""The arguments of the delta rule's ops over a pool, and their checks."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
+from gdn_ops._pools.indices import check_slots
+from gdn_ops._pools.routing import Routing
+from gdn_ops._runtime import debug
+from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
     check_cu_seqlens,
@@ -18,16 +22,11 @@ from gdn_ops._runtime.checks import (
     check_shape,
     show_shape,
 )
-from gdn_ops._runtime.launch import with_aligned_rows
+from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.recurrent.steps import Options, Steps
-
-# scale, l2norm_qk, beta_scale, softplus_beta and softplus_threshold, as the caller gave them
-Settings = tuple[float | None, bool, float, float, float]
 
 
 class Update(NamedTuple):
-    """The tensors of `gated_delta_rule_update` as the caller gave them, in the op's order."""
-
     q: Tensor
     k: Tensor
     v: Tensor
@@ -37,14 +36,18 @@ class Update(NamedTuple):
     dt_bias: Tensor
     pool: Tensor
     indices: Tensor
-    cu_seqlens: Tensor | None
+    cu_seqlens: Tensor | None = None
+    scale: float | None = None
+    l2norm_qk: bool = True
+    beta_scale: float = 1.0
+    softplus_beta: float = 1.0
+    softplus_threshold: float = 20.0
+    backend: Backend = "auto"
 
-    def for_kernels(self) -> "Update":
-        """Tensors that no kernel can read in place are replaced by copies; the pool never is."""
-        q, k, v = (with_aligned_rows(x) for x in (self.q, self.k, self.v))
-        A_log, dt_bias, indices = (x.contiguous() for x in (self.A_log, self.dt_bias, self.indices))
-        cu_seqlens = None if self.cu_seqlens is None else self.cu_seqlens.contiguous()
-        return Update(q, k, v, self.a, self.b, A_log, dt_bias, self.pool, indices, cu_seqlens)
+    def options(self) -> Options:
+        scale = int(self.k.shape[-1]) ** -0.5 if self.scale is None else self.scale
+        softplus = (self.softplus_beta, self.softplus_threshold)
+        return Options(scale, self.l2norm_qk, True, self.beta_scale, *softplus)
 
     def steps(self) -> Steps:
         """Views only. An output computed from them has the memory layout of a dense `v`."""
@@ -56,9 +59,53 @@ class Update(NamedTuple):
         q, k, v, a, b = inputs
         return Steps(q, k, v, a, b, self.A_log, self.dt_bias, self.cu_seqlens)
 
+    def check(self) -> None:
+        _check_update(self)
+        if debug.is_checking(self.indices):
+            check_slots(self.indices, self.pool.shape[0], self.cu_seqlens, self.v.shape[1])
 
-def check_update(update: Update) -> None:
-    q, k, v, a, b, A_log, dt_bias, pool, indices, _ = update
+
+class Prefill(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    pool: Tensor
+    indices: Tensor
+    cu_seqlens: Tensor | None = None
+    sources: Tensor | None = None
+    fresh: Tensor | None = None
+    start_positions: Tensor | None = None
+    checkpoints: Tensor | None = None
+    scale: float | None = None
+    l2norm_qk: bool = True
+    beta_scale: float = 1.0
+    backend: Backend = "auto"
+    batch_invariant: bool = False
+
+    def as_update(self) -> Update:
+        return Update(**{name: x for name, x in self._asdict().items() if name in Update._fields})
+
+    def as_delta_rule(self) -> DeltaRule:
+        """The chunked rule's form of the call. The routing then gives it states and sequences."""
+        shared = {name: x for name, x in self._asdict().items() if name in DeltaRule._fields}
+        steps = self.as_update().steps()
+        call = DeltaRule(**shared, g=steps.g, beta=steps.beta, sigmoid_beta=True)
+        return call._replace(cu_seqlens=None)
+
+    def check(self) -> None:
+        check_rank("q", self.q, "B, T, H, K")
+        Routing.of(self).check("q", self.q)
+        _check_update(self.as_update())
+        if debug.is_checking(self.indices):
+            Routing.of(self).check_values(self.q, self.pool.shape[0])
+
+
+def _check_update(update: Update) -> None:
+    q, k, v, pool, indices = update.q, update.k, update.v, update.pool, update.indices
     check_rank("q", q, "B, T, H, K")
     check_rank("v", v, "B, T, HV, V")
     check_rank("pool", pool, "P, HV, K, V")
@@ -70,13 +117,13 @@ def check_update(update: Update) -> None:
     check_shape("k", k, "B, T, H, K", (B, T, H, K))
     check_shape("v", v, "B, T, HV, V", (B, T, HV, V))
     check_head_groups(H, HV)
-    for name, gate in (("a", a), ("b", b)):
+    for name, gate in (("a", update.a), ("b", update.b)):
         if gate.dim() == 2:
             check_shape(name, gate, "B * T, HV", (B * T, HV))
         else:
             check_shape(name, gate, "B, T, HV", (B, T, HV))
-    check_shape("A_log", A_log, "HV", (HV,))
-    check_shape("dt_bias", dt_bias, "HV", (HV,))
+    check_shape("A_log", update.A_log, "HV", (HV,))
+    check_shape("dt_bias", update.dt_bias, "HV", (HV,))
     check_shape("pool", pool, "P, HV, K, V", (pool.shape[0], HV, K, V))
     check_not_expanded("pool", pool)
     _check_sequence_count(update)
@@ -87,6 +134,10 @@ def check_update(update: Update) -> None:
     check_same_dtype("v", v, "q", q)
     check_dtype("indices", indices, INDEX_DTYPES)
     check_same_device("q", q, **update._asdict())
+    for name in ("scale", "beta_scale", "softplus_beta", "softplus_threshold"):
+        check_finite(name, getattr(update, name))
+    if update.softplus_beta <= 0:
+        raise ValueError(f"softplus_beta must be positive, got {update.softplus_beta}")
 
 
 def _check_sequence_count(update: Update) -> None:
@@ -100,16 +151,3 @@ def _check_sequence_count(update: Update) -> None:
             f"{show_shape(update.indices.shape)} for {show_shape(update.q.shape)}; "
             "pass cu_seqlens for packed sequences"
         )
-
-
-def update_options(update: Update, settings: Settings) -> Options:
-    """Checks the settings."""
-    scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold = settings
-    scale = int(update.k.shape[-1]) ** -0.5 if scale is None else scale
-    check_finite("scale", scale)
-    check_finite("beta_scale", beta_scale)
-    check_finite("softplus_beta", softplus_beta)
-    check_finite("softplus_threshold", softplus_threshold)
-    if softplus_beta <= 0:
-        raise ValueError(f"softplus_beta must be positive, got {softplus_beta}")
-    return Options(scale, l2norm_qk, True, beta_scale, softplus_beta, softplus_threshold)

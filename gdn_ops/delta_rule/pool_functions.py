@@ -1,14 +1,10 @@
-"""The gated delta rule token by token."""
+"""The public functions of the delta rule over a pool of states."""
 
-import torch
 from torch import Tensor
 
-import gdn_ops.delta_rule.pool_ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
-from gdn_ops._runtime.checks import check_no_grad, check_optional_tensors, check_tensors
-from gdn_ops.delta_rule.arguments import DeltaRule
-from gdn_ops.delta_rule.pool_arguments import Update
-from gdn_ops.delta_rule.recurrent.repeat import repeat_guarded, repeat_undispatched
+from gdn_ops.delta_rule.pool_arguments import Prefill, Update
+from gdn_ops.delta_rule.pool_ops import prefill_op, update_op
 
 
 def gated_delta_rule_update(
@@ -55,55 +51,63 @@ def gated_delta_rule_update(
     Returns:
         o, with the shape and dtype of v.
     """
-    settings = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold)
-    required = (q, k, v, a, b, A_log, dt_bias, pool, indices)
-    if (o := repeat_guarded(required, cu_seqlens, settings, backend)) is not None:
-        return o
-    floats = {"q": q, "k": k, "v": v, "a": a, "b": b, "A_log": A_log, "dt_bias": dt_bias}
-    check_tensors(**floats, pool=pool, indices=indices)
-    check_optional_tensors(cu_seqlens=cu_seqlens)
-    check_no_grad("gated_delta_rule_update", "chunk_gated_delta_rule", **floats, pool=pool)
-    update = Update(*required, cu_seqlens)
-    if (o := repeat_undispatched(update, settings, backend)) is not None:
-        return o
-    return torch.ops.gdn.gated_delta_rule_update.default(*update, *settings, backend)
+    options = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold, backend)
+    return update_op(Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens, *options))
 
 
-def recurrent_gated_delta_rule(
+def gated_delta_rule_prefill(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    pool: Tensor,
+    indices: Tensor,
     *,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    output_final_state: bool = False,
-    l2norm_qk: bool = False,
-    sigmoid_beta: bool = False,
+    sources: Tensor | None = None,
+    fresh: Tensor | None = None,
+    start_positions: Tensor | None = None,
+    checkpoints: Tensor | None = None,
+    scale: float | None = None,
+    l2norm_qk: bool = True,
     beta_scale: float = 1.0,
     backend: Backend = "auto",
-) -> tuple[Tensor, Tensor | None]:
-    """`chunk_gated_delta_rule`, computed token by token in fp32: for sequences of a few tokens.
+    batch_invariant: bool = False,
+) -> Tensor:
+    """The rule of `gated_delta_rule_update` for sequences of any lengths, from and into a pool.
 
-    Per value head and token, with a K x V state S::
+    Sequence n starts from `pool[sources[n]]` and leaves its state in `pool[indices[n]]`. Sequences
+    may share a source, but a slot that one of them writes no other may read or write. Outside
+    `[0, P)`, a source means a zero state, and any other slot that nothing is stored.
 
-        S = exp(g) * S
-        S = S + outer(k, beta * (v - k @ S))
-        o = scale * q @ S
-
-    The arguments and the backward pass are those of `chunk_gated_delta_rule`, but for its
-    `batch_invariant`, which always holds here. q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`,
-    g and beta are `[B, T, HV]`.
+    Args:
+        q, k: `[B, T, H, K]`.
+        v: `[B, T, HV, V]`, of the dtype of q. HV is a multiple of H.
+        a, b: `[B, T, HV]` or `[B * T, HV]`, the raw inputs of the decay and of beta.
+        A_log, dt_bias: `[HV]`.
+        pool: `[P, HV, K, V]`, with any strides; it is fastest with K or V contiguous.
+        indices: `[N]`, int32 or int64 like the other integers.
+        cu_seqlens: `[N + 1]`, the boundaries of N sequences packed into B = 1. Rows outside them
+            give zeros. Without it N = B.
+        sources: `[N]`; `indices` by default.
+        fresh: `[N]`, bool. Where true, the sequence starts from zero whatever its source holds.
+        start_positions: `[N]`, how many tokens each sequence had before this call.
+        checkpoints: `[M, 3]`, rows of (sequence, position, slot) in any order: store that
+            sequence's state after its first `position` tokens in `slot`. A row is skipped unless
+            its token is one of this call's. It needs `start_positions`.
+        scale: `K ** -0.5` by default.
+        l2norm_qk: first divide q and k by `sqrt(sum(x^2) + 1e-6)`.
+        beta_scale: multiplies `sigmoid(b)`.
+        backend: "auto", "triton", "cute" or "reference", as for `chunk_gated_delta_rule`.
+        batch_invariant: give a sequence the same bits alone and in any batch. It slows the
+            Hopper kernels on a few long sequences; other backends always do so.
 
     Returns:
-        The output, shaped and typed as v, and the fp32 final state `[N, HV, K, V]` or None.
+        o, with the shape and dtype of v.
     """
-    inputs = (q, k, v, g, beta, scale, initial_state, cu_seqlens, A_log, dt_bias)
-    call = DeltaRule(*inputs, output_final_state, l2norm_qk, sigmoid_beta, beta_scale)
-    call.check_types()
-    o, final_state = torch.ops.gdn.recurrent_gated_delta_rule.default(*call, backend)
-    return o, final_state if output_final_state else None
+    routing = (indices, cu_seqlens, sources, fresh, start_positions, checkpoints)
+    options = (scale, l2norm_qk, beta_scale, backend, batch_invariant)
+    return prefill_op(Prefill(q, k, v, a, b, A_log, dt_bias, pool, *routing, *options))

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from gdn_ops._pools.layout import state_layout
+from gdn_ops._runtime.launch import VECTOR_BYTES
 from gdn_ops._runtime.pool_view import PoolView
-from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES, state_layout
 
 STATE_GEOMETRY = ["state_offset", "slot_stride", "head_stride", "key_stride", "value_stride"]
 

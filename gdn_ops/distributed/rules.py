@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE as DELTA_RULE_INPUTS
 from gdn_ops.distributed.strategies import Arguments, Layout, Rule, register
-from gdn_ops.norm.layer_ops import DIFFERENTIABLE as NORM_INPUTS
+from gdn_ops.norm.arguments import DIFFERENTIABLE as NORM_INPUTS
 
 Layouts = tuple[dict[str, Layout], Sequence[Layout | None]]
 
@@ -20,7 +20,7 @@ SEQUENCE_LAYOUTS = {
 ROW_INPUTS = ("x", "x1", "residual", "gate", "summed", "dy", "dy1", "dsummed")
 
 
-def _over_sequences(*results: str) -> Rule:
+def _over_sequences(*results: str, final_state: bool = False) -> Rule:
     """Each result is laid out as the argument that it names, and is absent if that is."""
 
     def rule(arguments: Arguments) -> Layouts:
@@ -28,7 +28,7 @@ def _over_sequences(*results: str) -> Rule:
         if arguments["cu_seqlens"] is not None:
             layouts = {name: layout.replace("b", ".") for name, layout in layouts.items()}
         outputs = [None if arguments[name] is None else layouts[name] for name in results]
-        if "output_final_state" in arguments:
+        if final_state:
             outputs.append(layouts["initial_state"] if arguments["output_final_state"] else None)
         return layouts, outputs
 
@@ -113,10 +113,10 @@ def _fused_norm_backward(arguments: Arguments) -> Layouts:
 
 
 RULES: dict[str, Rule] = {
-    "chunk_gated_delta_rule": _over_sequences("v"),
-    "recurrent_gated_delta_rule": _over_sequences("v"),
-    "_delta_rule_backward": _over_sequences(*DELTA_RULE_INPUTS),
-    "causal_conv1d": _over_sequences("x"),
+    "chunk_gated_delta_rule": _over_sequences("v", final_state=True),
+    "recurrent_gated_delta_rule": _over_sequences("v", final_state=True),
+    "_chunk_gated_delta_rule_backward": _over_sequences(*DELTA_RULE_INPUTS),
+    "causal_conv1d": _over_sequences("x", final_state=True),
     "_causal_conv1d_backward": _over_sequences("x", "weight", "bias", "initial_state"),
     "chunk_gate_cumsum": _over_sequences("g"),
     "_chunk_gate_cumsum_backward": _over_sequences("g"),

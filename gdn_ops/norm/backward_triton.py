@@ -9,16 +9,14 @@ nothing to save. Each program walks a fixed set of tiles and keeps partial sums 
 gradients, which a second kernel adds up in a fixed order. So the result is deterministic.
 """
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import cdiv, next_power_of_2
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.norm.formula import Formula, InputGradients, OutputGradients, Saved
 from gdn_ops.norm.rows import Rows, dense
 from gdn_ops.norm.tiles_triton import (
@@ -36,7 +34,6 @@ from gdn_ops.norm.tiles_triton import (
 from gdn_ops.norm.tiling import WIDEST_REGISTER_PARTIAL, backward_tiling
 
 # Takes dy, x and weight, then the gradients of x and weight; an unwanted one is None.
-Relaunch = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], None]
 
 
 @triton.jit
@@ -235,61 +232,39 @@ def norm_backward_kernel(
 
 
 def launch_backward(
-    formula: Formula, saved: Saved, incoming: OutputGradients, gradients: InputGradients, gpu: Gpu
-) -> Relaunch | None:
-    """Return the means to repeat an eager launch that reads only dy, x and weight.
-
-    There is none if one of them had to be copied.
-    """
+    formula: Formula,
+    saved: Saved,
+    incoming: OutputGradients,
+    gradients: InputGradients,
+    gpu: Gpu,
+    launch: Launch,
+) -> None:
     rows = Rows.of(*incoming, saved.x, saved.x1, saved.summed, saved.gate)
     parameters = (gradients.weight, gradients.bias, gradients.weight1, gradients.bias1)
     sums_rows = any(gradient is not None for gradient in parameters)
     bytes_read = sum(tensor.itemsize for tensor in rows.tensors if tensor is not None)
     tiling = backward_tiling(rows.width, bytes_read, sums_rows)
     most_programs = gpu.sm_count * tiling.programs_per_sm
-    partials = [
-        None
-        if gradient is None
-        else gradient.new_empty((most_programs, rows.width), dtype=torch.float32)
-        for gradient in parameters
-    ]
+    shape = (most_programs, rows.width)
+    partials = [x if x is None else launch.empty(x, shape, torch.float32) for x in parameters]
     programs = cdiv(rows.number, tiling.rows)
     if sums_rows:
         programs = torch.sym_min(programs, most_programs)  # type: ignore[assignment]
-    weight, *vectors = map(dense, (saved.weight, saved.weight1, saved.rowscale))
-    grid, strides, shape = (programs, 1, 1), rows.strides, (most_programs, rows.width)
-    numbers = (rows.number, rows.heads, formula.eps, formula.dropout_p)
-    constants = {
-        **shared_constants(formula, rows, tiling),
-        "STAGES": tiling.stages,
-        "IN_REGISTERS": rows.width <= min(tiling.block, WIDEST_REGISTER_PARTIAL),
-    }
+    vectors = map(dense, (saved.weight, saved.weight1, saved.rowscale))
     outputs = (gradients.x, gradients.x1, gradients.residual, gradients.gate, gradients.rowscale)
-    inputs = (*rows.tensors, *strides, weight, *vectors, saved.seed)
-    compiled = wrap_triton(norm_backward_kernel)[grid](
-        *inputs, *outputs, *partials, *numbers, **constants, num_warps=tiling.warps
+    launch.triton(
+        norm_backward_kernel,
+        (programs,),
+        *(*rows.tensors, *rows.strides, *vectors, saved.seed, *outputs, *partials),
+        *(rows.number, rows.heads, formula.eps, formula.dropout_p),
+        **shared_constants(formula, rows, tiling),
+        STAGES=tiling.stages,
+        IN_REGISTERS=rows.width <= min(tiling.block, WIDEST_REGISTER_PARTIAL),
+        num_warps=tiling.warps,
     )
-    sums = [
-        launch_sum_partials(partial, programs, gradient)
-        for partial, gradient in zip(partials, parameters, strict=True)
-        if partial is not None and gradient is not None
-    ]
-    copied = rows.tensors[0] is not incoming.y or rows.tensors[3] is not saved.x
-    if copied or weight is not saved.weight:
-        return None
-
-    def relaunch(
-        dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor | None
-    ) -> None:
-        partial = None if dweight is None else dweight.new_empty(shape, dtype=torch.float32)
-        compiled[grid](
-            *(dy, None, None, x, None, None, None, *strides, weight, None, None, None),
-            *(dx, None, None, None, None, partial, None, None, None, *numbers, *constants.values()),
-        )
-        if partial is not None and dweight is not None:
-            sums[0](partial, dweight)
-
-    return relaunch
+    for partial, gradient in zip(partials, parameters, strict=True):
+        if partial is not None and gradient is not None:
+            _launch_sum_partials(partial, programs, gradient, launch)
 
 
 @triton.jit(do_not_specialize=["programs"])
@@ -310,15 +285,9 @@ def sum_partials_kernel(
     tl.store(gradient + column, tl.sum(total, axis=0), column < WIDTH)
 
 
-def launch_sum_partials(
-    partials: Tensor, programs: int, gradient: Tensor
-) -> Callable[[Tensor, Tensor], object]:
-    """Return the means to repeat an eager launch on other partial sums and another gradient."""
+def _launch_sum_partials(partials: Tensor, programs: int, gradient: Tensor, launch: Launch) -> None:
     width = int(gradient.shape[0])
     # About 128 programs whatever the width, so that each has few loads to wait for.
     block = min(max(next_power_of_2(width) // 128, 8), 512)
-    grid, at_once = (cdiv(width, block), 1, 1), 8192 // block
-    compiled = wrap_triton(sum_partials_kernel)[grid](
-        partials, gradient, programs, WIDTH=width, PARTIALS=at_once, BLOCK=block, num_warps=8
-    )
-    return lambda *tensors: compiled[grid](*tensors, programs, width, at_once, block)
+    grid, sizes = (cdiv(width, block),), {"WIDTH": width, "PARTIALS": 8192 // block, "BLOCK": block}
+    launch.triton(sum_partials_kernel, grid, partials, gradient, programs, **sizes, num_warps=8)

@@ -4,14 +4,11 @@ A program holds a tile of whole rows in registers, so each input is read and eac
 once. A row too long for that is streamed twice: for its moments, and then for its outputs.
 """
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
-from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.norm.formula import Formula, Inputs, Outputs
 from gdn_ops.norm.rows import Rows, dense
 from gdn_ops.norm.tiles_triton import (
@@ -28,8 +25,6 @@ from gdn_ops.norm.tiles_triton import (
     sum_pair,
 )
 from gdn_ops.norm.tiling import forward_tiling
-
-Relaunch = Callable[[Tensor, Tensor, Tensor], object]
 
 
 @triton.jit(
@@ -132,24 +127,15 @@ def norm_forward_kernel(
                     tl.store(kept1 + offsets, keeps1, mask)
 
 
-def launch_forward(formula: Formula, inputs: Inputs, outputs: Outputs) -> Relaunch | None:
-    """Return the means to repeat an eager launch whose only tensors are x, weight and y.
-
-    There is none if x or weight had to be copied.
-    """
+def launch_forward(formula: Formula, inputs: Inputs, outputs: Outputs, launch: Launch) -> None:
     rows = Rows.of(inputs.x, inputs.x1, inputs.residual, inputs.gate)
     tiling = forward_tiling(rows.width, inputs.x.itemsize)
     vectors = (inputs.weight, inputs.bias, inputs.weight1, inputs.bias1, inputs.rowscale)
-    weight, *others = map(dense, vectors)
-    grid, strides = (cdiv(rows.number, tiling.rows), 1, 1), rows.strides
-    numbers = (rows.number, rows.heads, formula.eps, formula.dropout_p)
-    constants = shared_constants(formula, rows, tiling)
-    arguments = (*rows.tensors, *strides, weight, *others, inputs.seed, *outputs, *numbers)
-    compiled = wrap_triton(norm_forward_kernel)[grid](
-        *arguments, **constants, num_warps=tiling.warps
+    launch.triton(
+        norm_forward_kernel,
+        (cdiv(rows.number, tiling.rows),),
+        *(*rows.tensors, *rows.strides, *map(dense, vectors), inputs.seed, *outputs),
+        *(rows.number, rows.heads, formula.eps, formula.dropout_p),
+        **shared_constants(formula, rows, tiling),
+        num_warps=tiling.warps,
     )
-    if rows.tensors[0] is not inputs.x or weight is not inputs.weight:
-        return None
-    after_x, after_weight = (None, None, None, *strides), (None,) * 5
-    after_y = (*(None,) * 4, *numbers, *constants.values())
-    return lambda x, weight, y: compiled[grid](x, *after_x, weight, *after_weight, y, *after_y)

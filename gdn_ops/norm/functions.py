@@ -1,16 +1,15 @@
 """The public functions of the norms."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import gdn_ops.norm.ops  # noqa: F401
 from gdn_ops._runtime.backend import Backend
-from gdn_ops._runtime.checks import check_optional_tensors, check_out_dtype, check_tensors
-from gdn_ops.norm.formula import Inputs
-from gdn_ops.norm.layer_ops import DIFFERENTIABLE
+from gdn_ops._runtime.checks import check_tensors
+from gdn_ops._runtime.ops import Op
+from gdn_ops.norm.arguments import FusedNorm, GatedNorm, L2Norm
+from gdn_ops.norm.ops import gated_norm_op, l2norm_op, layer_norm_op, rms_norm_op
 
 
 def l2norm(
@@ -27,9 +26,7 @@ def l2norm(
     Returns:
         A new contiguous tensor with the shape of `x`.
     """
-    check_tensors(x=x)
-    check_out_dtype("out_dtype", out_dtype)
-    return torch.ops.gdn.l2norm.default(x, eps, out_dtype, backend)
+    return l2norm_op(L2Norm(x, eps, out_dtype, backend))
 
 
 def gated_rms_norm(
@@ -54,9 +51,7 @@ def gated_rms_norm(
     Returns:
         A new contiguous tensor with the shape and dtype of `x`.
     """
-    check_tensors(x=x, gate=gate)
-    check_optional_tensors(weight=weight)
-    return torch.ops.gdn.gated_rms_norm.default(x, gate, weight, eps, activation, backend)
+    return gated_norm_op(GatedNorm(x, gate, weight, eps, activation, backend))
 
 
 def layer_norm(
@@ -104,20 +99,9 @@ def layer_norm(
         `y` alone, or a tuple: `y`; `y1` if `weight1` is given; `s` if `prenorm` is set or
         `residual` is given; both masks if `return_dropout_mask` is set, an unused one as None.
     """
-    return _fused_norm(
-        torch.ops.gdn.layer_norm.default,
-        Inputs(x, x1, residual, None, weight, bias, weight1, bias1, rowscale),
-        _Options(
-            eps,
-            dropout_p,
-            zero_centered_weight,
-            prenorm,
-            residual_in_fp32,
-            return_dropout_mask,
-            out_dtype,
-        ),
-        backend,
-    )
+    inputs = (x, weight, bias, residual, x1, weight1, bias1, rowscale, None, eps, dropout_p)
+    flags = (zero_centered_weight, prenorm, residual_in_fp32, return_dropout_mask)
+    return _fused_norm(layer_norm_op, FusedNorm(*inputs, *flags, out_dtype, backend, kind="layer"))
 
 
 def rms_norm(
@@ -140,50 +124,23 @@ def rms_norm(
     backend: Backend = "auto",
 ) -> Any:
     """As `layer_norm`, with `n = s / sqrt(mean(s * s) + eps)`."""
-    return _fused_norm(
-        torch.ops.gdn.rms_norm.default,
-        Inputs(x, x1, residual, None, weight, bias, weight1, bias1, rowscale),
-        _Options(
-            eps,
-            dropout_p,
-            zero_centered_weight,
-            prenorm,
-            residual_in_fp32,
-            return_dropout_mask,
-            out_dtype,
-        ),
-        backend,
-    )
+    inputs = (x, weight, bias, residual, x1, weight1, bias1, rowscale, None, eps, dropout_p)
+    flags = (zero_centered_weight, prenorm, residual_in_fp32, return_dropout_mask)
+    return _fused_norm(rms_norm_op, FusedNorm(*inputs, *flags, out_dtype, backend, kind="rms"))
 
 
-class _Options(NamedTuple):
-    """In the order of the ops' schema."""
-
-    eps: float
-    dropout_p: float
-    zero_centered_weight: bool
-    prenorm: bool
-    residual_in_fp32: bool
-    return_dropout_mask: bool
-    out_dtype: torch.dtype | None
-
-
-def _fused_norm(op: Callable[..., Any], inputs: Inputs, options: _Options, backend: str) -> Any:
-    check_tensors(x=inputs.x)
-    tensors = {name: getattr(inputs, name) for name in DIFFERENTIABLE}
-    check_optional_tensors(**tensors)
-    check_out_dtype("out_dtype", options.out_dtype)
-    seed = None
-    if options.dropout_p > 0:
+def _fused_norm(op: Op[FusedNorm], call: FusedNorm) -> Any:
+    if call.dropout_p > 0:
+        check_tensors(x=call.x)
         # Drawn outside the op, where compilers, CUDA graphs and checkpointing see a random draw.
-        seed = torch.randint(2**62, (1,), device=inputs.x.device)
-    y, y1, summed, kept, kept1 = op(*tensors.values(), seed, *options, backend)
+        call = call._replace(seed=torch.randint(2**62, (1,), device=call.x.device))
+    y, y1, summed, kept, kept1 = op(call)
     results = [y]
-    if inputs.weight1 is not None:
+    if call.weight1 is not None:
         results.append(y1)
-    if options.prenorm or inputs.residual is not None:
+    if call.prenorm or call.residual is not None:
         results.append(summed)
-    if options.return_dropout_mask:
-        results.append(None if seed is None else kept)
-        results.append(None if seed is None or inputs.x1 is None else kept1)
+    if call.return_dropout_mask:
+        results.append(None if call.seed is None else kept)
+        results.append(None if call.seed is None or call.x1 is None else kept1)
     return y if len(results) == 1 else tuple(results)

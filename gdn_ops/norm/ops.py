@@ -1,97 +1,151 @@
-"""`gdn::l2norm` and `gdn::gated_rms_norm`, with their backward ops."""
+"""The norms' ops. `layer_norm` and `rms_norm` share their arguments and one backward op."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import triton_op
 
-from gdn_ops._runtime.checks import check_out_dtype
-from gdn_ops.norm.execute import check_inputs, or_empty, run_backward, run_forward
-from gdn_ops.norm.formula import Formula, InputGradients, Inputs, OutputGradients, Outputs, Saved
+from gdn_ops._runtime.device import gpu_of
+from gdn_ops._runtime.ops import define_op
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.norm.arguments import (
+    DIFFERENTIABLE,
+    GRADIENT_DTYPES,
+    FusedNorm,
+    FusedNormBackward,
+    GatedNorm,
+    GatedNormBackward,
+    L2Norm,
+    L2NormBackward,
+    Norm,
+    check_norm,
+    fields_of,
+)
+from gdn_ops.norm.backward_triton import launch_backward
+from gdn_ops.norm.formula import InputGradients, Inputs, OutputGradients, Outputs, Saved
+from gdn_ops.norm.forward_triton import launch_forward
+from gdn_ops.norm.reference import backward_reference, forward_reference
+
+Maybe = Tensor | None
 
 
-@triton_op("gdn::l2norm", mutates_args=())
-def l2norm(
-    x: Tensor, eps: float = 1e-6, out_dtype: torch.dtype | None = None, backend: str = "auto"
-) -> Tensor:
-    formula, inputs = Formula("l2", eps), Inputs(x)
-    check_inputs(formula, inputs)
-    check_out_dtype("out_dtype", out_dtype)
-    y = x.new_empty(x.shape, dtype=out_dtype)
-    run_forward(formula, inputs, Outputs(y), backend)
-    return y
+def _forward(call: Norm, outputs: Outputs, backend: str, launch: Launch) -> Outputs:
+    if backend == "reference":
+        forward_reference(call.formula, fields_of(call, Inputs), outputs)
+    else:
+        launch_forward(call.formula, fields_of(call, Inputs), outputs, launch)
+    return outputs
 
 
-@triton_op("gdn::_l2norm_backward", mutates_args=())
-def l2norm_backward(dy: Tensor, x: Tensor, eps: float, backend: str) -> Tensor:
-    dx = x.new_empty(x.shape)
-    run_backward(Formula("l2", eps), Saved(x), OutputGradients(dy), InputGradients(dx), backend)
+def _backward(
+    call: Norm | FusedNormBackward,
+    incoming: OutputGradients,
+    gradients: InputGradients,
+    backend: str,
+    launch: Launch,
+) -> None:
+    arguments = (call.formula, fields_of(call, Saved), incoming, gradients)
+    if backend == "reference":
+        backward_reference(*arguments)
+    else:
+        launch_backward(*arguments, gpu_of(incoming.y.device), launch)
+
+
+@define_op("l2norm", check=check_norm, fake=L2Norm.new_output)
+def l2norm_op(call: L2Norm, backend: str, launch: Launch) -> Tensor:
+    return _forward(call, Outputs(call.new_output(launch)), backend, launch).y
+
+
+@define_op("_l2norm_backward", fake=L2NormBackward.new_gradient)
+def l2norm_backward_op(call: L2NormBackward, backend: str, launch: Launch) -> Tensor:
+    dx = call.new_gradient(launch)
+    _backward(call.forward, OutputGradients(call.dy), InputGradients(dx), backend, launch)
     return dx
 
 
-def _save_l2norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.eps, _, ctx.backend = inputs
-    ctx.save_for_backward(x)
+@l2norm_op.register_backward()
+def _l2norm_gradients(call: L2Norm, dy: Tensor) -> dict[str, Tensor]:
+    return {"x": l2norm_backward_op(L2NormBackward(dy, call))}
 
 
-def _differentiate_l2norm(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return l2norm_backward(dy, *ctx.saved_tensors, ctx.eps, ctx.backend), None, None, None
+@define_op("gated_rms_norm", check=check_norm, fake=GatedNorm.new_output)
+def gated_norm_op(call: GatedNorm, backend: str, launch: Launch) -> Tensor:
+    return _forward(call, Outputs(call.new_output(launch)), backend, launch).y
 
 
-l2norm.register_autograd(_differentiate_l2norm, setup_context=_save_l2norm)
+@define_op("_gated_rms_norm_backward", fake=GatedNormBackward.new_gradients)
+def gated_norm_backward_op(
+    call: GatedNormBackward, backend: str, launch: Launch
+) -> tuple[Maybe, Maybe, Maybe]:
+    dx, dgate, dweight = call.new_gradients(launch)
+    gradients = InputGradients(dx, gate=dgate, weight=dweight)
+    _backward(call.forward, OutputGradients(call.dy), gradients, backend, launch)
+    return dx, dgate, dweight
 
 
-@triton_op("gdn::gated_rms_norm", mutates_args=())
-def gated_rms_norm(
-    x: Tensor,
-    gate: Tensor,
-    weight: Tensor | None = None,
-    eps: float = 1e-6,
-    activation: str = "silu",
-    backend: str = "auto",
-) -> Tensor:
-    formula, inputs = Formula("rms", eps, activation), Inputs(x, gate=gate, weight=weight)
-    check_inputs(formula, inputs)
-    y = x.new_empty(x.shape)
-    run_forward(formula, inputs, Outputs(y), backend)
-    return y
+@gated_norm_op.register_backward(
+    save=lambda call, y: (call.weight is not None and call.weight.requires_grad, call)
+)
+def _gated_norm_gradients(saved: tuple[bool, GatedNorm], dy: Tensor) -> dict[str, Maybe]:
+    dx, dgate, dweight = gated_norm_backward_op(GatedNormBackward(dy, *saved))
+    return {"x": dx, "gate": dgate, "weight": dweight}
 
 
-@triton_op("gdn::_gated_rms_norm_backward", mutates_args=())
-def gated_rms_norm_backward(
-    dy: Tensor,
-    x: Tensor,
-    gate: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    activation: str,
-    weight_needs_grad: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    dx, dgate = x.new_empty(x.shape), gate.new_empty(gate.shape)
-    dweight = weight.new_empty(weight.shape) if weight is not None and weight_needs_grad else None
-    run_backward(
-        Formula("rms", eps, activation),
-        Saved(x, gate=gate, weight=weight),
-        OutputGradients(dy),
-        InputGradients(dx, gate=dgate, weight=dweight),
-        backend,
+def _run_fused(
+    call: FusedNorm, backend: str, launch: Launch
+) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe]:
+    return _forward(call, call.new_outputs(launch), backend, launch)
+
+
+layer_norm_op, rms_norm_op = (
+    define_op(f"{kind}_norm", check=check_norm, fake=FusedNorm.new_outputs, fixed={"kind": kind})(
+        _run_fused
     )
-    return dx, dgate, or_empty(dweight, x)
+    for kind in ("layer", "rms")
+)
 
 
-def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, gate, weight, ctx.eps, ctx.activation, ctx.backend = inputs
-    ctx.weight_needs_grad = weight is not None and weight.requires_grad
-    ctx.save_for_backward(x, gate, weight)
+@define_op("_layer_norm_backward", fake=lambda call: list(call.new_gradients().values()))
+def fused_backward_op(call: FusedNormBackward, backend: str, launch: Launch) -> list[Tensor]:
+    wanted = call.new_gradients(launch)
+    gradients = InputGradients._make(map(wanted.get, InputGradients._fields))
+    _backward(call, OutputGradients(call.dy, call.dy1, call.dsummed), gradients, backend, launch)
+    return list(wanted.values())
 
 
-def _differentiate_gated(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    dx, dgate, dweight = gated_rms_norm_backward(
-        dy, *ctx.saved_tensors, ctx.eps, ctx.activation, ctx.weight_needs_grad, ctx.backend
-    )
-    return dx, dgate, dweight if ctx.weight_needs_grad else None, None, None, None
+def _save_fused(call: FusedNorm, results: Any) -> tuple[FusedNormBackward, dict[str, str]]:
+    """The backward's arguments, and for each input the one whose gradient it takes.
+
+    Terms that enter the sum untouched have one gradient, which is written once for each dtype.
+    """
+    untouched = {"residual"}
+    if call.seed is None:
+        untouched |= {"x1"} if call.rowscale is not None else {"x", "x1"}
+    codes, sources = [], {}
+    writers: dict[torch.dtype, str] = {}
+    for name in DIFFERENTIABLE:
+        tensor = getattr(call, name)
+        if tensor is not None and tensor.requires_grad:
+            sources[name] = writers.setdefault(tensor.dtype, name) if name in untouched else name
+        codes.append(GRADIENT_DTYPES.index(tensor.dtype) if sources.get(name) == name else 0)
+    backward = fields_of(call, FusedNormBackward)._replace(gradient_dtypes=codes)
+    if call.residual is not None:  # one tensor to keep and to read, in place of two or three
+        x = call.x if "rowscale" in sources else None
+        backward = backward._replace(x=x, x1=None, summed=Outputs(*results).summed)
+    return backward, sources
 
 
-gated_rms_norm.register_autograd(_differentiate_gated, setup_context=_save_gated)
+@layer_norm_op.register_backward(save=_save_fused)
+@rms_norm_op.register_backward(save=_save_fused)
+def _fused_gradients(
+    saved: tuple[Any, dict[str, str]], dy: Maybe, dy1: Maybe, dsummed: Maybe, *masks: None
+) -> dict[str, Maybe]:
+    call, sources = saved
+    if dy is None:
+        dy = torch.zeros_like(call.x if call.summed is None else call.summed)
+    codes = dict(zip(DIFFERENTIABLE, call.gradient_dtypes, strict=True))
+    if dy1 is None:
+        codes["weight1"] = codes["bias1"] = 0
+    call = call._replace(dy=dy, dy1=dy1, dsummed=dsummed, gradient_dtypes=tuple(codes.values()))
+    written = dict(zip(filter(codes.get, codes), fused_backward_op(call), strict=True))
+    return {name: written.get(source) for name, source in sources.items()}

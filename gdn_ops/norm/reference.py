@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.library import custom_op
 
 from gdn_ops.norm.formula import Formula, InputGradients, Inputs, OutputGradients, Outputs, Saved
 
@@ -26,8 +25,6 @@ def philox(seed: Tensor, counter: Sequence[Tensor]) -> Tensor:
     return torch.stack((c0, c1, c2, c3), dim=-1)
 
 
-# Opaque, since Inductor would take far longer to compile ten rounds of Philox than they run.
-@custom_op("gdn::_dropout_mask", mutates_args=())
 def dropout_mask(seed: Tensor, rows: int, width: int, dropout_p: float, stream: int) -> Tensor:
     """The kernels' mask, bit for bit. Stream 0 is that of x, and stream 1 that of x1."""
     row = torch.arange(rows, device=seed.device)[:, None]
@@ -35,11 +32,6 @@ def dropout_mask(seed: Tensor, rows: int, width: int, dropout_p: float, stream: 
     counter = torch.broadcast_tensors(group, row & WORD, row >> 32, torch.full_like(row, stream))
     bits = philox(seed.reshape(()), counter).flatten(1)[:, :width]
     return (((bits >> 8) + 1).float() * 2.0**-24 > dropout_p).contiguous()
-
-
-@dropout_mask.register_fake
-def _(seed: Tensor, rows: int, width: int, dropout_p: float, stream: int) -> Tensor:
-    return seed.new_empty((rows, width), dtype=torch.bool)
 
 
 def _mask(like: Tensor, seed: Tensor | None, formula: Formula, stream: int) -> Tensor | None:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.library import wrap_triton
 
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.launch import cdiv
 
 
@@ -29,7 +29,7 @@ class Sequences(NamedTuple):
         """`batch` is any `[B, T, ...]` input."""
         if cu_seqlens is None:
             return cls(None, batch.shape[0], batch.shape[1])
-        if isinstance(cu_seqlens, FunctionalTensor):
+        if torch_private.is_functional(cu_seqlens):
             # torch takes every argument of a device function for written once its result reaches
             # a store's address. It may believe that of a private copy, but not of a graph's input.
             cu_seqlens = copy_cu_seqlens(cu_seqlens.contiguous())

@@ -1,19 +1,15 @@
-"""Decides whether the Hopper kernel can take a call, plans its tiles and splits, and launches.
-
-Checking and planning take the host longer than a decode step takes the GPU. Both depend on metadata
-alone, so a model's later layers repeat the launch of its first.
-"""
+"""Decides whether the Hopper kernel can take a call, plans its tiles and splits, and launches."""
 
 import functools
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gdn_ops._runtime.cute_cache import Kernel, cached_kernel
+from gdn_ops._runtime.cute_cache import cached_kernel
 from gdn_ops._runtime.device import Gpu
-from gdn_ops._runtime.launch import cdiv, on_device_of
+from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.replay import Address, Launch
 from gdn_ops.attention.arguments import Attention
 from gdn_ops.attention.layout import kernel_layout
 from gdn_ops.attention.merge_triton import launch_merge
@@ -31,30 +27,6 @@ TILINGS = {
 L2_SHARE = 32 << 20  # bytes of keys and values that blocks can count on finding there
 # In the time of one tile of keys: to start and end a block, and to merge splits.
 BLOCK_COST, MERGE_COST = 3, 2
-MOST_REMEMBERED = 256
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    numbers: tuple[Any, ...]  # the kernel's arguments between the addresses and the stream
-    splits: int
-
-    def run(self, call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
-        written = outputs = call.new_outputs()
-        gate = call.gate
-        if self.splits > 1:
-            output, lse = (x.new_empty(self.splits, *x.shape, dtype=torch.float32) for x in outputs)
-            written, gate = (output, lse), None
-        tensors = (*call[:3], gate, *_index_tensors(call), *written)
-        stream = torch._C._cuda_getCurrentRawStream(call.q.get_device())
-        with on_device_of(call.q):
-            self.kernel([0 if x is None else x.data_ptr() for x in tensors], *self.numbers, stream)
-            if self.splits > 1:
-                launch_merge(written, self.splits, call.gate, outputs, gpu)
-        return outputs
-
-
-_launches: dict[tuple[object, ...], Launch] = {}
 
 
 def _spans_pages(page_table: Tensor | None) -> bool:
@@ -62,7 +34,7 @@ def _spans_pages(page_table: Tensor | None) -> bool:
     return page_table is not None and page_table.shape[1] != 1
 
 
-def hopper_obstacle(k: Tensor, page_table: Tensor | None, gpu: Gpu) -> str | None:
+def unsupported_reason(k: Tensor, page_table: Tensor | None, gpu: Gpu) -> str | None:
     if gpu.arch != 90:
         return f"it needs a Hopper GPU (sm_90), got sm_{gpu.arch}"
     if _spans_pages(page_table) and int(k.shape[1]) % SMALLEST_BOX:
@@ -99,11 +71,11 @@ def _readable(call: Attention) -> Attention:
     return call._replace(k=k, v=v)
 
 
-def _index_tensors(call: Attention) -> tuple[Tensor | None, ...]:
-    """In the order of `Addresses`."""
-    edges = call.key_edges
-    starts, ends = (call.key_starts, call.key_lengths) if edges is None else (edges, edges[1:])
-    return call.cu_seqlens, starts, ends, call.page_table
+def _indices(call: Attention) -> tuple[Address, ...]:
+    """In the order of `Addresses`. Packed keys end where the next sequence's start."""
+    if (packed := call.key_cu_seqlens) is None:
+        return call.cu_seqlens, call.key_starts, call.key_lengths, call.page_table
+    return call.cu_seqlens, packed, (packed, packed.itemsize), call.page_table
 
 
 def _sizes(call: Attention, variant: Variant, gpu: Gpu) -> Sizes:
@@ -112,8 +84,9 @@ def _sizes(call: Attention, variant: Variant, gpu: Gpu) -> Sizes:
     if call.cu_seqlens is not None:
         busy_tiles = max(tiles, call.sequences)
         tiles = tokens * call.group // variant.rows + call.sequences + 2
-    keys = call.capacity if call.key_edges is None else cdiv(call.capacity, call.sequences)
-    is_wide = [x is not None and x.dtype == torch.int64 for x in _index_tensors(call)]
+    keys = call.capacity if call.key_cu_seqlens is None else cdiv(call.capacity, call.sequences)
+    indices = (x[0] if isinstance(x, tuple) else x for x in _indices(call))
+    is_wide = [x is not None and x.dtype == torch.int64 for x in indices]
     return Sizes(
         sequences=call.sequences,
         batch=batch,
@@ -122,7 +95,7 @@ def _sizes(call: Attention, variant: Variant, gpu: Gpu) -> Sizes:
         key_rows=key_rows,
         key_tokens=key_tokens,
         pages=call.capacity // key_tokens,
-        packed_keys=int(call.key_edges is not None),
+        packed_keys=int(call.key_cu_seqlens is not None),
         causal=int(call.causal),
         wide_indices=sum(flag << i for i, flag in enumerate(is_wide)),
         tiles=tiles,
@@ -131,37 +104,22 @@ def _sizes(call: Attention, variant: Variant, gpu: Gpu) -> Sizes:
     )
 
 
-def _plan_launch(call: Attention, gpu: Gpu) -> Launch:
-    import tvm_ffi
-
+def launch_hopper_forward(call: Attention, gpu: Gpu, launch: Launch) -> tuple[Tensor, Tensor]:
     from gdn_ops.attention.sm90.kernel_cute import compile_forward
 
-    variant = choose_variant(call)
-    sizes = _sizes(call, variant, gpu)
-    strides = [(0, 0, 0) if x is None else x.stride()[:3] for x in call[:4]]
-    scale = call.score_scale * math.log2(math.e)
-    numbers = (tvm_ffi.convert(sizes), tvm_ffi.convert(strides), scale)
-    return Launch(cached_kernel(compile_forward, variant, 90), numbers, sizes.splits)
-
-
-def _metadata(call: Attention, gpu: Gpu) -> tuple[object, ...]:
-    facts = [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in call]
-    return *facts, any(x is not None and x.data_ptr() % 16 for x in call[:4]), gpu
-
-
-def repeat_hopper_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor] | None:
-    """Run a call that may be unchecked, if one with the same metadata has run before."""
-    launch = _launches.get(_metadata(call, gpu))
-    return None if launch is None else launch.run(call, gpu)
-
-
-def launch_hopper_forward(call: Attention, gpu: Gpu) -> tuple[Tensor, Tensor]:
-    if call.is_empty:  # TMA takes no empty tensor
-        return call.outputs_without_keys()
-    readable = _readable(call)
-    launch = _plan_launch(readable, gpu)
-    if all(given is read for given, read in zip(call, readable, strict=True)):
-        if len(_launches) >= MOST_REMEMBERED:
-            _launches.clear()
-        _launches[_metadata(call, gpu)] = launch
-    return launch.run(readable, gpu)
+    call = _readable(call)
+    q, k, v, gate, variant = call.q, call.k, call.v, call.gate, choose_variant(call)
+    sizes, outputs = _sizes(call, variant, gpu), call.new_outputs(launch)
+    written, is_split = list(outputs), sizes.splits > 1
+    if is_split:
+        written = [launch.empty(x, (sizes.splits, *x.shape), torch.float32) for x in outputs]
+    launch.cute(
+        cached_kernel(compile_forward, variant, 90),
+        (q, k, v, None if is_split else gate, *_indices(call), *written),
+        sizes,
+        [(0, 0, 0) if x is None else x.stride()[:3] for x in (q, k, v, gate)],
+        call.score_scale * math.log2(math.e),
+    )
+    if is_split:
+        launch_merge(written, sizes.splits, gate, outputs, gpu, launch)
+    return outputs

@@ -1,13 +1,13 @@
 """Accepting drafts: each value head's program moves its cursors and its block of the window."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.launch import STRIDE_UNIT, pdl_options
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.core.step.arguments import Accept
 from gdn_ops.core.step.layout import Sizes
 from gdn_ops.core.step.tiles_triton import RING_GEOMETRY, clamp_cursor, ring_arguments
 from gdn_ops.core.step.windows_triton import (
@@ -85,13 +85,14 @@ def _accept_kernel(
     tl.store(taken + sequence, count, head == 0)
 
 
-def launch_accept(
-    conv_pool: Tensor, ring: Tensor, indices: Tensor, accepted: Tensor, sizes: Sizes
-) -> Tensor:
-    taken = indices.new_empty(indices.shape, dtype=torch.int32)
+def launch_accept(call: Accept, launch: Launch) -> Tensor:
+    conv_pool, ring, indices, accepted = call.conv_pool, call.ring, call.indices, call.accepted
+    sizes, taken = Sizes.of(conv_pool, call.pool), call.new_output(launch)
     if indices.shape[0] == 0:
         return taken
-    wrap_triton(_accept_kernel)[(indices.shape[0] * sizes.HV,)](
+    launch.triton(
+        _accept_kernel,
+        (indices.shape[0] * sizes.HV,),
         indices=indices.contiguous(),
         accepted=accepted.contiguous(),
         taken=taken,

@@ -9,15 +9,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._device.triton.gates import log1p_exp
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2, pdl_options
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.window_triton import activate, apply_filter, fast_sigmoid, load_filter
 from gdn_ops.core.step.arguments import Step
 from gdn_ops.core.step.layout import Sizes
-from gdn_ops.core.step.repeat import Launched
 from gdn_ops.core.step.tiles_triton import (
     RING_GEOMETRY,
     along_keys,
@@ -189,35 +188,35 @@ def _advance_kernel(
     tl.store(staged + own_columns, o, has_column)
 
 
-def launch_advance(step: Step, sizes: Sizes) -> tuple[Tensor, Launched]:
+def launch_advance(step: Step, sizes: Sizes, launch: Launch) -> Tensor:
     """Return `[N, 1, width]`: an entry's front, with the output where its correction would be."""
-    (qkv, _, a, b), weights, (conv_pool, pool, ring) = step.tokens, step.weights, step.pools
+    qkv, a, b, pool, ring = step.qkv, step.a, step.b, step.pool, step.ring
     width = sizes.keys_at if ring is None else sizes.inputs_at
-    staged = qkv.new_empty(*qkv.shape[:2], width, dtype=torch.float32)
+    staged = launch.empty(qkv, (*qkv.shape[:2], width), torch.float32)
     state = state_arguments(pool, sizes, "step" if ring is None else "deferred")
     strides = (qkv.stride(0), a.stride(0), a.stride(2), b.stride(0), b.stride(2))
-    programs = qkv.shape[0] * sizes.HV * cdiv(sizes.V, state["BLOCK_V"])
-    arguments = dict(
+    launch.triton(
+        _advance_kernel,
+        (qkv.shape[0] * sizes.HV * cdiv(sizes.V, state["BLOCK_V"]),),
         qkv=qkv,
         a=a,
         b=b,
-        conv_weight=weights.conv_weight,
-        conv_bias=weights.conv_bias,
-        A_log=weights.A_log,
-        dt_bias=weights.dt_bias,
+        conv_weight=step.conv_weight,
+        conv_bias=step.conv_bias,
+        A_log=step.A_log,
+        dt_bias=step.dt_bias,
         indices=step.indices,
         seed=step.seed,
         staged=staged,
-        scale=step.options.query_scale(sizes),
-        beta_scale=step.options.beta_scale,
-        WIDTH=int(weights.conv_weight.shape[1]),
+        scale=step.query_scale,
+        beta_scale=step.beta_scale,
+        WIDTH=int(step.conv_weight.shape[1]),
         STAGED=width,
         ENTRIES=1 if ring is None else next_power_of_2(ring.shape[1]),
         **dict(zip(_TOKEN_STRIDES, strides, strict=True)),
-        **window_arguments(conv_pool),
+        **window_arguments(step.conv_pool),
         **state,
         **ring_arguments(ring, sizes),
         **pdl_options(pool),
     )
-    kernel = wrap_triton(_advance_kernel)[(programs,)](**arguments)
-    return staged, Launched(kernel, programs, arguments)
+    return staged

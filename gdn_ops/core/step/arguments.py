@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gdn_ops._pools.indices import PADDING, check_counts, check_slots
+from gdn_ops._runtime import debug
+from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
     check_choice,
@@ -18,66 +21,103 @@ from gdn_ops._runtime.checks import (
     show_shape,
 )
 from gdn_ops._runtime.launch import has_aligned_rows
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops.conv.arguments import WIDTHS
 from gdn_ops.core.step.layout import MAX_DRAFTS, MAX_RING_SIZE, Sizes
-from gdn_ops.norm.execute import ACTIVATIONS
+from gdn_ops.norm.arguments import ACTIVATIONS
+
+TOKENS = ("qkv", "z", "a", "b")
+WEIGHTS = ("conv_weight", "A_log", "dt_bias", "norm_weight", "conv_bias")
 
 
-class Tokens(NamedTuple):
-    """The projections' outputs: `[N, T, ...]`, or `[N, ...]` as a single step is given them."""
+class Step(NamedTuple):
+    """The tokens are `[N, T, ...]`, or `[N, ...]` as a single step is given them."""
 
     qkv: Tensor
     z: Tensor
     a: Tensor
     b: Tensor
-
-
-class Weights(NamedTuple):
     conv_weight: Tensor
     A_log: Tensor
     dt_bias: Tensor
     norm_weight: Tensor
-    conv_bias: Tensor | None
-
-
-class Pools(NamedTuple):
     conv_pool: Tensor
     pool: Tensor
-    ring: Tensor | None
-
-
-class Options(NamedTuple):
-    scale: float | None
-    beta_scale: float
-    norm_eps: float
-    gate_activation: str
-
-    def query_scale(self, sizes: Sizes) -> float:
-        return sizes.K**-0.5 if self.scale is None else self.scale
-
-
-class Step(NamedTuple):
-    tokens: Tokens
-    weights: Weights
-    pools: Pools
+    ring: Tensor  # None for `decode_step`, whose schema leaves it out
     indices: Tensor
-    seed: Tensor | None  # of stochastic rounding
-    options: Options
-    drafts: bool  # whether the tokens await acceptance
+    conv_bias: Tensor | None = None
+    seed: Tensor | None = None  # of stochastic rounding
+    scale: float | None = None
+    beta_scale: float = 1.0
+    norm_eps: float = 1e-6
+    gate_activation: str = "silu"
+    backend: Backend = "auto"
+    drafts: bool = False  # whether the tokens await acceptance
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.conv_pool, self.pool)
+
+    @property
+    def query_scale(self) -> float:
+        return int(self.pool.shape[2]) ** -0.5 if self.scale is None else self.scale
+
+    def with_token_dimension(self) -> "Step":
+        if self.drafts:
+            return self
+        return self._replace(**{name: getattr(self, name).unsqueeze(1) for name in TOKENS})
 
     def for_kernels(self) -> "Step":
         """Slices of a projection stay where they are; only what no kernel can read is copied."""
-        qkv, z = (x if x.stride(2) == 1 else x.contiguous() for x in self.tokens[:2])
-        weights = [None if x is None else x.contiguous() for x in self.weights]
-        return self._replace(
-            tokens=self.tokens._replace(qkv=qkv, z=z),
-            weights=Weights._make(weights),
-            indices=self.indices.contiguous(),
-        )
+        strided = [name for name in ("qkv", "z") if getattr(self, name).stride(2) != 1]
+        given = {name: getattr(self, name) for name in (*strided, *WEIGHTS, "indices")}
+        return self._replace(**{name: x.contiguous() for name, x in given.items() if x is not None})
 
 
-def check_pools(pools: Pools) -> Sizes:
-    conv_pool, pool, ring = pools
+class Accept(NamedTuple):
+    conv_pool: Tensor
+    pool: Tensor
+    ring: Tensor
+    indices: Tensor
+    accepted: Tensor
+    backend: Backend = "auto"
+
+    def new_output(self, launch: Launch = UNRECORDED) -> Tensor:
+        return launch.empty(self.indices, self.indices.shape, torch.int32)
+
+    def check(self) -> None:
+        pool, indices, accepted = self.pool, self.indices, self.accepted
+        check_pools(self.conv_pool, pool, self.ring)
+        _check_integers("indices", indices, pool)
+        _check_integers("accepted", accepted, pool)
+        check_shape("accepted", accepted, "N", (indices.shape[0],))
+        if debug.is_checking(indices):
+            check_slots(indices, pool.shape[0])
+            check_counts("accepted", accepted.where(indices >= 0, 0), 0, MAX_DRAFTS)
+
+
+class Flush(NamedTuple):
+    conv_pool: Tensor
+    pool: Tensor
+    ring: Tensor
+    indices: Tensor | None = None
+    seed: Tensor | None = None
+    backend: Backend = "auto"
+
+    def new_output(self, launch: Launch = UNRECORDED) -> Tensor:
+        rows = (self.pool if self.indices is None else self.indices).shape[0]
+        return launch.empty(self.pool, (rows,), torch.int32)
+
+    def check(self) -> None:
+        check_pools(self.conv_pool, self.pool, self.ring)
+        _check_seed(self.seed, self.pool)
+        if self.indices is not None:
+            _check_integers("indices", self.indices, self.pool)
+            if debug.is_checking(self.indices):
+                check_counts("indices", self.indices, PADDING, self.pool.shape[0] - 1)
+
+
+def check_pools(conv_pool: Tensor, pool: Tensor, ring: Tensor | None) -> Sizes:
     for name, tensor, layout in (
         ("conv_pool", conv_pool, "P, C, W - 1 or W"),
         ("pool", pool, "P, HV, K, V"),
@@ -133,13 +173,13 @@ def check_ring_size(size: int) -> None:
         raise ValueError(f"size must be from 1 to {MAX_RING_SIZE}, got {size}")
 
 
-def check_integers(name: str, tensor: Tensor, pool: Tensor) -> None:
+def _check_integers(name: str, tensor: Tensor, pool: Tensor) -> None:
     check_rank(name, tensor, "N")
     check_dtype(name, tensor, INDEX_DTYPES)
     check_same_device("pool", pool, **{name: tensor})
 
 
-def check_seed(seed: Tensor | None, pool: Tensor) -> None:
+def _check_seed(seed: Tensor | None, pool: Tensor) -> None:
     if seed is None:
         return
     check_dtype("seed", seed, (torch.int64,))
@@ -151,34 +191,32 @@ def check_seed(seed: Tensor | None, pool: Tensor) -> None:
         )
 
 
-def check_step(step: Step) -> Sizes:
-    tokens, weights, pools, indices, seed, options, drafts = step
-    sizes = check_pools(pools)
-    check_integers("indices", indices, pools.pool)
-    check_seed(seed, pools.pool)
+def check_step(step: Step) -> None:
+    sizes = check_pools(step.conv_pool, step.pool, step.ring)
+    _check_integers("indices", step.indices, step.pool)
+    _check_seed(step.seed, step.pool)
 
-    rows, layout = (indices.shape[0],), "N"
-    if drafts:
-        assert pools.ring is not None
-        check_rank("qkv", tokens.qkv, "N, T, C")
-        rows, layout = (*rows, tokens.qkv.shape[1]), "N, T"  # type: ignore[assignment]
-        _check_draft_count(tokens.qkv.shape[1], int(pools.ring.shape[1]))
-    check_shape("qkv", tokens.qkv, f"{layout}, C", (*rows, sizes.channels))
-    check_shape("z", tokens.z, f"{layout}, HV * V", (*rows, sizes.HV * sizes.V))
-    check_shape("a", tokens.a, f"{layout}, HV", (*rows, sizes.HV))
-    check_shape("b", tokens.b, f"{layout}, HV", (*rows, sizes.HV))
-    _check_weights(weights, sizes, int(pools.conv_pool.shape[2]))
-    floats = tokens._asdict() | weights._asdict()
-    for name, tensor in floats.items():
-        if tensor is not None:
+    rows, layout = (step.indices.shape[0],), "N"
+    if step.drafts:
+        check_rank("qkv", step.qkv, "N, T, C")
+        rows, layout = (*rows, step.qkv.shape[1]), "N, T"  # type: ignore[assignment]
+        _check_draft_count(step.qkv.shape[1], int(step.ring.shape[1]))
+    check_shape("qkv", step.qkv, f"{layout}, C", (*rows, sizes.channels))
+    check_shape("z", step.z, f"{layout}, HV * V", (*rows, sizes.HV * sizes.V))
+    check_shape("a", step.a, f"{layout}, HV", (*rows, sizes.HV))
+    check_shape("b", step.b, f"{layout}, HV", (*rows, sizes.HV))
+    _check_weights(step, sizes, int(step.conv_pool.shape[2]))
+    for name in (*TOKENS, *WEIGHTS):
+        if (tensor := getattr(step, name)) is not None:
             check_dtype(name, tensor)
-    check_same_device("pool", pools.pool, **floats)
+    check_same_device("pool", step.pool, **step._asdict())
 
-    check_finite("scale", options.query_scale(sizes))
-    check_finite("beta_scale", options.beta_scale)
-    check_finite("norm_eps", options.norm_eps, at_least=0)
-    check_choice("gate_activation", options.gate_activation, ACTIVATIONS)
-    return sizes
+    check_finite("scale", step.scale)
+    check_finite("beta_scale", step.beta_scale)
+    check_finite("norm_eps", step.norm_eps, at_least=0)
+    check_choice("gate_activation", step.gate_activation, ACTIVATIONS)
+    if debug.is_checking(step.indices):
+        check_slots(step.indices, step.pool.shape[0])
 
 
 def _check_draft_count(count: int, ring_size: int) -> None:
@@ -189,16 +227,16 @@ def _check_draft_count(count: int, ring_size: int) -> None:
         )
 
 
-def _check_weights(weights: Weights, sizes: Sizes, columns: int) -> None:
-    taps, widths = weights.conv_weight, [W for W in (columns, columns + 1) if W in WIDTHS]
+def _check_weights(step: Step, sizes: Sizes, columns: int) -> None:
+    taps, widths = step.conv_weight, [W for W in (columns, columns + 1) if W in WIDTHS]
     if taps.dim() != 2 or taps.shape[0] != sizes.channels or int(taps.shape[1]) not in widths:
         raise ValueError(
             f"conv_weight must have shape [C, W] = [{sizes.channels}, "
             f"{' or '.join([f'{W}' for W in widths])}] to match conv_pool, "
             f"got {show_shape(taps.shape)}"
         )
-    check_shape("A_log", weights.A_log, "HV", (sizes.HV,))
-    check_shape("dt_bias", weights.dt_bias, "HV", (sizes.HV,))
-    check_shape("norm_weight", weights.norm_weight, "V", (sizes.V,))
-    if weights.conv_bias is not None:
-        check_shape("conv_bias", weights.conv_bias, "C", (sizes.channels,))
+    check_shape("A_log", step.A_log, "HV", (sizes.HV,))
+    check_shape("dt_bias", step.dt_bias, "HV", (sizes.HV,))
+    check_shape("norm_weight", step.norm_weight, "V", (sizes.V,))
+    if step.conv_bias is not None:
+        check_shape("conv_bias", step.conv_bias, "C", (sizes.channels,))

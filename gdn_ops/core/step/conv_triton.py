@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.launch import cdiv, pdl_options
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.window_triton import activate, apply_filter, channel_block, load_filter
 from gdn_ops.core.step.arguments import Step
 from gdn_ops.core.step.layout import MAX_DRAFTS, Sizes
@@ -66,14 +66,16 @@ def _draft_conv_kernel(
             tl.store(conv_out + token * CHANNELS, result, mask)
 
 
-def launch_draft_conv(step: Step, sizes: Sizes) -> Tensor:
+def launch_draft_conv(step: Step, sizes: Sizes, launch: Launch) -> Tensor:
     """Return q, k and v as `[N, T, C]` in fp32. Rows of padding are left unwritten."""
-    qkv, (conv_pool, pool, _) = step.tokens.qkv, step.pools
-    conv_out = qkv.new_empty(qkv.shape, dtype=torch.float32)
-    wrap_triton(_draft_conv_kernel)[(qkv.shape[0] * cdiv(sizes.channels, BLOCK_CHANNELS),)](
+    qkv, conv_pool, pool = step.qkv, step.conv_pool, step.pool
+    conv_out = launch.empty(qkv, qkv.shape, torch.float32)
+    launch.triton(
+        _draft_conv_kernel,
+        (qkv.shape[0] * cdiv(sizes.channels, BLOCK_CHANNELS),),
         qkv=qkv,
-        conv_weight=step.weights.conv_weight,
-        conv_bias=step.weights.conv_bias,
+        conv_weight=step.conv_weight,
+        conv_bias=step.conv_bias,
         indices=step.indices,
         conv_out=conv_out,
         tokens=qkv.shape[1],
@@ -81,7 +83,7 @@ def launch_draft_conv(step: Step, sizes: Sizes) -> Tensor:
         qkv_batch_stride=qkv.stride(0),
         qkv_token_stride=qkv.stride(1),
         CHANNELS=sizes.channels,
-        WIDTH=int(step.weights.conv_weight.shape[1]),
+        WIDTH=int(step.conv_weight.shape[1]),
         BLOCK=BLOCK_CHANNELS,
         BLOCK_T=MAX_DRAFTS,
         num_warps=WARPS,

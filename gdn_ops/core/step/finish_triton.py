@@ -7,14 +7,13 @@ append the staged keys and gates to the ring and move the cursors.
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2, pdl_options
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.window_triton import fast_sigmoid
 from gdn_ops.core.step.arguments import Step
 from gdn_ops.core.step.layout import MAX_DRAFTS, Sizes
-from gdn_ops.core.step.repeat import Launched
 from gdn_ops.core.step.tiles_triton import (
     RING_GEOMETRY,
     clamp_cursor,
@@ -150,33 +149,30 @@ def _finish_kernel(
             tl.store(conv_pool + at, shifted[part], (channels < C) & live)
 
 
-def launch_finish(step: Step, sizes: Sizes, staged: Tensor) -> tuple[Tensor, Launched]:
-    """Return the result, `[N, T, HV * V]`."""
-    (qkv, z, _, _), (conv_pool, pool, ring) = step.tokens, step.pools
-    y = qkv.new_empty(z.shape)
-    programs = qkv.shape[0] * sizes.HV
-    arguments = dict(
+def launch_finish(step: Step, sizes: Sizes, staged: Tensor, y: Tensor, launch: Launch) -> None:
+    qkv, z, pool, ring = step.qkv, step.z, step.pool, step.ring
+    launch.triton(
+        _finish_kernel,
+        (qkv.shape[0] * sizes.HV,),
         staged=staged,
         qkv=qkv,
         z=z,
-        norm_weight=step.weights.norm_weight,
+        norm_weight=step.norm_weight,
         indices=step.indices,
         y=y,
         tokens=qkv.shape[1],
         slots=pool.shape[0],
-        eps=step.options.norm_eps,
+        eps=step.norm_eps,
         STAGED=int(staged.shape[2]),
         BLOCK_T=MAX_DRAFTS if step.drafts else 1,
         BLOCK_K=next_power_of_2(sizes.K),
         BLOCK_V=next_power_of_2(sizes.V),
-        SILU=step.options.gate_activation == "silu",
+        SILU=step.gate_activation == "silu",
         DRAFTS=step.drafts,
         num_warps=WARPS,
         **dict(zip(_TOKEN_STRIDES, (*qkv.stride()[:2], *z.stride()[:2]), strict=True)),
-        **window_arguments(conv_pool),
+        **window_arguments(step.conv_pool),
         **channel_block_arguments(sizes),
         **ring_arguments(ring, sizes),
         **pdl_options(pool),
     )
-    kernel = wrap_triton(_finish_kernel)[(programs,)](**arguments)
-    return y, Launched(kernel, programs, arguments)

@@ -1,12 +1,12 @@
 """Flushing: each value head's program applies its pending entries and clears its cursors."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.core.step.arguments import Flush
 from gdn_ops.core.step.layout import Sizes
 from gdn_ops.core.step.tiles_triton import (
     RING_GEOMETRY,
@@ -93,14 +93,14 @@ def _flush_kernel(
     tl.store(flushed + row, pending, head == 0)
 
 
-def launch_flush(
-    pool: Tensor, ring: Tensor, indices: Tensor | None, seed: Tensor | None, sizes: Sizes
-) -> Tensor:
-    rows = pool.shape[0] if indices is None else indices.shape[0]
-    flushed = pool.new_empty(rows, dtype=torch.int32)
-    if rows == 0:
+def launch_flush(call: Flush, launch: Launch) -> Tensor:
+    pool, ring, indices, seed = call.pool, call.ring, call.indices, call.seed
+    sizes, flushed = Sizes.of(call.conv_pool, pool), call.new_output(launch)
+    if (rows := flushed.shape[0]) == 0:
         return flushed
-    wrap_triton(_flush_kernel)[(rows * sizes.HV,)](
+    launch.triton(
+        _flush_kernel,
+        (rows * sizes.HV,),
         indices=None if indices is None else indices.contiguous(),
         seed=seed,
         flushed=flushed,

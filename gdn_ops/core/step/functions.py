@@ -3,19 +3,11 @@
 import torch
 from torch import Tensor
 
-import gdn_ops.core.step.ops  # noqa: F401
-from gdn_ops._runtime.backend import BACKENDS, Backend
-from gdn_ops._runtime.checks import (
-    check_choice,
-    check_no_grad,
-    check_optional_tensors,
-    check_tensors,
-)
-from gdn_ops.core.step.arguments import Pools, Tokens, check_pools, check_ring_size
-from gdn_ops.core.step.repeat import repeat_step
-from gdn_ops.norm.execute import ACTIVATIONS
-
-_STEP_TENSORS = (*Tokens._fields, "conv_weight", "A_log", "dt_bias", "norm_weight", *Pools._fields)
+from gdn_ops._runtime import torch_private
+from gdn_ops._runtime.backend import Backend
+from gdn_ops._runtime.checks import check_tensors
+from gdn_ops.core.step.arguments import Accept, Flush, Step, check_pools, check_ring_size
+from gdn_ops.core.step.ops import accept_op, deferred_step_op, flush_op, step_op, verify_op
 
 
 def decode_step(
@@ -71,15 +63,9 @@ def decode_step(
     Returns:
         y, with the shape of z and the dtype of qkv.
     """
-    tensors = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_pool, pool)
-    _check_step("decode_step", tensors, indices, conv_bias, gate_activation, backend)
-    seed, options = _draw_seed(stochastic_rounding, pool), (scale, beta_scale, norm_eps)
-    if seed is None and not torch.compiler.is_compiling():
-        y = repeat_step((*tensors, indices, conv_bias), (*options, gate_activation, backend))
-        if y is not None:
-            return y
-    op = torch.ops.gdn.decode_step.default
-    return op(*tensors, indices, conv_bias, seed, *options, gate_activation, backend)
+    inputs = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_pool, pool)
+    options = (_draw_seed(stochastic_rounding, pool), scale, beta_scale, norm_eps, gate_activation)
+    return step_op(Step(*inputs, None, indices, conv_bias, *options, backend))  # type: ignore[arg-type]
 
 
 def deferred_decode_step(
@@ -109,11 +95,9 @@ def deferred_decode_step(
     A slot's state is then its part of `pool` together with its pending entries in `ring`, which
     comes from `new_ring`. Call `flush_ring` before anything else reads or writes that part.
     """
-    tensors = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_pool, pool, ring)
-    _check_step("deferred_decode_step", tensors, indices, conv_bias, gate_activation, backend)
-    seed, options = _draw_seed(stochastic_rounding, pool), (scale, beta_scale, norm_eps)
-    op = torch.ops.gdn.deferred_decode_step.default
-    return op(*tensors, indices, conv_bias, seed, *options, gate_activation, backend)
+    inputs = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_pool, pool)
+    options = (_draw_seed(stochastic_rounding, pool), scale, beta_scale, norm_eps, gate_activation)
+    return deferred_step_op(Step(*inputs, ring, indices, conv_bias, *options, backend))
 
 
 def verify_drafts(
@@ -143,11 +127,9 @@ def verify_drafts(
     qkv, z, a, b and the result are `[N, T, ...]`, with T from 1 to 8 and at most the ring's size.
     The drafts wait in `ring` for `accept_drafts`; a slot's next step, verify or flush drops them.
     """
-    tensors = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_pool, pool, ring)
-    _check_step("verify_drafts", tensors, indices, conv_bias, gate_activation, backend)
-    seed, options = _draw_seed(stochastic_rounding, pool), (scale, beta_scale, norm_eps)
-    op = torch.ops.gdn.verify_drafts.default
-    return op(*tensors, indices, conv_bias, seed, *options, gate_activation, backend)
+    inputs = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_pool, pool)
+    options = (_draw_seed(stochastic_rounding, pool), scale, beta_scale, norm_eps, gate_activation)
+    return verify_op(Step(*inputs, ring, indices, conv_bias, *options, backend, drafts=True))
 
 
 def accept_drafts(
@@ -171,9 +153,7 @@ def accept_drafts(
     Returns:
         `[N]` in int32: how many were kept, which is `accepted` clamped to the drafts waiting.
     """
-    _check_pools("accept_drafts", conv_pool, pool, ring, backend)
-    check_tensors(indices=indices, accepted=accepted)
-    return torch.ops.gdn.accept_drafts.default(conv_pool, pool, ring, indices, accepted, backend)
+    return accept_op(Accept(conv_pool, pool, ring, indices, accepted, backend))
 
 
 def flush_ring(
@@ -197,10 +177,8 @@ def flush_ring(
     Returns:
         `[N]` in int32: how many entries were written, counted at a slot's first mention.
     """
-    _check_pools("flush_ring", conv_pool, pool, ring, backend)
-    check_optional_tensors(indices=indices)
     seed = _draw_seed(stochastic_rounding, pool)
-    return torch.ops.gdn.flush_ring.default(conv_pool, pool, ring, indices, seed, backend)
+    return flush_op(Flush(conv_pool, pool, ring, indices, seed, backend))
 
 
 def new_ring(conv_pool: Tensor, pool: Tensor, size: int = 8) -> Tensor:
@@ -211,42 +189,20 @@ def new_ring(conv_pool: Tensor, pool: Tensor, size: int = 8) -> Tensor:
     """
     check_tensors(conv_pool=conv_pool, pool=pool)
     check_ring_size(size)
-    width = check_pools(Pools(conv_pool, pool, None)).entry_width
+    width = check_pools(conv_pool, pool, None).entry_width
     ring = pool.new_zeros(pool.shape[0], size, width, dtype=torch.float32)
     if not torch.compiler.is_compiling():
-        # Otherwise mode="reduce-overhead" skips CUDA graphs, because an input is mutated.
-        torch._dynamo.mark_static_address(ring, guard=False)
+        torch_private.mark_static_address(ring)
     return ring
-
-
-def _check_step(
-    function: str,
-    tensors: tuple[Tensor, ...],
-    indices: Tensor,
-    conv_bias: Tensor | None,
-    gate_activation: str,
-    backend: str,
-) -> None:
-    named = {_STEP_TENSORS[position]: tensor for position, tensor in enumerate(tensors)}
-    check_tensors(**named, indices=indices)
-    check_optional_tensors(conv_bias=conv_bias)
-    check_choice("gate_activation", gate_activation, ACTIVATIONS)
-    check_choice("backend", backend, BACKENDS)
-    check_no_grad(function, "chunk_gated_delta_rule", **named, conv_bias=conv_bias)
-
-
-def _check_pools(
-    function: str, conv_pool: Tensor, pool: Tensor, ring: Tensor, backend: str
-) -> None:
-    check_tensors(conv_pool=conv_pool, pool=pool, ring=ring)
-    check_choice("backend", backend, BACKENDS)
-    check_no_grad(function, "chunk_gated_delta_rule", conv_pool=conv_pool, pool=pool, ring=ring)
 
 
 def _draw_seed(stochastic_rounding: bool, pool: Tensor) -> Tensor | None:
     """Outside the op, where compilers and CUDA graphs see a random draw."""
-    if not isinstance(stochastic_rounding, bool):
+    if stochastic_rounding is False:
+        return None
+    if stochastic_rounding is not True:
         raise TypeError(
             f"stochastic_rounding must be a bool, got {type(stochastic_rounding).__name__}"
         )
-    return torch.randint(2**62, (1,), device=pool.device) if stochastic_rounding else None
+    check_tensors(pool=pool)
+    return torch.randint(2**62, (1,), device=pool.device)

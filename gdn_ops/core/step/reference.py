@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gdn_ops.conv.arguments import ConvUpdate
 from gdn_ops.conv.reference import conv_update_reference
-from gdn_ops.core.step.arguments import Step
+from gdn_ops.core.step.arguments import Accept, Flush, Step
 from gdn_ops.core.step.layout import Sizes
 from gdn_ops.delta_rule.recurrent.reference import L2NORM_EPS
 from gdn_ops.norm.reference import WORD, philox
@@ -69,29 +70,30 @@ def _live_rows(indices: Tensor, slots: int) -> list[tuple[int, int]]:
 
 
 def _operands(step: Step, sizes: Sizes, row: int, slot: int) -> tuple[Tensor, ...]:
-    """q, k, v, the log decay and beta of one sequence, in fp32."""
-    qkv, _, a, b = (x[row].float() for x in step.tokens)
-    taps, A_log, dt_bias, _, bias = step.weights
-    window, first = step.pools.conv_pool[slot][None].clone(), step.indices.new_zeros(1)
-    conv_out = conv_update_reference(qkv[None], window, first, taps, bias, silu=True)[0]
+    """q, k, v, the log decay and beta of one sequence, in fp32. A step moves its conv window."""
+    qkv, a, b = (x[row].float() for x in (step.qkv, step.a, step.b))
+    window = step.conv_pool[slot][None]
+    window, first = window.clone() if step.drafts else window, step.indices.new_zeros(1)
+    update = ConvUpdate(qkv[None], window, first, step.conv_weight, step.conv_bias)
+    conv_out = conv_update_reference(update)[0]
     q, k, v = conv_out.split([sizes.H * sizes.K, sizes.H * sizes.K, sizes.HV * sizes.V], 1)
     q, k = (x.unflatten(1, (sizes.H, sizes.K)) for x in (q, k))
     q, k = (x * (x.square().sum(-1, keepdim=True) + L2NORM_EPS).rsqrt() for x in (q, k))
-    gates = -A_log.float().exp() * F.softplus(a + dt_bias.float())
-    betas = step.options.beta_scale * b.sigmoid()
-    return q * step.options.query_scale(sizes), k, v.unflatten(1, (sizes.HV, sizes.V)), gates, betas
+    gates = -step.A_log.float().exp() * F.softplus(a + step.dt_bias.float())
+    betas = step.beta_scale * b.sigmoid()
+    return q * step.query_scale, k, v.unflatten(1, (sizes.HV, sizes.V)), gates, betas
 
 
 def _gated_norm(step: Step, o: Tensor, z: Tensor) -> Tensor:
-    gate = F.silu(z) if step.options.gate_activation == "silu" else z.sigmoid()
-    normed = o * (o.square().mean(-1, keepdim=True) + step.options.norm_eps).rsqrt()
-    return (normed * step.weights.norm_weight.float()).flatten() * gate
+    gate = F.silu(z) if step.gate_activation == "silu" else z.sigmoid()
+    normed = o * (o.square().mean(-1, keepdim=True) + step.norm_eps).rsqrt()
+    return (normed * step.norm_weight.float()).flatten() * gate
 
 
 def step_reference(step: Step) -> Tensor:
-    """Tokens and the result are `[N, T, ...]`. It only reads the conv pool."""
-    conv_pool, pool, rings = step.pools
-    sizes, (qkv, z, _, _) = Sizes.of(conv_pool, pool), step.tokens
+    """Tokens and the result are `[N, T, ...]`."""
+    conv_pool, pool, rings = step.conv_pool, step.pool, step.ring
+    sizes, qkv, z = step.sizes, step.qkv, step.z
     y, count = qkv.new_zeros(z.shape), qkv.shape[1]
     for row, slot in _live_rows(step.indices, len(pool)):
         state = pool[slot].float()
@@ -119,10 +121,9 @@ def step_reference(step: Step) -> Tensor:
     return y
 
 
-def accept_reference(
-    conv_pool: Tensor, rings: Tensor, indices: Tensor, accepted: Tensor, sizes: Sizes
-) -> Tensor:
-    taken = indices.new_zeros(indices.shape, dtype=torch.int32)
+def accept_reference(call: Accept) -> Tensor:
+    conv_pool, rings, indices, accepted = call.conv_pool, call.ring, call.indices, call.accepted
+    sizes, taken = Sizes.of(conv_pool, call.pool), call.new_output().zero_()
     for row, slot in _live_rows(indices, len(conv_pool)):
         ring, window = _SlotRing(rings[slot], sizes), conv_pool[slot]
         taken[row] = count = min(max(int(accepted[row]), 0), ring.drafted)
@@ -132,11 +133,10 @@ def accept_reference(
     return taken
 
 
-def flush_reference(
-    pool: Tensor, rings: Tensor, indices: Tensor | None, seed: Tensor | None, sizes: Sizes
-) -> Tensor:
-    indices = torch.arange(len(pool), device=pool.device) if indices is None else indices
-    flushed = indices.new_zeros(indices.shape, dtype=torch.int32)
+def flush_reference(call: Flush) -> Tensor:
+    pool, rings, seed = call.pool, call.ring, call.seed
+    sizes, flushed = Sizes.of(call.conv_pool, pool), call.new_output().zero_()
+    indices = torch.arange(len(pool)) if call.indices is None else call.indices
     for row, slot in _live_rows(indices, len(pool)):
         ring = _SlotRing(rings[slot], sizes)
         if ring.pending:

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gdn_ops._pools.layout import state_layout
 from gdn_ops._runtime.launch import STRIDE_UNIT, is_traced, next_power_of_2
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.core.step.layout import Sizes
 from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments
-from gdn_ops.delta_rule.recurrent.steps import state_layout
 
 RING_GEOMETRY = ["ring_offset", "ring_slot_stride"]
 

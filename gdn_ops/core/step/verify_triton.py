@@ -10,12 +10,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._device.triton.gates import log1p_exp
 from gdn_ops._device.triton.mma import split_mma
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, pdl_options
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.window_triton import fast_sigmoid
 from gdn_ops.core.step.arguments import Step
 from gdn_ops.core.step.layout import MAX_DRAFTS, MAX_RING_SIZE, Sizes
@@ -182,23 +182,25 @@ def _verify_kernel(
     tl.store(corrections[:, None] + new_entries[None, :], results, at_keys)
 
 
-def launch_verify(step: Step, sizes: Sizes, conv_out: Tensor) -> Tensor:
+def launch_verify(step: Step, sizes: Sizes, conv_out: Tensor, launch: Launch) -> Tensor:
     """Return what `launch_advance` stages, for T tokens."""
-    (_, _, a, b), (_, pool, ring) = step.tokens, step.pools
-    staged = conv_out.new_empty(*conv_out.shape[:2], sizes.inputs_at, dtype=torch.float32)
+    a, b, pool, ring = step.a, step.b, step.pool, step.ring
+    staged = launch.empty(conv_out, (*conv_out.shape[:2], sizes.inputs_at), torch.float32)
     state = state_arguments(pool, sizes, "verify")
-    wrap_triton(_verify_kernel)[(conv_out.shape[0] * sizes.HV * cdiv(sizes.V, state["BLOCK_V"]),)](
+    launch.triton(
+        _verify_kernel,
+        (conv_out.shape[0] * sizes.HV * cdiv(sizes.V, state["BLOCK_V"]),),
         conv_out=conv_out,
         a=a,
         b=b,
-        A_log=step.weights.A_log,
-        dt_bias=step.weights.dt_bias,
+        A_log=step.A_log,
+        dt_bias=step.dt_bias,
         indices=step.indices,
         seed=step.seed,
         staged=staged,
         tokens=conv_out.shape[1],
-        scale=step.options.query_scale(sizes),
-        beta_scale=step.options.beta_scale,
+        scale=step.query_scale,
+        beta_scale=step.beta_scale,
         ENTRIES=MAX_RING_SIZE,  # the smallest K of an MMA
         STAGED=sizes.inputs_at,
         **dict(zip(_GATE_STRIDES, (*a.stride(), *b.stride()), strict=True)),

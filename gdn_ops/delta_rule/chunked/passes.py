@@ -1,18 +1,24 @@
-"""The kernels in order: the forward and the backward pass."""
+"""The kernels in order: the forward pass, the backward pass and the pooled prefill."""
 
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._pools.routing import Routing
+from gdn_ops._pools.table_triton import launch_table
 from gdn_ops._runtime.device import Gpu
+from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops._runtime.replay import UNRECORDED
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
 from gdn_ops.delta_rule.chunked.inter_gradients_triton import launch_inter_gradients
 from gdn_ops.delta_rule.chunked.intra_gradients_triton import launch_intra_gradients
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows
 from gdn_ops.delta_rule.chunked.plan import make_plan
+from gdn_ops.delta_rule.chunked.pooled_scan_triton import launch_pooled_scan
 from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
 from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import launch_repeated_key_gradients
 from gdn_ops.delta_rule.chunked.scan_triton import launch_backward_scans, launch_forward_scan
+from gdn_ops.delta_rule.recurrent.pooled_steps_triton import launch_pooled_steps
 
 
 def launch_forward(call: DeltaRule, gpu: Gpu) -> tuple[Tensor, Tensor]:
@@ -51,3 +57,15 @@ def launch_backward(
     results = (d_g, d_beta, d_A_log, d_dt_bias)
     launch_gate_gradients(call, sequences, plan, factors, (inter, intra), repeated, results)
     return gradients
+
+
+def launch_prefill(call: DeltaRule, pool: PoolView, routing: Routing, gpu: Gpu) -> Tensor:
+    """The table, the long sequences, and then the stepped ones. There must be a sequence."""
+    output, plan = call.v.new_empty(call.v.shape), make_plan(call, gpu)
+    table = launch_table(routing, call.v, pool.shape[0])
+    call = kernel_layout(call)
+    segments = Sequences(table.segment_cu_seqlens, table.targets.shape[0], call.v.shape[0])
+    prepared = launch_prepare(call, segments, plan, output, skipped=table.stepped)
+    launch_pooled_scan(call, table, plan, prepared, pool, output, gpu)
+    launch_pooled_steps(call, table.steps, plan, pool, output, False, UNRECORDED)
+    return output

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._pools.routing import Routing
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE, DeltaRule
 
 CHUNK = 64
@@ -19,7 +20,7 @@ def _l2norm(x: Tensor) -> Tensor:
 
 def _activate(call: DeltaRule, rows: Tensor) -> list[Tensor]:
     """The given tokens' q, k, v, g and beta as the recurrence sees them: fp32, `[HV, T, ...]`."""
-    q, k, v, g, beta = (x.flatten(0, 1)[rows].float() for x in call[:5])
+    q, k, v, g, beta = (x.flatten(0, 1)[rows].float() for x in call.per_token)
     if call.l2norm_qk:
         q, k = _l2norm(q), _l2norm(k)
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q * call.query_scale, k))
@@ -96,3 +97,13 @@ def reference_backward(call: DeltaRule, d_output: Tensor, d_final: Tensor | None
     stream = torch.cuda.current_stream(call.v.device) if call.v.is_cuda else None
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(differentiate if stream is None else on_callers_stream).result()
+
+
+def prefill_reference(call: DeltaRule, pool: Tensor, routing: Routing) -> Tensor:
+    tokens = {name: getattr(call, name).flatten(0, 1) for name in ("q", "k", "v", "g", "beta")}
+
+    def advance(state: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+        piece = {name: x[None, span] for name, x in tokens.items()}
+        return reference_forward(call._replace(**piece, initial_state=state))
+
+    return routing.follow(advance, call.v, pool)

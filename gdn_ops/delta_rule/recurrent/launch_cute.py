@@ -1,10 +1,14 @@
 """Chooses, loads and launches the CuTe DSL update. The DSL is imported on first use."""
 
+from torch import Tensor
+
+from gdn_ops._pools.layout import state_layout
 from gdn_ops._runtime.cute_cache import cached_kernel
-from gdn_ops._runtime.device import Gpu
+from gdn_ops._runtime.device import Gpu, gpu_of
+from gdn_ops._runtime.launch import VECTOR_BYTES, is_traced
 from gdn_ops._runtime.pool_view import PoolView
-from gdn_ops.delta_rule.pool_arguments import Update
-from gdn_ops.delta_rule.recurrent.steps import Options, Relaunch, state_layout
+from gdn_ops._runtime.replay import Launch
+from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 from gdn_ops.delta_rule.recurrent.variant_cute import (
     Addresses,
     Geometry,
@@ -16,15 +20,33 @@ from gdn_ops.delta_rule.recurrent.variant_cute import (
 LOOKAHEAD_BYTES = 4 << 20
 
 
-def variant_for(update: Update, l2norm_qk: bool, gpu: Gpu) -> Variant:
-    (H, K), (HV, V) = update.k.shape[2:], update.v.shape[2:]
-    edges = update.indices if update.cu_seqlens is None else update.cu_seqlens
-    dtypes = Addresses(*(tensor.dtype for tensor in (*update[:9], edges, update.v)))
-    layout = state_layout(PoolView.of(update.pool))
-    tokens = "one" if update.steps().v.shape[1] == 1 else "dense"
-    if update.cu_seqlens is not None:
+def unsupported_reason(pool: Tensor) -> str | None:
+    if pool.device.type not in ("cuda", "meta"):
+        return f"it needs CUDA tensors, got tensors on {pool.device}"
+    if state_layout(PoolView.whole(pool)) == "strided":
+        return (
+            "it needs a pool whose K x V matrices are dense, in either order, and a multiple of "
+            f"{VECTOR_BYTES} bytes apart"
+        )
+    if not is_traced(pool) and pool.data_ptr() % VECTOR_BYTES:
+        return f"it needs a pool that starts on a {VECTOR_BYTES}-byte boundary"
+    return None
+
+
+def _tensors(steps: Steps, pool: Tensor, indices: Tensor, output: Tensor) -> Addresses:
+    parameters = (steps.A_log, steps.dt_bias)
+    return Addresses(*steps.per_token, *parameters, pool, indices, steps.cu_seqlens, output)
+
+
+def variant_for(steps: Steps, pool: Tensor, indices: Tensor, l2norm_qk: bool, gpu: Gpu) -> Variant:
+    (H, K), (HV, V) = steps.k.shape[2:], steps.v.shape[2:]
+    tensors = _tensors(steps, pool, indices, steps.v)
+    dtypes = Addresses._make((indices if x is None else x).dtype for x in tensors)
+    layout = state_layout(PoolView.whole(pool))
+    tokens = "one" if steps.v.shape[1] == 1 else "dense"
+    if steps.cu_seqlens is not None:
         tokens = "packed"
-    tiling = choose_tiling(layout, update.pool.element_size(), K, V)
+    tiling = choose_tiling(layout, pool.element_size(), K, V)
     return Variant(H, HV, K, V, dtypes, layout, tokens, l2norm_qk, tiling, gpu.arch >= 90)
 
 
@@ -34,20 +56,19 @@ def choose_lookahead(variant: Variant) -> int:
     return LOOKAHEAD_BYTES // block_bytes
 
 
-def prepare_update_cute(update: Update, options: Options, gpu: Gpu) -> Relaunch:
-    """The arguments must have passed their checks, be readable in place and hold a sequence."""
-    import tvm_ffi
-
+def launch_update(
+    steps: Steps, options: Options, pool: Tensor, indices: Tensor, output: Tensor, launch: Launch
+) -> None:
+    """The inputs must be readable in place and hold a sequence."""
     from gdn_ops.delta_rule.recurrent.update_cute import compile_update
 
-    variant = variant_for(update, options.l2norm_qk, gpu)
-    kernel = cached_kernel(compile_update, variant, gpu.arch)
-    steps, pool = update.steps(), update.pool
-    strides = tuple(steps.sequence_strides(tensor) for tensor in steps[:5])
-    by_slot, by_head = pool.stride()[:2]
-    sequences, length = steps.sequences, steps.v.shape[1]
-    lookahead = choose_lookahead(variant)
-    sizes = Geometry(sequences, length, len(pool), by_slot, by_head, strides, lookahead)
-    numbers = Scalars(*(float(getattr(options, name)) for name in Scalars._fields))
-    geometry, scalars = tvm_ffi.convert(sizes), tvm_ffi.convert(numbers)
-    return lambda addresses, stream: kernel(addresses, geometry, scalars, stream)
+    gpu = gpu_of(pool.device)
+    variant = variant_for(steps, pool, indices, options.l2norm_qk, gpu)
+    sizes = (steps.sequences, steps.v.shape[1], len(pool))
+    strides = tuple(map(steps.sequence_strides, steps.per_token))
+    launch.cute(
+        cached_kernel(compile_update, variant, gpu.arch),
+        _tensors(steps, pool, indices, output),
+        Geometry._make((*sizes, *pool.stride()[:2], strides, choose_lookahead(variant))),
+        Scalars._make(float(getattr(options, name)) for name in Scalars._fields),
+    )

@@ -3,18 +3,18 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 from triton.language.extra.cuda import gdc_wait
 
+from gdn_ops._pools.layout import state_layout
 from gdn_ops._pools.table_triton import STEP_FIELDS
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2, pdl_options
 from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments, state_pointers
 from gdn_ops.delta_rule.recurrent.recurrence_triton import choose_tiling, gate_decay, recurrent_step
-from gdn_ops.delta_rule.recurrent.steps import Relaunch, state_layout
 
 _INPUT_STRIDES = [f"{x}_{stride}" for x in "qkv" for stride in ("stride", "head_stride")]
 
@@ -108,16 +108,19 @@ def pooled_steps_kernel(
 
 
 def launch_pooled_steps(
-    call: DeltaRule, steps: Tensor, plan: Plan, pool: PoolView, output: Tensor, beside_scan: bool
-) -> Relaunch:
-    """`beside_scan` starts it on the SMs left idle by the Hopper scan, launched just before.
-
-    The result repeats an eager launch, given the addresses of the kernel's tensors.
-    """
+    call: DeltaRule,
+    steps: Tensor,
+    plan: Plan,
+    pool: PoolView,
+    output: Tensor,
+    beside_scan: bool,
+    launch: Launch,
+) -> None:
+    """`beside_scan` starts it on the SMs left idle by the Hopper scan, launched just before."""
     tiling = choose_tiling(state_layout(pool), pool.base.element_size(), plan.key_block, True)
     columns = min(tiling.columns, next_power_of_2(plan.value_dim))
     geometry, layout = pool_arguments(pool)
-    grid = (steps.shape[0] * plan.value_heads * cdiv(plan.value_dim, columns), 1, 1)
+    grid = (steps.shape[0] * plan.value_heads * cdiv(plan.value_dim, columns),)
     strides = [stride for x in (call.q, call.k, call.v) for stride in head_strides(x)]
     strides += [call.g.stride(0), call.beta.stride(0)]
     numbers = (*strides, *geometry, call.query_scale, call.beta_scale)
@@ -132,8 +135,5 @@ def launch_pooled_steps(
         **layout,
     }
     pdl = pdl_options(output) if beside_scan else {"PDL": False}
-    tensors = (*call[:5], call.A_log, call.dt_bias, steps, pool.base, output)
-    launch = wrap_triton(pooled_steps_kernel)[grid]
-    compiled = launch(*tensors, *numbers, **constants, **pdl, num_warps=tiling.warps)
-    rest = (*numbers, *constants.values(), pdl["PDL"])
-    return lambda addresses, stream: compiled[grid](*addresses, *rest, stream=stream)
+    arguments = (*call.per_token, call.A_log, call.dt_bias, steps, pool.base, output, *numbers)
+    launch.triton(pooled_steps_kernel, grid, *arguments, **constants, **pdl, num_warps=tiling.warps)

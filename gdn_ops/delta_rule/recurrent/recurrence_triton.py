@@ -9,14 +9,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.gates import log1p_exp
 from gdn_ops._device.triton.sequences import clamp_cu_seqlen
+from gdn_ops._pools.layout import state_layout
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops._runtime.pool_view import PoolView
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments
-from gdn_ops.delta_rule.recurrent.steps import Options, Relaunch, Steps, state_layout
+from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 
 
 @triton.jit
@@ -220,16 +221,16 @@ def launch_recurrence(
     steps: Steps,
     options: Options,
     states: PoolView | None,
-    indices: Tensor | None = None,
-    final_states: Tensor | None = None,
-) -> tuple[Tensor, Relaunch]:
-    """Return the output, and the means to repeat an eager pooled launch on other tensors.
+    indices: Tensor | None,
+    output: Tensor,
+    final_states: Tensor | None,
+    launch: Launch,
+) -> None:
+    """With `indices` it updates `states`; without, it only reads them.
 
-    With `indices` it updates `states`; without, it only reads them. The inputs must be readable in
-    place and hold a sequence.
+    The inputs must be readable in place and hold a sequence.
     """
     sequences, length = steps.sequences, steps.v.shape[1]
-    o = steps.v.new_empty(steps.v.shape)
     H, K, HV, V = (int(size) for size in (*steps.k.shape[2:], *steps.v.shape[2:]))
 
     layout, element_size, slots = "V", 4, sequences
@@ -238,14 +239,18 @@ def launch_recurrence(
         layout, element_size = state_layout(states), states.base.element_size()
         slots, (geometry, addressing) = states.shape[0], pool_arguments(states)
     unit = STRIDE_UNIT.value
-    strides = [step // unit for tensor in steps[:3] for step in steps.sequence_strides(tensor)]
-    strides += [step for tensor in steps[3:5] for step in steps.sequence_strides(tensor)]
+    strides = [
+        step // unit
+        for tensor in (steps.q, steps.k, steps.v)
+        for step in steps.sequence_strides(tensor)
+    ]
+    strides += [step for tensor in (steps.g, steps.beta) for step in steps.sequence_strides(tensor)]
 
     block_k = next_power_of_2(K)
     tiling = choose_tiling(layout, element_size, block_k, pooled=indices is not None)
     block_v = min(tiling.columns, next_power_of_2(V))
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
-    grid = (sequences * HV * cdiv(V, block_v), 1, 1)
+    grid = (sequences * HV * cdiv(V, block_v),)
     scalars = (options.scale, options.beta_scale, options.softplus_beta, options.softplus_threshold)
     numbers = (sequences, length, slots, *geometry, *strides, *scalars)
     constants = {
@@ -261,8 +266,6 @@ def launch_recurrence(
         "SIGMOID_BETA": options.sigmoid_beta,
     }
     buffer = None if states is None else states.base
-    tensors = (*steps[:7], buffer, indices, steps.cu_seqlens, o, final_states)
-    launch = wrap_triton(_recurrence_kernel)[grid]
-    compiled = launch(*tensors, *numbers, **constants, num_warps=tiling.warps)
-    rest = (None, *numbers, *constants.values())
-    return o, lambda addresses, stream: compiled[grid](*addresses, *rest, stream=stream)
+    inputs = (*steps.per_token, steps.A_log, steps.dt_bias, buffer, indices, steps.cu_seqlens)
+    arguments = (*inputs, output, final_states, *numbers)
+    launch.triton(_recurrence_kernel, grid, *arguments, **constants, num_warps=tiling.warps)

@@ -12,7 +12,7 @@ L2NORM_EPS = 1e-6
 
 def _token_operands(steps: Steps, options: Options) -> tuple[Tensor, ...]:
     """q, k, v, decay and beta in fp32, each `[B * T, HV, ...]`."""
-    q, k, v, g, beta = (tensor.flatten(0, 1).float() for tensor in steps[:5])
+    q, k, v, g, beta = (tensor.flatten(0, 1).float() for tensor in steps.per_token)
     if options.l2norm_qk:
         q, k = (x * (x.square().sum(-1, keepdim=True) + L2NORM_EPS).rsqrt() for x in (q, k))
     if steps.A_log is not None:

@@ -1,16 +1,10 @@
 """A call of the recurrence in the one form that the reference and both kernels take."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from gdn_ops._runtime.launch import with_aligned_rows
-from gdn_ops._runtime.pool_view import PoolView
-
-VECTOR_BYTES = 16  # the widest access of one thread
-# Launches a kernel on a raw stream, given the addresses of an update's tensors and of its output.
-Relaunch = Callable[[list[int], int], object]
 
 
 class Options(NamedTuple):
@@ -35,6 +29,10 @@ class Steps(NamedTuple):
     cu_seqlens: Tensor | None
 
     @property
+    def per_token(self) -> tuple[Tensor, ...]:
+        return self.q, self.k, self.v, self.g, self.beta
+
+    @property
     def sequences(self) -> int:
         return self.v.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
@@ -51,17 +49,3 @@ class Steps(NamedTuple):
         """Strides by sequence, token and head. A packed sequence is found by its first token."""
         by_row, by_token, by_head = tensor.stride()[:3]
         return (by_row if self.cu_seqlens is None else by_token), by_token, by_head
-
-
-def state_layout(states: PoolView) -> str:
-    """Which dimension of `[P, HV, K, V]` can be read in vectors: "K", "V", or else "strided"."""
-    _, _, key_dim, value_dim = states.shape
-    by_slot, by_head, by_key, by_value = states.strides
-    vector = VECTOR_BYTES // states.base.element_size()
-    if by_slot % vector != 0 or by_head % vector != 0 or states.offset % vector != 0:
-        return "strided"
-    if by_value == 1 and by_key == value_dim:
-        return "V"
-    if by_key == 1 and by_value == key_dim:
-        return "K"
-    return "strided"

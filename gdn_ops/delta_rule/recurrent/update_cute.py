@@ -20,8 +20,8 @@ from cutlass._mlir.dialects import llvm
 from cutlass.cute.runtime import make_fake_stream, nullptr
 
 from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP
+from gdn_ops._runtime.launch import VECTOR_BYTES
 from gdn_ops.delta_rule.recurrent.step_cute import advance, gates, partial_sums, widen
-from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES
 from gdn_ops.delta_rule.recurrent.variant_cute import Addresses, Geometry, Scalars, Variant
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from gdn_ops.delta_rule.recurrent.steps import VECTOR_BYTES
+from gdn_ops._runtime.launch import VECTOR_BYTES
 
 
 class Addresses(NamedTuple):

@@ -8,7 +8,10 @@ from torch.library import wrap_triton
 from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences, unowned_rows
 from gdn_ops._runtime.launch import cdiv, next_power_of_2
-from gdn_ops.delta_rule.wy.layout import has_no_tokens, new_gate_sums
+from gdn_ops.delta_rule.wy.arguments import (
+    GateCumsum,
+)
+from gdn_ops.delta_rule.wy.layout import has_no_tokens
 from gdn_ops.delta_rule.wy.tiles_triton import find_chunk
 
 
@@ -48,12 +51,10 @@ def gate_cumsum_kernel(
     tl.store(result + offsets, value, valid)
 
 
-def launch_gate_cumsum(
-    g: Tensor, d_sums: Tensor | None, cu_seqlens: Tensor | None, chunk_size: int
-) -> Tensor:
-    """Return the sums, or the gradient of g if given `d_sums`."""
-    sequences, heads = Sequences.of(g, cu_seqlens), int(g.shape[2])
-    result = new_gate_sums(g) if d_sums is None else g.new_empty(g.shape)
+def launch_gate_cumsum(call: GateCumsum, d_sums: Tensor | None, result: Tensor) -> Tensor:
+    """Fill `result` with the sums, or with the gradient of g if given `d_sums`."""
+    g, chunk_size = call.g, int(call.chunk_size)
+    sequences, heads = Sequences.of(g, call.cu_seqlens), int(g.shape[2])
     if has_no_tokens(sequences) or heads == 0:
         return result.zero_()
     block = min(next_power_of_2(heads), 16)

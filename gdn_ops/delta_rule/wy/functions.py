@@ -7,21 +7,9 @@ sequence give zeros. Value head j uses key head `j // (HV // H)`.
 import torch
 from torch import Tensor
 
-from gdn_ops._runtime.backend import BACKENDS, Backend
-from gdn_ops._runtime.checks import (
-    FLOAT_DTYPES,
-    check_choice,
-    check_optional_tensors,
-    check_tensors,
-)
-from gdn_ops.delta_rule.wy.arguments import CHUNK_SIZES
-from gdn_ops.delta_rule.wy.ops import chunk_gate_cumsum_op, recompute_w_u_op, wy_inverse_op
-
-
-def _check_chunk_size(chunk_size: int) -> None:
-    if isinstance(chunk_size, float):
-        raise TypeError("chunk_size must be an int, got float")
-    check_choice("chunk_size", chunk_size, CHUNK_SIZES)
+from gdn_ops._runtime.backend import Backend
+from gdn_ops.delta_rule.wy.arguments import GateCumsum, Inverse, Recompute
+from gdn_ops.delta_rule.wy.ops import gate_cumsum_op, inverse_op, recompute_op
 
 
 def chunk_gate_cumsum(
@@ -40,11 +28,7 @@ def chunk_gate_cumsum(
     Returns:
         G, `[B, T, HV]` in fp32.
     """
-    check_tensors(g=g)
-    check_optional_tensors(cu_seqlens=cu_seqlens)
-    _check_chunk_size(chunk_size)
-    check_choice("backend", backend, BACKENDS)
-    return chunk_gate_cumsum_op(g, cu_seqlens, chunk_size, backend)
+    return gate_cumsum_op(GateCumsum(g, cu_seqlens, chunk_size, backend))
 
 
 def wy_inverse(
@@ -74,12 +58,7 @@ def wy_inverse(
     Returns:
         `[B, T, HV, chunk_size]`: each token's row of its chunk's matrix.
     """
-    check_tensors(k=k, beta=beta, g_cumsum=g_cumsum)
-    check_optional_tensors(cu_seqlens=cu_seqlens)
-    _check_chunk_size(chunk_size)
-    check_choice("out_dtype", out_dtype, (None, *FLOAT_DTYPES))
-    check_choice("backend", backend, BACKENDS)
-    return wy_inverse_op(k, beta, g_cumsum, cu_seqlens, chunk_size, out_dtype, backend)
+    return inverse_op(Inverse(k, beta, g_cumsum, cu_seqlens, chunk_size, out_dtype, backend))
 
 
 def recompute_w_u(
@@ -109,7 +88,4 @@ def recompute_w_u(
     Returns:
         w, `[B, T, HV, K]` in k's dtype, and u, shaped and typed like v.
     """
-    check_tensors(k=k, v=v, beta=beta, g_cumsum=g_cumsum, A=A)
-    check_optional_tensors(cu_seqlens=cu_seqlens)
-    check_choice("backend", backend, BACKENDS)
-    return recompute_w_u_op(k, v, beta, g_cumsum, A, cu_seqlens, backend)
+    return recompute_op(Recompute(k, v, beta, g_cumsum, A, cu_seqlens, backend))

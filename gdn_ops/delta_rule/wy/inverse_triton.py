@@ -1,6 +1,5 @@
 """A = (I + L)^-1 of each chunk and value head, and its gradients."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,12 +8,14 @@ from torch.library import wrap_triton
 from gdn_ops._device.triton.mma import mma, split_mma
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._device.triton.triangular import unit_lower_inverse
+from gdn_ops.delta_rule.wy.arguments import (
+    Inverse,
+    InverseBackward,
+)
 from gdn_ops.delta_rule.wy.layout import (
     KEY_STRIDES,
     has_no_tokens,
     key_constants,
-    new_inverse,
-    new_like,
     with_strides,
 )
 from gdn_ops.delta_rule.wy.tiles_triton import (
@@ -79,15 +80,9 @@ def wy_inverse_kernel(
         store_tile(A + rows[:, None] * CHUNK, valid, 0, inverse.to(tl.float32))
 
 
-def launch_wy_inverse(
-    k: Tensor,
-    beta: Tensor,
-    g_cumsum: Tensor,
-    cu_seqlens: Tensor | None,
-    chunk_size: int,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    sequences, A = Sequences.of(k, cu_seqlens), new_inverse(beta, chunk_size, out_dtype)
+def launch_inverse(call: Inverse) -> Tensor:
+    k, beta, g_cumsum, chunk_size = call.k, call.beta, call.g_cumsum, int(call.chunk_size)
+    sequences, A = Sequences.of(k, call.cu_seqlens), call.new_output()
     if has_no_tokens(sequences):
         return A.zero_()
     wrap_triton(wy_inverse_kernel)[(sequences.max_chunks(chunk_size) * int(k.shape[2]),)](
@@ -166,12 +161,10 @@ def wy_inverse_backward_kernel(
         store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_tile)
 
 
-def launch_wy_inverse_backward(
-    dA: Tensor, A: Tensor, k: Tensor, beta: Tensor, g_cumsum: Tensor, cu_seqlens: Tensor | None
-) -> list[Tensor]:
-    """Return the gradients of k, beta and g_cumsum."""
-    sequences, chunk_size = Sequences.of(k, cu_seqlens), int(A.shape[3])
-    gradients = new_like(k, beta, g_cumsum)
+def launch_inverse_backward(backward: InverseBackward) -> list[Tensor]:
+    dA, A, call = backward
+    k, beta, g_cumsum, chunk_size = call.k, call.beta, call.g_cumsum, int(call.chunk_size)
+    sequences, gradients = Sequences.of(k, call.cu_seqlens), backward.new_gradients()
     if has_no_tokens(sequences):
         return [gradient.zero_() for gradient in gradients]
     grid = (sequences.max_chunks(chunk_size) * int(k.shape[2]),)

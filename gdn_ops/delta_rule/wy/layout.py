@@ -1,8 +1,7 @@
-"""How inputs of any layout reach the kernels, and how results are laid out."""
+"""How inputs of any layout reach the kernels."""
 
 import math
 
-import torch
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
@@ -38,20 +37,3 @@ def key_constants(k: Tensor, beta: Tensor, chunk_size: int) -> dict[str, int]:
 
 def has_no_tokens(sequences: Sequences) -> bool:
     return sequences.number == 0 or sequences.length == 0
-
-
-def new_like(*tensors: Tensor) -> list[Tensor]:
-    """Dense and uninitialised."""
-    return [tensor.new_empty(tensor.shape) for tensor in tensors]
-
-
-def new_gate_sums(g: Tensor) -> Tensor:
-    return g.new_empty(g.shape, dtype=torch.float32)
-
-
-def new_inverse(beta: Tensor, chunk_size: int, dtype: torch.dtype) -> Tensor:
-    return beta.new_empty(*beta.shape, chunk_size, dtype=dtype)
-
-
-def new_w_u(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    return k.new_empty(*v.shape[:3], k.shape[3]), v.new_empty(v.shape)

@@ -7,13 +7,15 @@ from torch.library import wrap_triton
 
 from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops.delta_rule.wy.arguments import (
+    Recompute,
+    RecomputeBackward,
+)
 from gdn_ops.delta_rule.wy.layout import (
     KEY_STRIDES,
     VALUE_STRIDES,
     has_no_tokens,
     key_constants,
-    new_like,
-    new_w_u,
     tile_width,
     with_strides,
 )
@@ -100,11 +102,10 @@ def recompute_w_u_kernel(
     transform_rows(matrix, betas * decay, keys, w + rows[:, None] * K, valid, K, BLOCK_K)
 
 
-def launch_recompute_w_u(
-    k: Tensor, v: Tensor, beta: Tensor, g_cumsum: Tensor, A: Tensor, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    sequences, chunk_size = Sequences.of(k, cu_seqlens), int(A.shape[3])
-    w, u = new_w_u(k, v)
+def launch_recompute(call: Recompute) -> tuple[Tensor, Tensor]:
+    k, v, beta, g_cumsum, A = call.k, call.v, call.beta, call.g_cumsum, call.A
+    sequences, chunk_size = Sequences.of(k, call.cu_seqlens), int(A.shape[3])
+    w, u = call.new_outputs()
     if has_no_tokens(sequences):
         return w.zero_(), u.zero_()
     wrap_triton(recompute_w_u_kernel)[(sequences.max_chunks(chunk_size) * int(v.shape[2]),)](
@@ -206,19 +207,11 @@ def recompute_w_u_backward_kernel(
         store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_keys)
 
 
-def launch_recompute_w_u_backward(
-    dw: Tensor,
-    du: Tensor,
-    k: Tensor,
-    v: Tensor,
-    beta: Tensor,
-    g_cumsum: Tensor,
-    A: Tensor,
-    cu_seqlens: Tensor | None,
-) -> list[Tensor]:
-    """Return the gradients of k, v, beta, g_cumsum and A."""
-    sequences, chunk_size = Sequences.of(k, cu_seqlens), int(A.shape[3])
-    gradients = new_like(k, v, beta, g_cumsum, A)
+def launch_recompute_backward(backward: RecomputeBackward) -> list[Tensor]:
+    dw, du, call = backward
+    k, v, beta, g_cumsum, A = call.k, call.v, call.beta, call.g_cumsum, call.A
+    sequences, chunk_size = Sequences.of(k, call.cu_seqlens), int(A.shape[3])
+    gradients = backward.new_gradients()
     if has_no_tokens(sequences):
         return [gradient.zero_() for gradient in gradients]
     grid = (sequences.max_chunks(chunk_size) * int(k.shape[2]),)

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences
-from gdn_ops.delta_rule.wy.layout import new_gate_sums, new_inverse, new_like, new_w_u
+from gdn_ops.delta_rule.wy.arguments import (
+    GateCumsum,
+    Inverse,
+    InverseBackward,
+    Recompute,
+    RecomputeBackward,
+)
 
 
 class _Chunks:
@@ -38,11 +44,11 @@ class _Chunks:
         out.zero_().flatten(0, 1)[self.tokens] = chunks.transpose(1, 2)[self.valid].to(out.dtype)
         return out
 
-    def scatter_gradients(self, gradients: list[Tensor], *inputs: Tensor) -> list[Tensor]:
-        """The first input is k, whose gradient is summed over the value heads of each key head."""
+    def scatter_gradients(self, gradients: list[Tensor], outs: list[Tensor]) -> list[Tensor]:
+        """The first is that of k, which is summed over the value heads of each key head."""
         dk, *others = gradients
-        dk = dk.unflatten(1, (inputs[0].shape[2], -1)).sum(2)
-        return [self.scatter(*pair) for pair in zip([dk, *others], new_like(*inputs), strict=True)]
+        dk = dk.unflatten(1, (outs[0].shape[2], -1)).sum(2)
+        return [self.scatter(*pair) for pair in zip([dk, *others], outs, strict=True)]
 
     def decays(self, g_cumsum: Tensor) -> Tensor:
         """exp(G_i - G_j) below the diagonal, and zero elsewhere."""
@@ -56,38 +62,30 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
 
-def gate_cumsum_reference(
-    g: Tensor, d_sums: Tensor | None, cu_seqlens: Tensor | None, chunk_size: int
-) -> Tensor:
-    """Return the sums, or the gradient of g if given `d_sums`."""
-    chunks = _Chunks(g, cu_seqlens, chunk_size)
-    gates = chunks.gather(g)
+def gate_cumsum_reference(call: GateCumsum, d_sums: Tensor | None, result: Tensor) -> Tensor:
+    """Fill `result` with the sums, or with the gradient of g if given `d_sums`."""
+    chunks = _Chunks(call.g, call.cu_seqlens, call.chunk_size)
+    gates = chunks.gather(call.g)
     if d_sums is None:
-        return chunks.scatter(gates.clamp(min=LOWEST_GATE.value).cumsum(2), new_gate_sums(g))
+        return chunks.scatter(gates.clamp(min=LOWEST_GATE.value).cumsum(2), result)
     later = chunks.gather(d_sums).flip(2).cumsum(2).flip(2)
-    return chunks.scatter(later.masked_fill(gates < LOWEST_GATE.value, 0.0), g.new_empty(g.shape))
+    return chunks.scatter(later.masked_fill(gates < LOWEST_GATE.value, 0.0), result)
 
 
-def wy_inverse_reference(
-    k: Tensor,
-    beta: Tensor,
-    g_cumsum: Tensor,
-    cu_seqlens: Tensor | None,
-    chunk_size: int,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    chunks = _Chunks(k, cu_seqlens, chunk_size)
+def inverse_reference(call: Inverse) -> Tensor:
+    k, beta, g_cumsum, chunk_size = call.k, call.beta, call.g_cumsum, call.chunk_size
+    chunks = _Chunks(k, call.cu_seqlens, chunk_size)
     keys = chunks.gather_keys(k, beta.shape[2])
     lower = chunks.gather(beta)[..., None] * _matmul(keys, keys.mT) * chunks.decays(g_cumsum)
     identity = torch.eye(chunk_size, dtype=lower.dtype, device=k.device).expand_as(lower)
     inverse = torch.linalg.solve_triangular(lower, identity, upper=False, unitriangular=True)
-    return chunks.scatter(inverse, new_inverse(beta, chunk_size, out_dtype))
+    return chunks.scatter(inverse, call.new_output())
 
 
-def wy_inverse_backward_reference(
-    dA: Tensor, A: Tensor, k: Tensor, beta: Tensor, g_cumsum: Tensor, cu_seqlens: Tensor | None
-) -> list[Tensor]:
-    chunks = _Chunks(k, cu_seqlens, A.shape[3])
+def inverse_backward_reference(backward: InverseBackward) -> list[Tensor]:
+    dA, A, call = backward
+    k, beta, g_cumsum = call.k, call.beta, call.g_cumsum
+    chunks = _Chunks(k, call.cu_seqlens, call.chunk_size)
     keys, betas = chunks.gather_keys(k, beta.shape[2]), chunks.gather(beta)[..., None]
     transposed = chunks.gather(A).mT
     d_lower = -_matmul(_matmul(transposed, chunks.gather(dA).tril(-1)), transposed)
@@ -99,32 +97,24 @@ def wy_inverse_backward_reference(
         by_beta.sum(3),
         by_exponent.sum(3) - by_exponent.sum(2),
     ]
-    return chunks.scatter_gradients(gradients, k, beta, g_cumsum)
+    return chunks.scatter_gradients(gradients, backward.new_gradients())
 
 
-def recompute_w_u_reference(
-    k: Tensor, v: Tensor, beta: Tensor, g_cumsum: Tensor, A: Tensor, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    chunks = _Chunks(k, cu_seqlens, A.shape[3])
+def recompute_reference(call: Recompute) -> tuple[Tensor, Tensor]:
+    k, v, beta, g_cumsum, A = call.k, call.v, call.beta, call.g_cumsum, call.A
+    chunks = _Chunks(k, call.cu_seqlens, A.shape[3])
     matrix, betas = chunks.gather_matrix(A), chunks.gather(beta)[..., None]
     decay = chunks.gather(g_cumsum).exp()[..., None]
     keys = (chunks.gather_keys(k, v.shape[2]) * (betas * decay)).to(k.dtype).float()
     values = (chunks.gather(v) * betas).to(v.dtype).float()
-    w, u = new_w_u(k, v)
+    w, u = call.new_outputs()
     return chunks.scatter(_matmul(matrix, keys), w), chunks.scatter(_matmul(matrix, values), u)
 
 
-def recompute_w_u_backward_reference(
-    dw: Tensor,
-    du: Tensor,
-    k: Tensor,
-    v: Tensor,
-    beta: Tensor,
-    g_cumsum: Tensor,
-    A: Tensor,
-    cu_seqlens: Tensor | None,
-) -> list[Tensor]:
-    chunks = _Chunks(k, cu_seqlens, A.shape[3])
+def recompute_backward_reference(backward: RecomputeBackward) -> list[Tensor]:
+    dw, du, call = backward
+    k, v, beta, g_cumsum, A = call.k, call.v, call.beta, call.g_cumsum, call.A
+    chunks = _Chunks(k, call.cu_seqlens, A.shape[3])
     matrix, betas = chunks.gather_matrix(A), chunks.gather(beta)[..., None]
     decay = chunks.gather(g_cumsum).exp()[..., None]
     keys, values = chunks.gather_keys(k, v.shape[2]) * decay, chunks.gather(v)
@@ -138,4 +128,4 @@ def recompute_w_u_backward_reference(
         through_w * betas[..., 0],
         (_matmul(dw, keys.mT) + _matmul(du, values.mT)) * betas.mT,
     ]
-    return chunks.scatter_gradients(gradients, k, v, beta, g_cumsum, A)
+    return chunks.scatter_gradients(gradients, backward.new_gradients())

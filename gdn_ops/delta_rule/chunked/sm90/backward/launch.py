@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.device import Gpu
+from gdn_ops._runtime.replay import UNRECORDED
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_head_stride
@@ -33,7 +34,7 @@ def _dense_state(state: Tensor | None) -> Tensor | None:
 
 
 def launch_hopper_backward(
-    call: DeltaRule, d_output: Tensor, d_final: Tensor | None, batch_invariant: bool, gpu: Gpu
+    call: DeltaRule, d_output: Tensor, d_final: Tensor | None, gpu: Gpu
 ) -> list[Tensor]:
     """As `passes.launch_backward`, for at least one sequence and one token."""
     gradients = call.new_gradients()
@@ -56,14 +57,14 @@ def launch_hopper_backward(
         *(*prepared, factors, tasks, *fp32(2, segments, heads, DIM, DIM), snapshots, terms),
         *(d_q, d_k, d_v, None if call.initial_state is None else wide_d_initial),
     )
-    chains = 0 if batch_invariant else min(segments // 3, sequences.number)
-    table = (len(tasks), segments, chains, int(batch_invariant))
-    load_scan_kernel(call)(
-        Addresses._make(0 if x is None else x.data_ptr() for x in tensors),
+    chains = 0 if call.batch_invariant else min(segments // 3, sequences.number)
+    table = (len(tasks), segments, chains, int(call.batch_invariant))
+    UNRECORDED.cute(
+        load_scan_kernel(call),
+        Addresses._make(tensors),
         Sizes(len(call.v), slots, plan.key_heads, heads, *table),
         Strides._make(x.stride()[:2] for x in rows),
         float(call.query_scale),
-        torch._C._cuda_getCurrentRawStream(d_v.get_device()),
     )
     del tensors, rows, prepared, snapshots  # what follows can have their memory
     if wide_d_initial is not d_initial:

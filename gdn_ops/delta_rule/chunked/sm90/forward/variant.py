@@ -30,7 +30,7 @@ class Variant:
     l2norm_qk: bool
     sigmoid_beta: bool
     pool: torch.dtype | None = None  # with one, states come from and go to its slots
-    pool_layout: str = "V"  # as `gdn_ops.delta_rule.recurrent.steps.state_layout` names it
+    pool_layout: str = "V"  # as `gdn_ops._pools.layout.state_layout` names it
 
     @property
     def state_dtype(self) -> torch.dtype:

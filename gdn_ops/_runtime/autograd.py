@@ -1,0 +1,92 @@
+"""An op's autograd formula, in terms of the names of its arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gdn_ops._runtime.schema import Schema
+
+Backward = Callable[..., Mapping[str, Tensor | None]]
+
+
+class Formula:
+    """`backward(saved, *result_gradients)` gives the arguments' gradients by name.
+
+    `saved` is the call, or else the nested tuples that `save(call, results)` made. A result's
+    gradient may be None, since autograd's own zeros are plain tensors even among DTensors. Empty
+    stand-ins take no gradient, and neither do the results whose positions are in `constant`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        backward: Backward,
+        save: Callable[[Any, Any], Any] | None,
+        constant: Sequence[int],
+    ) -> None:
+        self.schema, self.differentiate, self.save, self.constant = schema, backward, save, constant
+
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        self.remember(ctx, self.schema.bind(inputs), output)
+
+    def remember(self, ctx: Any, call: Any, results: Any) -> None:
+        tensors: list[Tensor] = []
+
+        def set_aside(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            tensors.append(value)
+            return Tensor  # marks its place
+
+        ctx.saved = _map_leaves(set_aside, call if self.save is None else self.save(call, results))
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        if isinstance(results, tuple):
+            given = [(n, x) for n, x in enumerate(results) if x is not None]
+            ctx.mark_non_differentiable(
+                *[x for n, x in given if n in self.constant or _is_empty(x)]
+            )
+
+    def backward(self, ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients: Mapping[str, Tensor | None] = {}
+        if any(x is not None for x in incoming):
+            tensors = iter(ctx.saved_tensors)
+            saved = _map_leaves(lambda x: next(tensors) if x is Tensor else x, ctx.saved)
+            gradients = self.differentiate(saved, *incoming)
+        wanted = zip(self.schema.names, ctx.needs_input_grad, strict=False)
+        return tuple([gradients.get(name) if is_needed else None for name, is_needed in wanted])
+
+    def apply(self, call: Any, run: Callable[[], Any]) -> Any:
+        """The same autograd node around a replay, without the dispatcher."""
+        return _Replayed.apply(*self.schema.given(call), (self, call, run))
+
+
+class _Replayed(torch.autograd.Function):
+    """It saves what the op saves, so a checkpoint may run one and recompute with the other."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        ctx.formula, call, run = arguments[-1]
+        ctx.formula.remember(ctx, call, results := run())
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        return *ctx.formula.backward(ctx, *incoming), None
+
+
+def new_gradients(call: Any, names: Sequence[str]) -> list[Tensor]:
+    """Dense and uninitialised. An absent argument's is an empty stand-in."""
+    arguments = (getattr(call, name) for name in names)
+    return [call[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in arguments]
+
+
+def _is_empty(result: Tensor) -> bool:
+    return result.dim() == 1 and result.shape[0] == 0
+
+
+def _map_leaves(function: Callable[[Any], Any], values: Any) -> Any:
+    leaves = [_map_leaves(function, x) if isinstance(x, tuple) else function(x) for x in values]
+    return tuple.__new__(type(values), leaves)  # a NamedTuple keeps its class

@@ -1,0 +1,202 @@
+"""Defines an op, its fake and its opaque twin from one NamedTuple of arguments, and calls it.
+
+The op is a `triton_op`, so tracers see its Triton launches. They can see neither into a reference,
+which reads its indices on the host, nor into CuTe DSL. For those backends a traced op calls its
+twin `gdn::_opaque_<name>`, a `custom_op` that does at run time what the eager op does.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+
+from gdn_ops._runtime import replay, torch_private
+from gdn_ops._runtime.autograd import Backward, Formula
+from gdn_ops._runtime.backend import choose_backend
+from gdn_ops._runtime.checks import check_no_grad
+from gdn_ops._runtime.launch import is_traced, on_device_of
+from gdn_ops._runtime.pool_view import pack_views, unpack_views
+from gdn_ops._runtime.replay import UNRECORDED, Launch
+from gdn_ops._runtime.schema import Field, Schema, signature_of
+
+Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
+Run = Callable[[Arguments, str, Launch], Any]
+
+
+def _with_signature(function: Callable[..., Any], signature: inspect.Signature) -> Any:
+    def prototype(*values: Any) -> Any:
+        return function(*values)
+
+    prototype.__signature__ = signature  # type: ignore[attr-defined]
+    return prototype
+
+
+class Op(Generic[Arguments]):
+    """Public functions call this, which does what `torch.ops.gdn.<name>` does in less host time.
+
+    A result that the op gives as an empty stand-in may be None here.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        run: Run[Arguments],
+        fake: Callable[[Arguments], Any],
+        check: Callable[[Arguments], object] | None,
+        choose: Callable[[Arguments], str] | None,
+        mutates: Sequence[str],
+        trains_with: str | None,
+        fixed: Mapping[str, Any],
+    ) -> None:
+        self.name, self.run, self.check, self.choose = name, run, check, choose
+        self.trains_with, self.mutates = trains_with, mutates
+        self.formula: Formula | None = None
+        arguments, *_, results = run.__annotations__.values()
+        self.schema = schema = Schema(arguments, fixed)
+        self.written = replay.select([schema.all_names.index(pool) for pool in mutates])
+
+        body = _with_signature(self._body, signature_of(schema.fields, results))
+        self.definition = torch.library.triton_op(f"gdn::{name}", body, mutates_args=mutates)
+        self.overload = getattr(torch.ops.gdn, name).default
+
+        fields = [Field(field.name, field.annotation) for field in schema.fields]
+        fields += [Field("geometry", Sequence[int])] * bool(mutates)
+        body = _with_signature(self._twin_body, signature_of(fields, results))
+        self.twin = torch.library.custom_op(
+            f"gdn::_opaque_{name.lstrip('_')}", body, mutates_args=mutates
+        )
+        self.twin.register_fake(lambda *given: _filled(fake(self._from_twin(given)), given[0]))
+
+    def __call__(self, call: Arguments) -> Any:
+        schema = self.schema
+        values = call if schema.inner is None else schema.flatten(call)
+        if not (is_compiling() or torch_private.is_observed()) and (
+            found := replay.find(self.name, values, True)
+        ):
+            recording, inputs, addresses = found
+            if not (torch.is_grad_enabled() and torch_private.any_requires_grad(*inputs)):
+                if self.mutates:
+                    increment_version(self.written(values))
+                return recording.run(inputs, addresses)
+            if self.formula is not None:
+                return self.formula.apply(call, lambda: recording.run(inputs, addresses))
+        if not torch.compiler.is_dynamo_compiling():  # where each check would become a guard
+            schema.check_types(values)
+        if self.trains_with is not None:
+            check_no_grad(self.name, self.trains_with, schema.all_names, values)
+        return self.overload(*schema.given(values))
+
+    def register_backward(
+        self, save: Callable[[Arguments, Any], Any] | None = None, constant: Sequence[int] = ()
+    ) -> Callable[[Backward], Backward]:
+        """Decorates a backward function. `Formula` describes it and these arguments."""
+
+        def register(backward: Backward) -> Backward:
+            self.formula = formula = Formula(self.schema, backward, save, constant)
+            self.definition.register_autograd(formula.backward, setup_context=formula.setup_context)
+            return backward
+
+        return register
+
+    def _body(self, *given: Any) -> Any:
+        """The op's eager kernel, its fake and its decomposition."""
+        call = self.schema.bind(given)
+        if not is_traced(call[0]):
+            return self._run_eagerly(call)
+        if (backend := self._check_and_choose(call)) == "triton":
+            return _filled(self.run(call, backend, UNRECORDED), call[0])
+        named = dict(zip(self.schema.all_names, self.schema.flatten(call), strict=True))
+        if self.mutates:
+            bases, named["geometry"] = pack_views([named[pool] for pool in self.mutates])
+            named.update(zip(self.mutates, bases, strict=True))
+        return self.twin(*(x for name, x in named.items() if name not in self.schema.fixed))
+
+    def _from_twin(self, given: Sequence[Any]) -> Arguments:
+        if not self.mutates:
+            return self.schema.bind(given)
+        call = self.schema.bind(given[:-1])
+        pools = unpack_views(self.written(call), given[-1])
+        return call._replace(**dict(zip(self.mutates, pools, strict=True)))
+
+    def _twin_body(self, *given: Any) -> Any:
+        with torch_private.launching_triton_directly():
+            return self._run_eagerly(self._from_twin(given))
+
+    def _check_and_choose(self, call: Arguments) -> str:
+        values = self.schema.flatten(call)
+        self.schema.check_choices(values)
+        if self.check is not None:
+            self.check(call)
+        if self.choose is not None:
+            return self.choose(call)
+        return choose_backend(values[self.schema.all_names.index("backend")], call[0].device)
+
+    def _run_eagerly(self, call: Arguments) -> Any:
+        values = self.schema.flatten(call)
+        if found := replay.find(self.name, values, False):
+            recording, inputs, addresses = found
+            return _filled(recording.run(inputs, addresses), call[0])
+        backend = self._check_and_choose(call)
+        with on_device_of(call[0]):
+            results = replay.record(
+                self.name, values, lambda launch: self.run(call, backend, launch)
+            )
+        return _filled(results, call[0])
+
+
+def _filled(results: Any, like: Tensor) -> Any:
+    """A schema has no optional results, so an absent one becomes an empty tensor."""
+    if not isinstance(results, tuple):
+        return results
+    return tuple([like.new_empty(0) if x is None else x for x in results])
+
+
+def define_op(
+    name: str,
+    *,
+    fake: Callable[[Any], Any],
+    check: Callable[[Any], object] | None = None,
+    choose: Callable[[Any], str] | None = None,
+    mutates: Sequence[str] = (),
+    trains_with: str | None = None,
+    fixed: Mapping[str, Any] | None = None,
+) -> Callable[[Run[Arguments]], Op[Arguments]]:
+    """Decorates `run(call, backend, launch)`, whose annotations give the schema.
+
+    Args:
+        name: under `torch.ops.gdn`.
+        fake: allocates the results of a call. An absent one is None.
+        check: raises for a bad call. Types and choices need no check here.
+        choose: gives the backend for `run`; by default "triton" or "reference".
+        mutates: the fields that are written in place.
+        trains_with: for such an op, the function to suggest to a caller who wants gradients.
+        fixed: the values of fields that are left out of the schema.
+    """
+    return lambda run: Op(name, run, fake, check, choose, mutates, trains_with, fixed or {})
+
+
+def define_composite(name: str) -> Callable[[Callable[[Arguments], Any]], Callable[..., Any]]:
+    """Decorates `run(call)`, which calls other ops. Export alone keeps it as one node."""
+
+    def define(run: Callable[[Arguments], Any]) -> Callable[[Arguments], Any]:
+        arguments, results = run.__annotations__.values()
+        schema = Schema(arguments, {})
+        signature = signature_of(schema.fields, results)
+        body = _with_signature(lambda *x: _filled(run(schema.bind(x)), x[0]), signature)
+        text = torch.library.infer_schema(body, mutates_args=()).replace("SymInt", "int")
+        torch.library.define(f"gdn::{name}", text, tags=(torch.Tag.pt2_compliant_tag,))
+        torch.library.impl(f"gdn::{name}", "CompositeImplicitAutograd", body)
+        overload = getattr(torch.ops.gdn, name).default
+
+        def call_op(call: Arguments) -> Any:
+            if not torch.compiler.is_dynamo_compiling():
+                schema.check_types(call)
+            return overload(*call)
+
+        return call_op
+
+    return define

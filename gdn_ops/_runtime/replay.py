@@ -1,0 +1,217 @@
+"""The eager fast path: record how a call launched its kernels, and do the same for later calls.
+
+Dispatch, checks and launch arguments take the host many times as long as a decode step takes the
+GPU. They depend on the arguments' metadata alone, so that is the key: the shapes, strides, dtypes,
+device and alignment of the tensors, and the other arguments. Only addresses differ between replays.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import add, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import wrap_triton
+
+from gdn_ops._runtime import debug, torch_private
+from gdn_ops._runtime.launch import PLAIN_TYPES, VECTOR_BYTES
+
+DEVICE_TYPES = () if os.environ.get("GDN_OPS_REPLAY") == "0" else ("cuda",)
+MOST_RECORDINGS = 4096  # far more than a server has batch sizes
+
+Address = Tensor | tuple[Tensor, int] | None  # a pair is a tensor and bytes beyond its start
+Selector = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def select(positions: Sequence[int]) -> Selector:
+    """As `itemgetter`, but it gives a tuple for any number of positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda values: (values[positions[0]],) if positions else ()
+
+
+class Launch:
+    """Allocates a call's results and scratch, launches its kernels, and records both.
+
+    A call that launches one kernel through it must do all of its work through it. The recording
+    ends if a kernel gets a tensor from elsewhere, such as the copy of an input.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor] | None = None) -> None:
+        self.is_recording = inputs is not None
+        self.addresses = [x.data_ptr() for x in inputs or ()]  # and then the allocations'
+        self.allocations: list[Tensor] = []
+        # Each takes the addresses of another call and a raw stream.
+        self.relaunches: list[Callable[[list[int], int], object]] = []
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        tensor = like.new_empty(shape, dtype=dtype)
+        if self.is_recording:
+            self.allocations.append(tensor)
+            self.addresses.append(tensor.data_ptr())
+        return tensor
+
+    def triton(self, kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **named: Any) -> None:
+        """As `wrap_triton(kernel)[grid](...)`, for a kernel that makes no tensor descriptor."""
+        compiled = wrap_triton(kernel)[grid](*arguments, **named)
+        self.is_recording &= compiled is not None  # Triton's interpreter returns none
+        if self.is_recording:
+            rest = (named[name] for name in kernel.arg_names[len(arguments) :])
+            (pick, constants), run = self._locate([*arguments, *rest]), compiled[(*grid, 1, 1)[:3]]
+            self.relaunches.append(lambda at, stream: run(*pick(at + constants), stream=stream))
+
+    def cute(self, kernel: Any, addresses: Iterable[Address], *numbers: Any) -> None:
+        """Calls `kernel(addresses, *numbers, stream)`. An absent tensor's address is 0."""
+        import tvm_ffi
+
+        pairs = (x if isinstance(x, tuple) else (x, 0) for x in addresses)
+        tensors, offsets = zip(*pairs, strict=True)
+        starts = [0 if x is None else x.data_ptr() for x in tensors]
+        stream = torch_private.current_stream(tensors[0].get_device())
+        numbers = tuple(map(tvm_ffi.convert, numbers))
+        kernel(list(map(add, starts, offsets)), *numbers, stream)
+        if self.is_recording:
+            pick, constants = self._locate([0 if x is None else x for x in tensors])
+            if any(offsets):
+                pick = _shifted(pick, offsets)
+            self.relaunches.append(
+                lambda at, stream: kernel(pick(at + constants), *numbers, stream)
+            )
+
+    def _locate(self, values: list[Any]) -> tuple[Selector, list[Any]]:
+        """Constants to append to a call's addresses, and what picks `values` from the two."""
+        positions: list[int] = []
+        constants: list[Any] = []
+        for value in values:
+            if not isinstance(value, Tensor):
+                constants.insert(0, value)
+                positions.append(-len(constants))
+            elif (address := value.data_ptr()) in self.addresses:
+                positions.append(self.addresses.index(address))
+            else:
+                self.is_recording = False
+        return select(positions), constants
+
+
+UNRECORDED = Launch()  # for tracing, and for calls that do some of their work elsewhere
+
+
+def _shifted(pick: Selector, offsets: Sequence[int]) -> Selector:
+    return lambda values: list(map(add, pick(values), offsets))
+
+
+class Recording:
+    """It keeps no tensor alive."""
+
+    def __init__(self, launch: Launch, inputs: Sequence[Tensor], results: Any) -> None:
+        addresses = launch.addresses[: len(inputs)]
+        self.device, self.relaunches = inputs[0].get_device(), launch.relaunches
+        self.alignment = [address % VECTOR_BYTES for address in addresses]
+        # Inputs at one address cannot be told apart, so a replay needs them at one address too.
+        firsts = enumerate(map(addresses.index, addresses))
+        self.aliases = [(n, first) for n, first in firsts if n != first]
+        self.guard: Callable[..., bool] | None = None
+        self.allocations = [(tuple(x.shape), x.dtype) for x in launch.allocations]
+
+        self.container = next((x for x in (tuple, list) if isinstance(results, x)), None)
+        self.results = [
+            None if x is None else self._allocation_of(x, launch)
+            for x in (results if self.container else [results])
+        ]
+
+    def _allocation_of(self, result: Tensor, launch: Launch) -> int:
+        """A replay allocates a result in its final shape, where the launch took a view."""
+        if result.numel() == 0:
+            self.allocations.append((tuple(result.shape), result.dtype))
+            return len(self.allocations) - 1
+        for at, x in enumerate(launch.allocations):
+            if (x.data_ptr(), x.nbytes) == (result.data_ptr(), result.nbytes):
+                launch.is_recording &= result.is_contiguous()
+                self.allocations[at] = tuple(result.shape), result.dtype
+                return at
+        launch.is_recording = False
+        return 0
+
+    def run(self, inputs: Sequence[Tensor], addresses: list[int]) -> Any:
+        device, new_empty, made = self.device, inputs[0].new_empty, []
+        if device != torch_private.current_device():
+            with torch.cuda.device(device):
+                return self.run(inputs, addresses)
+        for shape, dtype in self.allocations:
+            made.append(tensor := new_empty(size=shape, dtype=dtype))  # by keyword it parses faster
+            addresses.append(tensor.data_ptr())
+        stream = torch_private.current_stream(device)
+        for relaunch in self.relaunches:
+            relaunch(addresses, stream)
+        if self.container is None:
+            return None if (at := self.results[0]) is None else made[at]
+        return self.container([None if at is None else made[at] for at in self.results])
+
+
+class _Signature:
+    """Where the tensors and the other arguments lie, for one op and one list of argument types."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.tensors = select([n for n, x in enumerate(values) if isinstance(x, Tensor)])
+        self.options = select([n for n, x in enumerate(values) if not isinstance(x, Tensor)])
+
+    def key(self, values: Sequence[Any], alignment: list[int]) -> Hashable:
+        facts = [(x.shape, x.stride(), x.dtype, x.device) for x in self.tensors(values)]
+        return self, self.options(values), *facts, *alignment
+
+
+_signatures: dict[Hashable, _Signature] = {}
+_recordings: dict[Hashable, Recording] = {}
+# Reading the metadata from Python is half of a replay. So a call first tries, through a guard, the
+# recording that last served its options and the shape of its first tensor.
+_latest: dict[Hashable, Recording] = {}
+
+
+def find(
+    op: str, values: Sequence[Any], guarded: bool
+) -> tuple[Recording, Sequence[Tensor], list[int]] | None:
+    """The recording for a call that may be unchecked, and the arguments of its `run`.
+
+    A guard also compares dispatch keys, which differ inside an op. So only callers outside one
+    pass `guarded`.
+    """
+    signature = _signatures.get((op, *map(type, values)))
+    if signature is None or debug.enabled:
+        return None
+    inputs = signature.tensors(values)
+    addresses = list(map(Tensor.data_ptr, inputs))
+    alignment = [address % VECTOR_BYTES for address in addresses]
+    hint = signature, signature.options(values), inputs[0].shape
+    found = _latest.get(hint) if guarded else None
+    if not (found and found.alignment == alignment and found.guard(*inputs)):  # type: ignore[misc]
+        if (found := _recordings.get(signature.key(values, alignment))) is None:
+            return None
+        if guarded:
+            found.guard = found.guard or torch_private.tensor_guard(inputs)
+            _latest[hint] = found
+    for n, first in found.aliases:
+        if addresses[n] != addresses[first]:
+            return None
+    return found, inputs, addresses
+
+
+def record(op: str, values: Sequence[Any], run: Callable[[Launch], Any]) -> Any:
+    """Make a call that has passed its checks, and keep its recording if it can be replayed."""
+    inputs = [x for x in values if isinstance(x, Tensor)]
+    if inputs[0].device.type not in DEVICE_TYPES or not PLAIN_TYPES.issuperset(map(type, inputs)):
+        return run(UNRECORDED)
+    results = run(launch := Launch(inputs))
+    if launch.is_recording and launch.relaunches:
+        recording = Recording(launch, inputs, results)
+        if launch.is_recording:
+            if len(_recordings) >= MOST_RECORDINGS:
+                forget()
+            signature = _signatures.setdefault((op, *map(type, values)), _Signature(values))
+            _recordings[signature.key(values, recording.alignment)] = recording
+    return results
+
+
+def forget() -> None:
+    _recordings.clear()
+    _latest.clear()
