@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import counters
 from tqdm import tqdm
 
 from gdn_ops._runtime.backend import BACKENDS, choose_backend
 from gdn_ops._runtime.device import gpu_of
+from gdn_ops._runtime.torch_private import compiled_graph_count, graph_break_count
 from gdn_ops.delta_rule.chunked.sm90.forward.launch import obstacle_for
 from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn import GatedDeltaNet
@@ -111,10 +111,9 @@ def serve(layer: GatedDeltaNet, workload: Workload) -> bool:
     prefill_time = seconds_per_call(lambda: prefill(prompts, pool, slots, cu_seqlens), graphed)
     decode_time = seconds_per_call(lambda: decode(steps[0], pool, slots), graphed)
     timer = " (CUDA graph)" if graphed else ""
-    graphs = counters["stats"]["unique_graphs"]
     report = {
         "Backends": ", ".join(f"{part} {backend}" for part, backend in backends.items()),
-        "Graph breaks": f"{sum(counters['graph_break'].values())}, in {graphs} compiled graphs",
+        "Graph breaks": f"{graph_break_count()}, in {compiled_graph_count()} compiled graphs",
         "Relative error": ", ".join(f"{part} {error:.1e}" for part, error in errors.items()),
         "Prefill": f"{tokens} tokens in {sequences} sequences: {prefill_time * 1e3:.2f} ms, "
         f"{tokens / prefill_time:,.0f} tokens/s{timer}",

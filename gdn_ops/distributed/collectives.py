@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-import torch.distributed._functional_collectives  # isort: skip (their autograd)
+from gdn_ops._runtime.torch_private import functional_collectives
 
-_ops = torch.ops._c10d_functional
+_ops = functional_collectives()
 
 
 def check_mesh(name: str, mesh: DeviceMesh) -> None:

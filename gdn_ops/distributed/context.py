@@ -5,6 +5,9 @@ Every rank runs the same ops and collectives, and masks choose what counts. So n
 masks are `where`s, not products, so that a NaN stays in its sequence.
 """
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +18,7 @@ from gdn_ops._runtime.backend import BACKENDS, Backend
 from gdn_ops._runtime.checks import check_choice, check_optional_tensors, check_tensors
 from gdn_ops.conv.arguments import check_conv_arguments
 from gdn_ops.conv.functions import Activation, causal_conv1d
+from gdn_ops.delta_rule import chunk_gated_delta_rule
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.distributed.collectives import check_mesh, stack_ranks
 from gdn_ops.distributed.piece import Piece
@@ -36,7 +40,7 @@ def context_parallel_conv1d(
         x: `[B, T, C]`, the tokens that follow those of the rank before. T may differ by rank.
         weight, bias: the same on every rank. Each gets this rank's share of its gradient.
         mesh: 1-D. All its ranks must make the call, and run its backward.
-        cu_seqlens: `[N + 1]`, the same on every rank: edges among all ranks' tokens.
+        cu_seqlens: `[N + 1]`, the same on every rank. It counts all ranks' tokens.
         activation, backend: as for `gdn_ops.causal_conv1d`.
     """
     check_tensors(x=x, weight=weight)
@@ -73,20 +77,31 @@ def context_parallel_delta_rule(
         q, k, v, g, beta: `[B, T, ...]`, the tokens that follow those of the rank before. T may
             differ by rank.
         mesh: 1-D. All its ranks must make the call, and run its backward.
-        cu_seqlens: `[N + 1]`, the same on every rank: edges among all ranks' tokens.
+        cu_seqlens: `[N + 1]`, the same on every rank. It counts all ranks' tokens.
         A_log, dt_bias: the same on every rank. Each gets this rank's share of its gradient.
 
     Returns:
         The output, shaped and typed as v.
     """
-    inputs = (q, k, v, g, beta, scale, None, cu_seqlens, A_log, dt_bias)
-    call = DeltaRule(*inputs, False, l2norm_qk, sigmoid_beta, beta_scale)
+    options: dict[str, Any] = {
+        "g": g,
+        "beta": beta,
+        "scale": scale,
+        "A_log": A_log,
+        "dt_bias": dt_bias,
+        "l2norm_qk": l2norm_qk,
+        "sigmoid_beta": sigmoid_beta,
+        "beta_scale": beta_scale,
+    }
+    call = DeltaRule(
+        q, k, v, initial_state=None, cu_seqlens=cu_seqlens, output_final_state=False, **options
+    )
     call.check_types()
     check_plain(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias)
     call.check()
     check_choice("backend", backend, BACKENDS)
     check_mesh("mesh", mesh)
-    return scan_piece(Piece.of(v, cu_seqlens, mesh), call, backend)
+    return scan_piece(Piece.of(v, cu_seqlens, mesh), q, k, v, backend=backend, **options)
 
 
 def check_plain(**tensors: Tensor | None) -> None:
@@ -128,33 +143,28 @@ def _halo(piece: Piece, x: Tensor, rows: int) -> Tensor:
     return _only((positions >= piece.origin)[:, None], halo)
 
 
-def scan_piece(piece: Piece, call: DeltaRule, backend: Backend) -> Tensor:
+def scan_piece(piece: Piece, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """The rule is affine in the state S that enters: `o = R S + o0`, and `M S + B` leaves.
 
     A run from the zero state gives o0 and B. One from the identity, with v = 0, gives R and M.
-    Neither waits for another rank.
+    Neither waits for another rank. `options` go to `chunk_gated_delta_rule`.
     """
-    run = torch.ops.gdn.chunk_gated_delta_rule.default
-    call = call._replace(output_final_state=True)
-    o, offset = run(*call._replace(cu_seqlens=piece.cu_seqlens), backend)
+    run: Any = partial(chunk_gated_delta_rule, q, k, output_final_state=True, **options)
+    o, offset = run(v, cu_seqlens=piece.cu_seqlens)
     if piece.last is not None:
         offset = offset.index_select(0, piece.last)
 
     batch, tokens, heads, _ = o.shape
-    K = call.k.shape[-1]
+    K = k.shape[-1]
     identity = torch.eye(K, dtype=torch.float32, device=o.device).repeat(batch, heads, 1, 1)
-    unwritten = call._replace(
-        v=o.new_zeros(batch, tokens, heads, K),
-        initial_state=identity,
-        cu_seqlens=piece.inherited_edges,
-    )
-    readout, transition = run(*unwritten, backend)
+    zeros = o.new_zeros(batch, tokens, heads, K)
+    readout, transition = run(zeros, initial_state=identity, cu_seqlens=piece.inherited_cu_seqlens)
 
     state = _entering_state(piece, transition, offset)
     with torch.autocast("cpu" if o.is_meta else o.device.type, enabled=False):  # meta has none
         recalled = (readout.transpose(1, 2) @ state.to(o.dtype)).transpose(1, 2)
-    if piece.inherited_edges is not None:
-        is_inherited = torch.arange(tokens, device=o.device) < piece.inherited_edges[1]
+    if piece.inherited_cu_seqlens is not None:
+        is_inherited = torch.arange(tokens, device=o.device) < piece.inherited_cu_seqlens[1]
         recalled = _only(is_inherited[:, None, None], recalled)
     return o + recalled
 

@@ -1,33 +1,26 @@
 """What a `GatedDeltaNet` becomes under `HeadParallel`, `ContextParallel` or both."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops._runtime.checks import check_tensors
+from gdn_ops.core.arguments import Heads
+from gdn_ops.distributed.collectives import share, sum_ranks
 from gdn_ops.distributed.context import check_plain, convolve_piece, scan_piece
-from gdn_ops.distributed.heads import LocalHeads
+from gdn_ops.distributed.heads import channels_of, qkv_widths, to_local
 from gdn_ops.distributed.piece import Piece
 from gdn_ops.nn import GatedDeltaNet
 from gdn_ops.nn.arguments import check_sequences
-
-
-def _on_local_heads(method: Callable[..., Any]) -> Any:
-    @functools.wraps(method)
-    def run(self: "ParallelGatedDeltaNet", *arguments: Any, **options: Any) -> Any:
-        if method is GatedDeltaNet.prefill and self.context_mesh is not None:
-            raise ValueError("prefill takes whole sequences, but this layer is ContextParallel")
-        check_plain(x=arguments[0] if arguments else options.get("x"))
-        return method(self._local(), *arguments, **options)
-
-    return run
+from gdn_ops.norm import gated_rms_norm
 
 
 class ParallelGatedDeltaNet(GatedDeltaNet):
+    """With a `head_mesh`, the inherited methods give this rank's term of a sum over the ranks."""
+
     head_mesh: DeviceMesh | None = None
     context_mesh: DeviceMesh | None = None
 
@@ -38,47 +31,78 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
                 "depend on where the ranks cut it, got True"
             )
         check_plain(cu_seqlens=cu_seqlens)
-        if self.head_mesh is None or not isinstance(x, DTensor):
+        check_tensors(x=x)
+        if self.head_mesh is None:
             check_plain(x=x)
-            return self._run(self._local(), x, cu_seqlens)
+            return self._local_forward(x, cu_seqlens)
+        if not isinstance(x, DTensor):
+            return self._sum_heads(self._local_forward(share(x, self.head_mesh), cu_seqlens))
         if x.device_mesh != self.head_mesh:
             raise ValueError(f"x must be on the mesh {self.head_mesh}, got {x.device_mesh}")
         tokens = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-        terms = self._run(self._local(partial=True), tokens, cu_seqlens)
-        y = DTensor.from_local(terms, self.head_mesh, [Partial()])
+        y = DTensor.from_local(self._local_forward(tokens, cu_seqlens), self.head_mesh, [Partial()])
         return y.redistribute(placements=x.placements)
 
-    new_pool = _on_local_heads(GatedDeltaNet.new_pool)
-    prefill = _on_local_heads(GatedDeltaNet.prefill)
-    decode = _on_local_heads(GatedDeltaNet.decode)
-    verify = _on_local_heads(GatedDeltaNet.verify)
-    accept = _on_local_heads(GatedDeltaNet.accept)
-    flush = _on_local_heads(GatedDeltaNet.flush)
+    def prefill(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if self.context_mesh is not None:
+            raise ValueError("prefill takes whole sequences, but this layer is ContextParallel")
+        check_plain(x=x)
+        return self._sum_heads(super().prefill(x, *arguments, **options))
 
-    def _local(self, partial: bool = False) -> GatedDeltaNet:
-        if self.head_mesh is None:
-            return self
-        return cast(GatedDeltaNet, LocalHeads(self, self.head_mesh, partial))
+    def decode(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        check_plain(x=x)
+        return self._sum_heads(super().decode(x, *arguments, **options))
 
-    def _run(self, layer: GatedDeltaNet, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    def verify(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        check_plain(x=x)
+        return self._sum_heads(super().verify(x, *arguments, **options))
+
+    def _local_forward(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
         if self.context_mesh is None:
-            return GatedDeltaNet.forward(layer, x, cu_seqlens)
-        check_sequences(layer, x, cu_seqlens)
-        qkv, z, a, b = layer._project(x)
-        piece, backend = Piece.of(qkv, cu_seqlens, self.context_mesh), self._portable_backend
-        qkv = convolve_piece(piece, qkv, layer.conv1d.weight.squeeze(1), None, "silu", backend)
-        call = DeltaRule(
-            *layer._split_heads(qkv),
+            return super().forward(x, cu_seqlens)
+        check_sequences(x, cu_seqlens, self.hidden_size, self.A_log)
+        qkv, z, a, b = self._project(x)
+        weight, A_log, dt_bias = self._head_parameters()
+        piece = Piece.of(qkv, cu_seqlens, self.context_mesh)
+        qkv = convolve_piece(piece, qkv, weight, None, "silu", self._portable_backend)
+        o = scan_piece(
+            piece,
+            *self._heads().split(qkv),
             g=a,
             beta=b,
-            scale=None,
-            initial_state=None,
-            cu_seqlens=cu_seqlens,
-            A_log=layer.A_log,
-            dt_bias=layer.dt_bias,
-            output_final_state=False,
+            A_log=A_log,
+            dt_bias=dt_bias,
             l2norm_qk=True,
             sigmoid_beta=True,
             beta_scale=self.beta_scale,
+            backend=self._rule_backend(x),
         )
-        return layer._gate_and_project(scan_piece(piece, call, self._rule_backend(x)), z)
+        return self._gate_and_project(o, z)
+
+    def _sum_heads(self, y: Tensor) -> Tensor:
+        return y if self.head_mesh is None else sum_ranks(y, self.head_mesh)
+
+    def _heads(self) -> Heads:
+        H, HV, K, V = super()._heads()
+        ranks = 1 if self.head_mesh is None else self.head_mesh.size()
+        return Heads(H // ranks, HV // ranks, K, V)
+
+    def _head_parameters(self) -> tuple[Tensor, Tensor, Tensor]:
+        if (mesh := self.head_mesh) is None:
+            return super()._head_parameters()
+        filters = share(to_local(self.conv1d.weight), mesh)
+        spans = channels_of(mesh.get_local_rank(), mesh.size(), qkv_widths(self))
+        weight = torch.cat([filters[start:end] for start, end in spans]).squeeze(1)
+        return weight, to_local(self.A_log), to_local(self.dt_bias)
+
+    def _norm_weight(self) -> Tensor:
+        weight = self.norm.weight
+        return weight if self.head_mesh is None else share(to_local(weight), self.head_mesh)
+
+    def _gate_and_project(self, o: Tensor, z: Tensor) -> Tensor:
+        if self.head_mesh is None:
+            return super()._gate_and_project(o, z)
+        norm, gate, weight = self.norm, z.unflatten(-1, o.shape[-2:]), self._norm_weight()
+        eps, activation = norm.variance_epsilon, norm.activation
+        y = gated_rms_norm(o, gate, weight, eps=eps, activation=activation, backend=norm.backend)
+        return self.out_proj(y.flatten(-2))

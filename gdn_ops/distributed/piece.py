@@ -20,9 +20,9 @@ class Piece(NamedTuple):
     ends: Tensor  # [ranks]
     origin: Tensor  # [1]: where the inherited sequence began; this piece's start if there is none
     # These are None for a dense batch.
-    cu_seqlens: Tensor | None = None  # every sequence's edges within this piece
+    cu_seqlens: Tensor | None = None  # of every sequence, within this piece
     inherited: Tensor | None = None  # [N], bool: true for that sequence
-    inherited_edges: Tensor | None = None  # [2]: cu_seqlens of it alone; it is empty if none
+    inherited_cu_seqlens: Tensor | None = None  # [2]: of that sequence alone; it is empty if none
     last: Tensor | None = None  # [1]: the sequence of this piece's last token, or any if none
 
     @classmethod
@@ -36,14 +36,14 @@ class Piece(NamedTuple):
         if cu_seqlens is None:
             return cls(mesh, starts, ends, torch.zeros_like(start))
         # One more sequence, an empty one, gives `last` something to name when there are none.
-        edges = torch.cat([cu_seqlens, cu_seqlens[-1:]]).clamp(min=0) - start
-        local = edges.clamp(0, tokens).to(cu_seqlens.dtype)
-        inherited = (edges[:-1] < 0) & (edges[1:] > 0)
-        before = torch.where(inherited, edges[:-1], 0).sum(0, keepdim=True)
+        shifted = torch.cat([cu_seqlens, cu_seqlens[-1:]]).clamp(min=0) - start
+        local = shifted.clamp(0, tokens).to(cu_seqlens.dtype)
+        inherited = (shifted[:-1] < 0) & (shifted[1:] > 0)
+        before = torch.where(inherited, shifted[:-1], 0).sum(0, keepdim=True)
         inside = torch.where(inherited, local[1:], 0).sum(0, keepdim=True)
-        inherited_edges = torch.cat([torch.zeros_like(inside), inside]).to(cu_seqlens.dtype)
-        last = (edges[1:-1] < tokens).sum(0, keepdim=True)
-        return cls(mesh, starts, ends, start + before, local, inherited, inherited_edges, last)
+        alone = torch.cat([torch.zeros_like(inside), inside]).to(cu_seqlens.dtype)
+        last = (shifted[1:-1] < tokens).sum(0, keepdim=True)
+        return cls(mesh, starts, ends, start + before, local, inherited, alone, last)
 
     @property
     def start(self) -> Tensor:

@@ -25,7 +25,7 @@ _PLACEMENTS = {
     "norm.weight": Replicate(),
 }
 _ENTRIES = ("forward", "new_pool", "prefill", "decode", "verify", "accept", "flush")
-_STAGES = ("_project", "_split_heads", "_gate_and_project", "_state_shape")
+_STAGES = ("_project", "_heads", "_head_parameters", "_norm_weight", "_gate_and_project")
 
 
 class HeadParallel(ParallelStyle):

@@ -1,9 +1,7 @@
-"""Checks of the layer's arguments.
+"""Checks of the layers' arguments.
 
 The ops check too, but by their own names, and the second would do so after the first had written.
 """
-
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,11 +9,8 @@ from torch import Tensor
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
-    check_choice,
     check_cu_seqlens,
     check_dtype,
-    check_head_dim,
-    check_no_grad,
     check_optional_tensors,
     check_rank,
     check_same_device,
@@ -23,43 +18,38 @@ from gdn_ops._runtime.checks import (
     check_tensors,
     show_shape,
 )
-from gdn_ops.conv.arguments import WIDTHS
 from gdn_ops.core.step.layout import MAX_DRAFTS
-from gdn_ops.nn.state_pool import RingPool, StatePool, check_pool
-
-if TYPE_CHECKING:
-    from gdn_ops.nn.gated_delta_net import GatedDeltaNet
+from gdn_ops.nn.state_pool import RingPool, StatePool
 
 
-def check_sizes(**sizes: int) -> None:
+def check_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int):
             raise TypeError(f"{name} must be an int, got {type(size).__name__}")
         if size < 1:
             raise ValueError(f"{name} must be positive, got {size}")
-    check_head_dim("key_head_dim", sizes["key_head_dim"])
-    check_head_dim("value_head_dim", sizes["value_head_dim"])
-    check_choice("conv_width", sizes["conv_width"], WIDTHS)
-    if sizes["num_value_heads"] % sizes["num_key_heads"]:
-        raise ValueError(
-            f"num_value_heads must be a multiple of num_key_heads, {sizes['num_key_heads']}, "
-            f"got {sizes['num_value_heads']}"
-        )
 
 
-def check_sequences(layer: "GatedDeltaNet", x: Tensor, cu_seqlens: Tensor | None) -> int:
-    """Return their number."""
+def check_multiple(name: str, size: int, divisor_name: str, divisor: int) -> None:
+    if size % divisor:
+        raise ValueError(f"{name} must be a multiple of {divisor_name}, {divisor}, got {size}")
+
+
+def check_sequences(
+    x: Tensor, cu_seqlens: Tensor | None, hidden_size: int, parameter: Tensor
+) -> int:
+    """Return their number. Any `parameter` of the layer tells its device."""
     check_tensors(x=x)
     check_optional_tensors(cu_seqlens=cu_seqlens)
     check_rank("x", x, "B, T, E")
-    check_shape("x", x, "B, T, E", (x.shape[0], x.shape[1], layer.hidden_size))
+    check_shape("x", x, "B, T, E", (x.shape[0], x.shape[1], hidden_size))
     check_dtype("x", x)
-    check_same_device("the layer", layer.A_log, x=x, cu_seqlens=cu_seqlens)
+    check_same_device("the layer", parameter, x=x, cu_seqlens=cu_seqlens)
     return check_cu_seqlens(cu_seqlens, x.shape[0])
 
 
-def check_tokens(layer: "GatedDeltaNet", x: Tensor, slots: Tensor) -> None:
-    N, E = slots.shape[0], layer.hidden_size
+def check_tokens(x: Tensor, slots: Tensor, hidden_size: int) -> None:
+    N, E = slots.shape[0], hidden_size
     if x.dim() == 3 and x.shape[1] == 1:
         expected: tuple[int, ...] = (N, 1, E)
     else:
@@ -72,9 +62,9 @@ def check_tokens(layer: "GatedDeltaNet", x: Tensor, slots: Tensor) -> None:
     check_dtype("x", x)
 
 
-def check_drafts(layer: "GatedDeltaNet", x: Tensor, pool: RingPool, slots: Tensor) -> None:
+def check_drafts(x: Tensor, pool: RingPool, slots: Tensor, hidden_size: int) -> None:
     check_rank("x", x, "N, T, E")
-    check_shape("x", x, "N, T, E", (slots.shape[0], x.shape[1], layer.hidden_size))
+    check_shape("x", x, "N, T, E", (slots.shape[0], x.shape[1], hidden_size))
     check_dtype("x", x)
     most = min(MAX_DRAFTS, int(pool.ring.shape[1]))
     if x.shape[1] < 1 or x.shape[1] > most:
@@ -91,20 +81,11 @@ def check_ring_pool(pool: StatePool) -> None:
         )
 
 
-def check_state(
-    layer: "GatedDeltaNet", method: str, pool: StatePool, slots: Tensor | None, **inputs: Tensor
-) -> None:
-    """`inputs` are the method's other tensors. Only `flush` can do without `slots`."""
-    check_tensors(**inputs)
-    check_pool(pool, layer.conv_channels, layer.conv_width, layer._state_shape())
-    if slots is not None or method != "flush":
-        check_tensors(slots=slots)
-        assert slots is not None
-        check_rank("slots", slots, "N")
-        check_dtype("slots", slots, INDEX_DTYPES)
-    states = {f"pool.{name}": tensor for name, tensor in pool._tensors().items()}
-    check_same_device("the layer", layer.A_log, **inputs, slots=slots, **states)
-    check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", **inputs, **states)
+def check_slots(slots: Tensor | None) -> None:
+    check_tensors(slots=slots)
+    assert slots is not None
+    check_rank("slots", slots, "N")
+    check_dtype("slots", slots, INDEX_DTYPES)
 
 
 def is_debugging(slots: Tensor) -> bool:

@@ -21,20 +21,13 @@ from gdn_ops._runtime.checks import (
     check_tensors,
     show_shape,
 )
+from gdn_ops._runtime.torch_private import mark_static_address
 from gdn_ops.attention import gqa_attention
 from gdn_ops.attention.cache_write import scatter_slots
 from gdn_ops.attention.ops import choose_attention_backend
-from gdn_ops.nn.arguments import is_debugging
+from gdn_ops.nn.arguments import check_multiple, check_positive, is_debugging
 from gdn_ops.nn.kv_cache import KVCache, check_cache, check_cache_indices, locate_tokens
 from gdn_ops.nn.norm import RMSNorm
-
-
-def _check_positive(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int):
-            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
-        if size < 1:
-            raise ValueError(f"{name} must be positive, got {size}")
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -76,7 +69,7 @@ class GatedAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_positive(
+        check_positive(
             hidden_size=hidden_size,
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
@@ -84,10 +77,7 @@ class GatedAttention(nn.Module):
         )
         check_head_dim("head_dim", head_dim)
         check_finite("norm_eps", norm_eps, at_least=0)
-        if num_heads % num_kv_heads:
-            raise ValueError(
-                f"num_heads must be a multiple of num_kv_heads, {num_kv_heads}, got {num_heads}"
-            )
+        check_multiple("num_heads", num_heads, "num_kv_heads", num_kv_heads)
         self.hidden_size, self.head_dim = hidden_size, head_dim
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
 
@@ -122,13 +112,12 @@ class GatedAttention(nn.Module):
 
     def new_cache(self, pages: int, page_size: int, *, dtype: torch.dtype | None = None) -> KVCache:
         """An empty cache on the layer's device, of its dtype unless autocast calls for another."""
-        _check_positive(pages=pages, page_size=page_size)
+        check_positive(pages=pages, page_size=page_size)
         check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
         shape = (pages, page_size, self.num_kv_heads, self.head_dim)
         cache = KVCache(*(self._parameter().new_zeros(shape, dtype=dtype) for _ in range(2)))
         for tensor in (cache.keys, cache.values):
-            # Otherwise mode="reduce-overhead" skips CUDA graphs, because an input is mutated.
-            torch._dynamo.mark_static_address(tensor, guard=False)
+            mark_static_address(tensor)
         return cache
 
     def forward(

@@ -1,18 +1,50 @@
 """The Gated DeltaNet layer of Qwen3-Next, Qwen3.5 and OLMo hybrid."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gdn_ops._pools.routing import Routing
 from gdn_ops._runtime.backend import BACKENDS, Backend
-from gdn_ops._runtime.checks import check_choice, check_finite
+from gdn_ops._runtime.checks import (
+    check_choice,
+    check_finite,
+    check_head_dim,
+    check_no_grad,
+    check_same_device,
+    check_shape,
+    check_tensors,
+)
+from gdn_ops.conv import causal_conv1d_update
+from gdn_ops.conv.arguments import WIDTHS
 from gdn_ops.core import gated_delta_core
 from gdn_ops.core.arguments import Heads
-from gdn_ops.nn import serving
-from gdn_ops.nn.arguments import check_sequences, check_sizes
+from gdn_ops.core.step import (
+    accept_drafts,
+    decode_step,
+    deferred_decode_step,
+    flush_ring,
+    verify_drafts,
+)
+from gdn_ops.delta_rule import gated_delta_rule_update
+from gdn_ops.delta_rule.pool_ops import choose_update_backend
+from gdn_ops.nn.arguments import (
+    check_drafts,
+    check_multiple,
+    check_positive,
+    check_ring_pool,
+    check_sequences,
+    check_slot_values,
+    check_slots,
+    check_tokens,
+    is_debugging,
+)
 from gdn_ops.nn.norm import GatedRMSNorm
-from gdn_ops.nn.state_pool import StatePool, allocate_pool
+from gdn_ops.nn.state_pool import RingPool, StatePool, allocate_pool, check_pool
+from gdn_ops.prefill import causal_conv1d_prefill, gated_delta_rule_prefill
 
 
 class GatedDeltaNet(nn.Module):
@@ -39,8 +71,6 @@ class GatedDeltaNet(nn.Module):
             projections' outputs to the input of `out_proj`. See `gdn_ops.gated_delta_core`.
     """
 
-    batch_invariant = False  # for a pickled layer that has none of its own
-
     def __init__(
         self,
         hidden_size: int,
@@ -59,7 +89,7 @@ class GatedDeltaNet(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_sizes(
+        check_positive(
             hidden_size=hidden_size,
             num_key_heads=num_key_heads,
             num_value_heads=num_value_heads,
@@ -67,6 +97,10 @@ class GatedDeltaNet(nn.Module):
             value_head_dim=value_head_dim,
             conv_width=conv_width,
         )
+        check_head_dim("key_head_dim", key_head_dim)
+        check_head_dim("value_head_dim", value_head_dim)
+        check_choice("conv_width", conv_width, WIDTHS)
+        check_multiple("num_value_heads", num_value_heads, "num_key_heads", num_key_heads)
         check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
         check_finite("norm_eps", norm_eps, at_least=0)
         if not 0 < beta_scale <= 2:
@@ -146,43 +180,198 @@ class GatedDeltaNet(nn.Module):
             ring_size: from 1 to 16. With one, the pool is a `RingPool` with room for that many
                 deferred or draft tokens a slot.
         """
-        return allocate_pool(
-            size,
-            (self.conv_channels, self.conv_width - 1),
-            self._state_shape(),
-            self.conv1d.weight,
-            state_dtype,
-            k_contiguous,
-            ring_size,
-        )
+        conv_weight, _, _ = self._head_parameters()
+        return allocate_pool(size, self._heads(), conv_weight, state_dtype, k_contiguous, ring_size)
 
     def forward(self, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
         """Map whole sequences `[B, T, E]` to `[B, T, E]`, each from a zero state.
 
         With `cu_seqlens` (`[N + 1]`), B is 1 and holds N packed sequences.
         """
-        check_sequences(self, x, cu_seqlens)
+        check_sequences(x, cu_seqlens, self.hidden_size, self.A_log)
+        norm = self.norm
         y, _, _ = gated_delta_core(
             *self._project(x),
-            self.conv1d.weight.squeeze(1),
-            self.A_log,
-            self.dt_bias,
-            self.norm.weight,
-            self.num_key_heads,
+            *self._head_parameters(),
+            self._norm_weight(),
+            self._heads().H,
             cu_seqlens=cu_seqlens,
             beta_scale=self.beta_scale,
-            norm_eps=self.norm.variance_epsilon,
-            gate_activation=self.norm.activation,
+            norm_eps=norm.variance_epsilon,
+            gate_activation=norm.activation,
             backend=self._rule_backend(x),
             batch_invariant=self.batch_invariant,
         )
         return self.out_proj(y)
 
-    prefill = serving.prefill
-    decode = serving.decode
-    verify = serving.verify
-    accept = serving.accept
-    flush = serving.flush
+    def prefill(
+        self,
+        x: Tensor,
+        pool: StatePool,
+        slots: Tensor,
+        cu_seqlens: Tensor | None = None,
+        fresh: Tensor | None = None,
+        *,
+        sources: Tensor | None = None,
+        start_positions: Tensor | None = None,
+        checkpoints: Tensor | None = None,
+    ) -> Tensor:
+        """As `forward`, but sequence n continues from a slot and leaves its state in `slots[n]`.
+
+        Args:
+            slots: `[N]`, int32 or int64, distinct. Nothing is stored for a negative or too large
+                one.
+            fresh: `[N]`, bool. Where true, the sequence starts from zero whatever its source holds.
+            sources: `[N]`, the slots to continue from; `slots` by default. A negative or too large
+                one means zero. Sequences may share one, but may not read what another writes.
+            start_positions: `[N]`, how many tokens each sequence had before this call.
+            checkpoints: `[M, 3]`, rows of (sequence, position, slot): also store that sequence's
+                state after its first `position` tokens in `slot`. A row is skipped unless its token
+                is one of this call's. It needs `start_positions`.
+        """
+        sequences = check_sequences(x, cu_seqlens, self.hidden_size, self.A_log)
+        self._check_state("prefill", pool, slots, x=x)
+        check_shape("slots", slots, "N", (sequences,))
+        routing = Routing(slots, cu_seqlens, sources, fresh, start_positions, checkpoints)
+        routing.check_types()
+        routing.check("x", x)
+        if is_debugging(slots):
+            routing.check_values(x, pool.recurrent.shape[0], name="slots")
+        routes: dict[str, Any] = routing.named()
+        backend = self._portable_backend
+        with torch.no_grad():
+            qkv, z, a, b = self._project(x)
+            if isinstance(pool, RingPool):
+                flush_ring(pool.conv, pool.recurrent, pool.ring, routing.slots(), backend=backend)
+            weight, A_log, dt_bias = self._head_parameters()
+            qkv = causal_conv1d_prefill(qkv, pool.conv, weight=weight, backend=backend, **routes)
+            inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, pool.recurrent)
+            o = gated_delta_rule_prefill(
+                *inputs,
+                beta_scale=self.beta_scale,
+                backend=self._rule_backend(x),
+                batch_invariant=self.batch_invariant,
+                **routes,
+            )
+            return self._gate_and_project(o, z)
+
+    def decode(
+        self, x: Tensor, pool: StatePool, slots: Tensor, *, stochastic_rounding: bool = False
+    ) -> Tensor:
+        """Advance each of N sequences by one token, updating its slot in place.
+
+        A `RingPool` defers the write of the recurrent state until the slot's ring is full.
+
+        Args:
+            x: `[N, E]`, `[N, 1, E]` or `[1, N, E]`. The result has the same shape.
+            slots: `[N]`, int32 or int64, distinct. A negative or too large one marks padding:
+                nothing is stored, and its row of the result is zero if that of x is finite.
+            stochastic_rounding: round a bf16 state up or down at random, so that slow decay does
+                not stall. It draws from torch's generator.
+        """
+        self._check_state("decode", pool, slots, x=x)
+        check_tokens(x, slots, self.hidden_size)
+        check_slot_values(pool, slots)
+        if stochastic_rounding is False and not isinstance(pool, RingPool):
+            return self._decode_in_stages(x, pool, slots)
+
+        step = deferred_decode_step if isinstance(pool, RingPool) else decode_step
+        y = self._run_step(step, x.flatten(0, -2), pool, slots, stochastic_rounding)
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+    def verify(
+        self, x: Tensor, pool: RingPool, slots: Tensor, *, stochastic_rounding: bool = False
+    ) -> Tensor:
+        """The outputs for T draft tokens of each of N sequences, without advancing any.
+
+        The drafts wait for `accept`. Any other call on their slot drops them.
+
+        Args:
+            x: `[N, T, E]`, with T from 1 to 8 and at most the ring's size.
+            slots, stochastic_rounding: as for `decode`.
+        """
+        check_ring_pool(pool)
+        self._check_state("verify", pool, slots, x=x)
+        check_drafts(x, pool, slots, self.hidden_size)
+        check_slot_values(pool, slots)
+        return self._run_step(verify_drafts, x, pool, slots, stochastic_rounding)
+
+    def accept(self, pool: RingPool, slots: Tensor, accepted: Tensor) -> Tensor:
+        """Advance sequence n by the first `accepted[n]` of its verified drafts, and drop the rest.
+
+        Returns:
+            `[N]` in int32: how many were kept, which is `accepted` clamped to the drafts waiting.
+        """
+        check_ring_pool(pool)
+        self._check_state("accept", pool, slots, accepted=accepted)
+        check_slot_values(pool, slots)
+        pools = (pool.conv, pool.recurrent, pool.ring)
+        return accept_drafts(*pools, slots, accepted, backend=self._portable_backend)
+
+    def flush(
+        self, pool: RingPool, slots: Tensor | None = None, *, stochastic_rounding: bool = False
+    ) -> StatePool:
+        """Carry out the deferred writes of `slots`, or of every slot, and drop waiting drafts.
+
+        Returns:
+            A `StatePool` on the same memory, in which those slots are up to date.
+        """
+        check_ring_pool(pool)
+        self._check_state("flush", pool, slots)
+        pools, backend = (pool.conv, pool.recurrent, pool.ring), self._portable_backend
+        flush_ring(*pools, slots, stochastic_rounding=stochastic_rounding, backend=backend)
+        return StatePool(pool.conv, pool.recurrent)
+
+    def _decode_in_stages(self, x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:
+        """From batch 32 up this beats `decode_step`."""
+        if self.backend == "cute" and not torch.compiler.is_compiling():
+            choose_update_backend("cute", pool.recurrent)  # raises now, not after the conv's write
+        with torch.no_grad():
+            qkv, z, a, b = self._project(x.unsqueeze(1) if x.dim() == 2 else x)
+            weight, A_log, dt_bias = self._head_parameters()
+            qkv = causal_conv1d_update(
+                qkv, pool.conv, slots, weight, backend=self._portable_backend
+            )
+            inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, pool.recurrent, slots)
+            o = gated_delta_rule_update(*inputs, beta_scale=self.beta_scale, backend=self.backend)
+            y = self._gate_and_project(o, z)
+            return y.squeeze(1) if x.dim() == 2 else y
+
+    def _run_step(
+        self,
+        step: Callable[..., Tensor],
+        x: Tensor,
+        pool: StatePool,
+        slots: Tensor,
+        stochastic_rounding: bool,
+    ) -> Tensor:
+        norm = self.norm
+        with torch.no_grad():
+            y = step(
+                *self._project(x),
+                *self._head_parameters(),
+                self._norm_weight(),
+                *pool._tensors().values(),
+                slots,
+                beta_scale=self.beta_scale,
+                norm_eps=norm.variance_epsilon,
+                gate_activation=norm.activation,
+                stochastic_rounding=stochastic_rounding,
+                backend=self._rule_backend(x),
+            )
+            return self.out_proj(y)
+
+    def _check_state(
+        self, method: str, pool: StatePool, slots: Tensor | None, **inputs: Tensor
+    ) -> None:
+        """`inputs` are the method's other tensors. Only `flush` can do without `slots`."""
+        check_tensors(**inputs)
+        check_pool(pool, self._heads(), self.conv_width)
+        if slots is not None or method != "flush":
+            check_slots(slots)
+        states = {f"pool.{name}": tensor for name, tensor in pool._tensors().items()}
+        check_same_device("the layer", self.A_log, **inputs, slots=slots, **states)
+        check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", **inputs, **states)
 
     def _rule_backend(self, x: Tensor) -> Backend:
         """A "cute" layer may have sizes that the Hopper kernels do not take."""
@@ -191,12 +380,18 @@ class GatedDeltaNet(nn.Module):
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x)
 
-    def _split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return Heads(self.num_key_heads, *self._state_shape()).split(qkv)
+    # Under `HeadParallel`, the methods below cover one rank's heads.
+
+    def _heads(self) -> Heads:
+        H, HV = self.num_key_heads, self.num_value_heads
+        return Heads(H, HV, self.key_head_dim, self.value_head_dim)
+
+    def _head_parameters(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The conv's weight as `[C, W]`, `A_log` and `dt_bias`."""
+        return self.conv1d.weight.squeeze(1), self.A_log, self.dt_bias
+
+    def _norm_weight(self) -> Tensor:
+        return self.norm.weight
 
     def _gate_and_project(self, o: Tensor, z: Tensor) -> Tensor:
-        gate = z.unflatten(-1, (self.num_value_heads, self.value_head_dim))
-        return self.out_proj(self.norm(o, gate).flatten(-2))
-
-    def _state_shape(self) -> tuple[int, int, int]:
-        return self.num_value_heads, self.key_head_dim, self.value_head_dim
+        return self.out_proj(self.norm(o, z.unflatten(-1, o.shape[-2:])).flatten(-2))

@@ -71,11 +71,11 @@ def locate_tokens(
         owners, ends = torch.arange(sequences, device=table.device)[:, None], starts + tokens
         positions = starts[:, None] + offsets
     else:
-        edges = cu_seqlens.long().contiguous()
-        owners = (torch.searchsorted(edges, offsets, right=True) - 1).clamp(0, sequences - 1)
-        ends = starts + edges[1:] - edges[:-1]
-        is_owned = (offsets >= edges[0]) & (offsets < edges[-1])
-        positions = torch.where(is_owned, starts[owners] + offsets - edges[owners], -1)
+        cu_seqlens = cu_seqlens.long().contiguous()
+        owners = (torch.searchsorted(cu_seqlens, offsets, right=True) - 1).clamp(0, sequences - 1)
+        ends = starts + cu_seqlens[1:] - cu_seqlens[:-1]
+        is_owned = (offsets >= cu_seqlens[0]) & (offsets < cu_seqlens[-1])
+        positions = torch.where(is_owned, starts[owners] + offsets - cu_seqlens[owners], -1)
     columns = positions // page_size
     page = table[owners, columns.clamp(0, width - 1)].long()
     is_real = (table[:, 0] >= 0) & (table[:, 0] < pages)

@@ -16,6 +16,8 @@ from gdn_ops._runtime.checks import (
     check_tensors,
     show_shape,
 )
+from gdn_ops._runtime.torch_private import mark_static_address
+from gdn_ops.core.arguments import Heads
 from gdn_ops.core.step import flush_ring, new_ring
 from gdn_ops.core.step.layout import MAX_RING_SIZE
 
@@ -97,9 +99,8 @@ torch.serialization.add_safe_globals([StatePool, RingPool])
 
 def allocate_pool(
     size: int,
-    window_shape: tuple[int, int],
-    state_shape: tuple[int, int, int],
-    like: Tensor,
+    heads: Heads,
+    conv_weight: Tensor,
     state_dtype: torch.dtype,
     k_contiguous: bool,
     ring_size: int | None,
@@ -113,21 +114,18 @@ def allocate_pool(
         raise TypeError(f"ring_size must be an int or None, got {type(ring_size).__name__}")
     if ring_size is not None and not 1 <= ring_size <= MAX_RING_SIZE:
         raise ValueError(f"ring_size must be from 1 to {MAX_RING_SIZE}, got {ring_size}")
-    HV, K, V = state_shape
+    (_, HV, K, V), (channels, conv_width) = heads, conv_weight.shape
     strides = (HV * K * V, K * V, *((1, K) if k_contiguous else (V, 1)))
-    recurrent = like.new_empty_strided((size, HV, K, V), strides, dtype=state_dtype).zero_()
-    pool = StatePool(like.new_zeros(size, *window_shape), recurrent)
+    recurrent = conv_weight.new_empty_strided((size, HV, K, V), strides, dtype=state_dtype).zero_()
+    pool = StatePool(conv_weight.new_zeros(size, channels, conv_width - 1), recurrent)
     for tensor in (pool.conv, pool.recurrent):
-        # Otherwise mode="reduce-overhead" skips CUDA graphs, because an input is mutated.
-        torch._dynamo.mark_static_address(tensor, guard=False)
+        mark_static_address(tensor)
     if ring_size is None:
         return pool
     return RingPool(pool.conv, recurrent, new_ring(pool.conv, recurrent, ring_size))
 
 
-def check_pool(
-    pool: StatePool, channels: int, conv_width: int, state_shape: tuple[int, int, int]
-) -> None:
+def check_pool(pool: StatePool, heads: Heads, conv_width: int) -> None:
     if not isinstance(pool, StatePool):
         raise TypeError(f"pool must be a StatePool, got {type(pool).__name__}")
     for name, tensor, layout in (
@@ -138,9 +136,10 @@ def check_pool(
         check_rank(name, tensor, layout)
         check_dtype(name, tensor)
         check_not_expanded(name, tensor)
-    size = pool.recurrent.shape[0]
+    H, HV, K, V = heads
+    size, channels = pool.recurrent.shape[0], 2 * H * K + HV * V
     columns = conv_width if pool.conv.shape[2] == conv_width else conv_width - 1
-    check_shape("pool.recurrent", pool.recurrent, "P, HV, K, V", (size, *state_shape))
+    check_shape("pool.recurrent", pool.recurrent, "P, HV, K, V", (size, HV, K, V))
     check_shape("pool.conv", pool.conv, "P, C, W - 1 or W", (size, channels, columns))
     if isinstance(pool, RingPool):  # each method's first op checks the rest
         check_tensors(**{"pool.ring": pool.ring})

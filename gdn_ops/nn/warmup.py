@@ -15,7 +15,6 @@ from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
 from gdn_ops._runtime.debug import PADDING
 from gdn_ops.core.step.layout import MAX_DRAFTS
 from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
-from gdn_ops.nn.arguments import check_state
 
 Call = Callable[[], object]
 # Calls that share a slow kernel. The first runs before the others, so that it is compiled once.
@@ -85,7 +84,7 @@ def _check_arguments(
     if layer.A_log.is_meta:
         raise ValueError("layer must be on the device that it will run on, got one on meta")
     if pool is not None:
-        check_state(layer, "flush", pool, None)
+        layer._check_state("flush", pool, None)
     if not isinstance(index_dtypes, Sequence) or not index_dtypes:
         raise TypeError(f"index_dtypes must be a sequence of one or two dtypes, got {index_dtypes}")
     for dtype in index_dtypes:
@@ -122,9 +121,9 @@ def _zero_tokens(layer: GatedDeltaNet, *shape: int) -> Tensor:
 def _training_calls(layer: GatedDeltaNet, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
     def forward(dtype: torch.dtype | None, backward: bool) -> None:
         x = _zero_tokens(layer, 1, 2).requires_grad_()
-        edges = None if dtype is None else torch.tensor([0, 2], dtype=dtype, device=x.device)
+        cu_seqlens = None if dtype is None else torch.tensor([0, 2], dtype=dtype, device=x.device)
         with torch.set_grad_enabled(backward):
-            y = layer(x, edges)
+            y = layer(x, cu_seqlens)
         if backward:
             leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
             torch.autograd.grad(y, leaves, torch.zeros_like(y), allow_unused=True)
@@ -144,10 +143,10 @@ def _serving_calls(
 
     routed: Group = []
     for dtype, slots in nowhere.items():
-        edges = torch.tensor([0, 2], dtype=dtype, device=x.device)
-        checkpoints = {"start_positions": edges[:1], "checkpoints": slots.repeat(1, 3)}
-        for cu_seqlens in (None, edges):
-            calls = [partial(prefill, slots, cu_seqlens, flags) for flags in (None, fresh)]
+        cu_seqlens = torch.tensor([0, 2], dtype=dtype, device=x.device)
+        checkpoints = {"start_positions": cu_seqlens[:1], "checkpoints": slots.repeat(1, 3)}
+        for packing in (None, cu_seqlens):
+            calls = [partial(prefill, slots, packing, flags) for flags in (None, fresh)]
             routed += calls
             routed += [partial(call, **checkpoints) for call in calls]
     yield routed

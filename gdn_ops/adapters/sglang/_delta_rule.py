@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
+from gdn_ops import gated_delta_rule_update, recompute_w_u
 from gdn_ops._runtime.checks import check_optional_tensors, check_rank, check_tensors, show_shape
-from gdn_ops.delta_rule import gated_delta_rule_update
-from gdn_ops.delta_rule.wy import recompute_w_u
 
 __all__ = [
     "cutedsl_fused_sigmoid_gating_delta_rule_update",

@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers.models.olmo_hybrid.modeling_olmo_hybrid import apply_rotary_pos_emb as rotate_all
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb as rotate_part
 
+from gdn_ops import gqa_attention
 from gdn_ops._runtime.checks import check_head_dim
 from gdn_ops.adapters.transformers._subclass import Patched
 from gdn_ops.adapters.transformers._visibility import Visibility
-from gdn_ops.attention import gqa_attention
 
 Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # q, k, v and the gate, `[B, T, heads, D]`
 
@@ -70,7 +70,7 @@ def _attend(
     if seen.query_order is not None:
         q, k, v = _take(q, seen.query_order), _take(k, seen.key_order), _take(v, seen.key_order)
         gate = None if gate is None else _take(gate, seen.query_order)
-    if seen.edges is not None:
+    if seen.cu_seqlens is not None:
         q, k, v = [x.flatten(0, 1)[None] for x in (q, k, v)]
         gate = None if gate is None else gate.flatten(0, 1)[None]
 
@@ -80,7 +80,7 @@ def _attend(
     else:
         ranges: Any = {"key_lengths": seen.key_lengths, "key_starts": seen.key_starts}
         y, _ = gqa_attention(
-            q, k, v, causal=True, scale=scale, gate=gate, cu_seqlens=seen.edges, **ranges
+            q, k, v, causal=True, scale=scale, gate=gate, cu_seqlens=seen.cu_seqlens, **ranges
         )
 
     y = y.reshape(rows, tokens, *y.shape[2:])
@@ -107,7 +107,7 @@ def _attend_in_pytorch(
         weights = F.dropout(scores.softmax(-1).masked_fill(hidden, 0).to(v.dtype), dropout)
         y = weights @ v
     else:
-        is_square = not seen.has_past and seen.edges is None and seen.key_starts is None
+        is_square = not seen.has_past and seen.cu_seqlens is None and seen.key_starts is None
         mask = None if is_square else seen.dense(q.shape[2], k.shape[2], q.device)
         y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_square, scale=scale)
     y = y.transpose(1, 2)
@@ -116,7 +116,7 @@ def _attend_in_pytorch(
 
 def _weights_in_place(weights: Tensor, seen: Any, rows: int) -> Tensor:
     """`[B, H, T, S]`, with the batch's rows apart again and its padding where it was."""
-    if seen.edges is not None:
+    if seen.cu_seqlens is not None:
         blocks = weights[0].unflatten(2, (rows, -1)).unflatten(1, (rows, -1))
         weights = blocks.diagonal(dim1=1, dim2=3).movedim(-1, 0)
     if seen.query_order is not None:

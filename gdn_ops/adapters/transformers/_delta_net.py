@@ -9,11 +9,10 @@ from torch import Tensor
 from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
+from gdn_ops import decode_step, gated_delta_core
 from gdn_ops._runtime.checks import check_choice
 from gdn_ops.adapters.transformers._subclass import Patched
-from gdn_ops.core import gated_delta_core
-from gdn_ops.core.step import decode_step
-from gdn_ops.nn.arguments import check_sizes
+from gdn_ops.nn import GatedDeltaNet
 
 
 class Projections(NamedTuple):
@@ -42,12 +41,15 @@ class Core(NamedTuple):
 class DeltaNet(Patched):
     def check_support(self: Any) -> None:
         check_choice("hidden_act", self.activation, ("silu", "swish"))
-        check_sizes(
+        # Our own layer refuses the sizes that the ops do not take.
+        GatedDeltaNet(
+            hidden_size=1,
             num_key_heads=self.num_k_heads,
             num_value_heads=self.num_v_heads,
             key_head_dim=self.head_k_dim,
             value_head_dim=self.head_v_dim,
             conv_width=self.conv_kernel_size,
+            device="meta",
         )
 
     def forward(
@@ -65,7 +67,12 @@ class DeltaNet(Patched):
         return self._mix(hidden_states, cache_params if cache is None else cache, cu_seq_lens_q)
 
     def _run_core(
-        self: Any, x: Projections, norm: Any, beta_scale: float, cache: Any, edges: Tensor | None
+        self: Any,
+        x: Projections,
+        norm: Any,
+        beta_scale: float,
+        cache: Any,
+        cu_seqlens: Tensor | None,
     ) -> Tensor:
         options = {
             "conv_bias": self.conv1d.bias,
@@ -75,8 +82,8 @@ class DeltaNet(Patched):
         }
         weights = (self.conv1d.weight.squeeze(1), self.A_log, self.dt_bias, norm.weight)
         core = Core(weights, self.num_k_heads, options)
-        if edges is not None:
-            return _run_packed(core, x, edges.to(x.qkv.device), cache, self.layer_idx)
+        if cu_seqlens is not None:
+            return _run_packed(core, x, cu_seqlens.to(x.qkv.device), cache, self.layer_idx)
         if cache is None:
             return core.run(x)[0]
         return _run_cached(core, x, cache, self.layer_idx)
@@ -84,30 +91,30 @@ class DeltaNet(Patched):
 
 class Qwen35DeltaNet(DeltaNet):
     @force_accelerate_hooks(["conv1d", "norm"])  # their weights are read, and may be offloaded
-    def _mix(self: Any, x: Tensor, cache: Cache | None, edges: Tensor | None) -> Tensor:
+    def _mix(self: Any, x: Tensor, cache: Cache | None, cu_seqlens: Tensor | None) -> Tensor:
         parts = (self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
-        return self.out_proj(self._run_core(Projections(*parts), self.norm, 1.0, cache, edges))
+        return self.out_proj(self._run_core(Projections(*parts), self.norm, 1.0, cache, cu_seqlens))
 
 
 class Qwen3NextDeltaNet(DeltaNet):
     @force_accelerate_hooks(["conv1d", "norm"])
-    def _mix(self: Any, x: Tensor, cache: Cache | None, edges: Tensor | None) -> Tensor:
+    def _mix(self: Any, x: Tensor, cache: Cache | None, cu_seqlens: Tensor | None) -> Tensor:
         # Both projections are laid out key head by key head.
         H, K, group = self.num_k_heads, self.head_k_dim, self.value_dim // self.num_k_heads
         qkvz = self.in_proj_qkvz(x).unflatten(-1, (H, -1)).split([K, K, group, group], -1)
         ba = self.in_proj_ba(x).unflatten(-1, (H, -1)).chunk(2, -1)
         q, k, v, z, b, a = [part.flatten(-2) for part in (*qkvz, *ba)]
         parts = Projections(torch.cat([q, k, v], -1), z, a, b)
-        return self.out_proj(self._run_core(parts, self.norm, 1.0, cache, edges))
+        return self.out_proj(self._run_core(parts, self.norm, 1.0, cache, cu_seqlens))
 
 
 class OlmoDeltaNet(DeltaNet):
     @force_accelerate_hooks(["conv1d", "o_norm"])
-    def _mix(self: Any, x: Tensor, cache: Cache | None, edges: Tensor | None) -> Tensor:
+    def _mix(self: Any, x: Tensor, cache: Cache | None, cu_seqlens: Tensor | None) -> Tensor:
         qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1)
         parts = Projections(qkv, self.g_proj(x), self.a_proj(x), self.b_proj(x))
         beta_scale = 2.0 if self.allow_neg_eigval else 1.0
-        return self.o_proj(self._run_core(parts, self.o_norm, beta_scale, cache, edges))
+        return self.o_proj(self._run_core(parts, self.o_norm, beta_scale, cache, cu_seqlens))
 
 
 def _states_to_keep(stored: Any) -> int:
@@ -147,19 +154,19 @@ def _run_cached(core: Core, x: Projections, cache: Any, index: int) -> Tensor:
     return torch.cat(outputs, 1) if kept else y
 
 
-def _run_packed(core: Core, x: Projections, edges: Tensor, cache: Any, index: int) -> Tensor:
-    """`edges` count tokens row after row. A cache gets the states of each row's last sample."""
+def _run_packed(core: Core, x: Projections, cu_seqlens: Tensor, cache: Any, index: int) -> Tensor:
+    """`cu_seqlens` counts row after row. A cache gets the states of each row's last sample."""
     if cache is not None and cache.layers[index].record_past:
         raise ValueError("packed samples need a plain cache or none, got one that records the past")
     rows, tokens = x.qkv.shape[:2]
     one_row = Projections(*[part.flatten(0, 1)[None] for part in x])
-    y, _, states = core.run(one_row, cu_seqlens=edges, output_final_state=cache is not None)
+    y, _, states = core.run(one_row, cu_seqlens=cu_seqlens, output_final_state=cache is not None)
     if cache is not None:
-        row_ends = tokens * torch.arange(1, rows + 1, device=edges.device)
-        last = ((edges[:-1] < row_ends[:, None]).sum(1) - 1).clamp(min=0)
+        row_ends = tokens * torch.arange(1, rows + 1, device=cu_seqlens.device)
+        last = ((cu_seqlens[:-1] < row_ends[:, None]).sum(1) - 1).clamp(min=0)
         cache.update_conv_state(x.qkv.mT, index, conv_kernel_size=core.weights[0].shape[1])
         cache.update_recurrent_state(states.index_select(0, last), index)
         window = cache.layers[index].conv_states[0]
-        positions = row_ends[:, None] + torch.arange(-window.shape[-1], 0, device=edges.device)
-        window.masked_fill_((positions < edges.index_select(0, last)[:, None])[:, None], 0)
+        positions = row_ends[:, None] + torch.arange(-window.shape[-1], 0, device=cu_seqlens.device)
+        window.masked_fill_((positions < cu_seqlens.index_select(0, last)[:, None])[:, None], 0)
     return y.view(rows, tokens, -1)

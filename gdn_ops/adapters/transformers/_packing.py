@@ -1,10 +1,11 @@
-"""Finds the samples that are packed into a batch, however the caller marked them."""
+"""`cu_seqlens` of the samples that are packed into a batch, however the caller marked them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
     check_dtype,
@@ -14,20 +15,20 @@ from gdn_ops._runtime.checks import (
 )
 
 
-def checked_edges(cu_seq_lens_q: Tensor, device: torch.device) -> Tensor:
+def from_cu_seq_lens(cu_seq_lens_q: Tensor, device: torch.device) -> Tensor:
     check_tensors(cu_seq_lens_q=cu_seq_lens_q)
     check_rank("cu_seq_lens_q", cu_seq_lens_q, "N + 1")
     check_dtype("cu_seq_lens_q", cu_seq_lens_q, INDEX_DTYPES)
     return cu_seq_lens_q.to(device, torch.int32)
 
 
-def edges_of_seq_idx(seq_idx: Tensor, rows: int, tokens: int) -> Tensor | None:
+def from_seq_idx(seq_idx: Tensor, rows: int, tokens: int) -> Tensor | None:
     check_tensors(seq_idx=seq_idx)
     check_shape("seq_idx", seq_idx, "B, T", (rows, tokens))
-    return _edges(seq_idx.diff() != 0)
+    return _cu_seqlens(seq_idx.diff() != 0)
 
 
-def edges_of_positions(
+def from_positions(
     position_ids: Tensor, rows: int, has_mask: bool, real: Tensor | None
 ) -> Tensor | None:
     """`real` is `[B, T]`, and false at padding."""
@@ -37,22 +38,22 @@ def edges_of_positions(
         position_ids = position_ids[0]
     positions = position_ids.expand(rows, -1)
     if not has_mask:
-        return _edges(positions.diff() != 1)  # transformers' own rule
+        return _cu_seqlens(positions.diff() != 1)  # transformers' own rule
     # Beside a mask, positions may jump, and those of padding mean nothing.
     restarts = positions[:, 1:] == 0
     if real is not None:
         restarts = restarts & real[:, 1:] & (real.cumsum(1)[:, :-1] > 0)
-    return _edges(restarts)
+    return _cu_seqlens(restarts)
 
 
-def _edges(restarts: Tensor) -> Tensor | None:
+def _cu_seqlens(restarts: Tensor) -> Tensor | None:
     """`cu_seqlens` over all rows, or None if each row is known to be one sample.
 
     `restarts` is `[B, T - 1]`: whether a sample starts at each token but a row's first.
     """
     starts = F.pad(restarts, (1, 0), value=True).flatten()
-    edges = F.pad(starts, (0, 1), value=True).nonzero()[:, 0].to(torch.int32)
-    if is_tracing(edges):
-        torch._check(edges.shape[0] >= 2)
-        return edges
-    return None if edges.shape[0] == restarts.shape[0] + 1 else edges
+    cu_seqlens = F.pad(starts, (0, 1), value=True).nonzero()[:, 0].to(torch.int32)
+    if is_tracing(cu_seqlens):
+        torch_private.check(cu_seqlens.shape[0] >= 2)
+        return cu_seqlens
+    return None if cu_seqlens.shape[0] == restarts.shape[0] + 1 else cu_seqlens

@@ -70,25 +70,25 @@ def _describe_batch(
     elif isinstance(mask, dict):
         real = mask.get("linear_attention")
 
-    edges = None
+    cu_seqlens = None
     if (marks := kwargs.get("cu_seq_lens_q")) is not None:
-        edges = _packing.checked_edges(marks, given.device)
+        cu_seqlens = _packing.from_cu_seq_lens(marks, given.device)
     elif (marks := kwargs.get("seq_idx")) is not None:
-        edges = _packing.edges_of_seq_idx(marks, rows, tokens)
+        cu_seqlens = _packing.from_seq_idx(marks, rows, tokens)
     elif position_ids is not None and tokens > 1 and past is None:
-        edges = _packing.edges_of_positions(position_ids, rows, mask is not None, real)
-    if edges is not None and past is not None:
+        cu_seqlens = _packing.from_positions(position_ids, rows, mask is not None, real)
+    if cu_seqlens is not None and past is not None:
         raise ValueError("packed samples need an empty cache or none, got one with earlier tokens")
-    kwargs["cu_seq_lens_q"] = edges
+    kwargs["cu_seq_lens_q"] = cu_seqlens
 
     if mask is not None and not is_padding_mask:
         return mask  # the caller's own pattern, which the stock attention applies
     if not _option(config, kwargs, "is_causal", True):
-        if edges is not None:
+        if cu_seqlens is not None:
             raise ValueError("packed samples need causal attention, got is_causal=False")
         return mask
     wants_weights = _option(config, kwargs, "output_attentions", False)
-    kwargs["gdn_visibility"] = Visibility.of(given, keys, past, padding, edges, wants_weights)
+    kwargs["gdn_visibility"] = Visibility.of(given, keys, past, padding, cu_seqlens, wants_weights)
     # As in the stock model, a single token is never taken for padding.
     return {"full_attention": None, "linear_attention": real if tokens > 1 else None}
 

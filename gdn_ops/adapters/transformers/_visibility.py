@@ -20,7 +20,7 @@ class Visibility(NamedTuple):
 
     has_past: bool  # without one, only this call's keys count, whatever room a cache has
     wants_weights: bool
-    edges: Tensor | None = None  # of packed samples, counting row after row
+    cu_seqlens: Tensor | None = None  # of packed samples, counting row after row
     key_lengths: Tensor | None = None
     key_starts: Tensor | None = None
     query_order: Tensor | None = None  # [B, T] and [B, S]: where each position takes its token from
@@ -34,14 +34,14 @@ class Visibility(NamedTuple):
         keys: int,
         past: int | Tensor | None,
         padding: Padding | None,
-        edges: Tensor | None,
+        cu_seqlens: Tensor | None,
         wants_weights: bool,
     ) -> "Visibility":
         (rows, tokens), device = given.shape[:2], given.device
         lengths = None
         if isinstance(past, Tensor):
             lengths = (past.to(device) + tokens).repeat(rows)
-        plain = cls(past is not None, wants_weights, edges, lengths)
+        plain = cls(past is not None, wants_weights, cu_seqlens, lengths)
         if padding is None or (padding.side == "right" and past is None):
             return plain  # causality hides a row's end from its tokens
 
@@ -49,12 +49,12 @@ class Visibility(NamedTuple):
         kinds = F.pad(padding.keys, (0, keys - padding.keys.shape[1])).to(torch.uint8)
         if lengths is not None:
             kinds = kinds.masked_fill(torch.arange(keys, device=device) >= lengths[:, None], 2)
-        if edges is None:
+        if cu_seqlens is None:
             plain = plain._replace(key_starts=(kinds == 0).sum(1))
             if padding.side == "left":
                 return plain
         else:
-            plain = plain._replace(edges=_moved_edges(edges, padding.queries))
+            plain = plain._replace(cu_seqlens=_moved_cu_seqlens(cu_seqlens, padding.queries))
         return plain._replace(
             query_order=padding.queries.to(torch.uint8).argsort(dim=1, stable=True),
             key_order=kinds.argsort(dim=1, stable=True),
@@ -68,16 +68,16 @@ class Visibility(NamedTuple):
         seen = key_at <= torch.arange(queries, device=device)[None, :, None] + (ends - queries)
         if self.key_starts is not None:
             seen = seen & (key_at >= self.key_starts[:, None, None])
-        if self.edges is not None:
-            samples = torch.bucketize(key_at, self.edges, right=True)
+        if self.cu_seqlens is not None:
+            samples = torch.bucketize(key_at, self.cu_seqlens, right=True)
             seen = seen & (samples[:, None] == samples)
         return seen[:, None]
 
 
-def _moved_edges(edges: Tensor, real: Tensor) -> Tensor:
+def _moved_cu_seqlens(cu_seqlens: Tensor, real: Tensor) -> Tensor:
     """Once a row's padding is at its start, it trails the sample before, which it cannot affect."""
     rows, tokens = real.shape
     row_ends = tokens * torch.arange(1, rows + 1, device=real.device)[:, None]
     moved = row_ends - real.flip(1).cumsum(1).flip(1)
     moved = torch.cat([moved.flatten(), row_ends[-1]])
-    return moved.index_select(0, edges.clamp(0, rows * tokens)).to(edges.dtype)
+    return moved.index_select(0, cu_seqlens.clamp(0, rows * tokens)).to(cu_seqlens.dtype)
