@@ -15,9 +15,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from gdn_ops._runtime.backend import BACKENDS, choose_backend
-from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.torch_private import compiled_graph_count, graph_break_count
-from gdn_ops.delta_rule.chunked.sm90.forward.launch import obstacle_for
+from gdn_ops.delta_rule.ops import choose_chunked_backend
 from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn import GatedDeltaNet
 
@@ -104,8 +103,8 @@ def serve(layer: GatedDeltaNet, workload: Workload) -> bool:
     }
 
     backends = dict.fromkeys(("conv", "norm"), choose_backend(layer.norm.backend, device))
-    obstacle = obstacle_for(workload.dtype, *workload.sizes[3:], gpu_of(device))
-    backends["prefill"] = choose_backend(layer._rule_backend(prompts), device, obstacle, True)
+    head_dims = workload.sizes[3:]
+    backends["prefill"] = choose_chunked_backend(layer._rule_backend(prompts), prompts, *head_dims)
     backends["decode"] = choose_update_backend(layer.backend, pool.recurrent)
     graphed = "reference" not in backends.values()  # references read cu_seqlens on the host
     prefill_time = seconds_per_call(lambda: prefill(prompts, pool, slots, cu_seqlens), graphed)
@@ -135,7 +134,7 @@ def main() -> None:
         device, workload = torch.device("cpu"), SMALL
         where = "no GPU found, so this is a small layer on the CPU path"
     try:
-        choose_backend(backend, device, cute_obstacle=None)
+        choose_backend(backend, device, unsupported_reason=None)
     except ValueError as error:
         parser.error(str(error))
 

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from gdn_ops._runtime.backend import BACKENDS, Backend
-from gdn_ops._runtime.checks import check_choice, check_optional_tensors, check_tensors
-from gdn_ops.conv.arguments import check_conv_arguments
-from gdn_ops.conv.functions import Activation, causal_conv1d
+from gdn_ops._runtime.backend import Backend
+from gdn_ops.conv.arguments import Activation, Conv
+from gdn_ops.conv.functions import causal_conv1d
+from gdn_ops.conv.ops import conv_op
 from gdn_ops.delta_rule import chunk_gated_delta_rule
 from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.ops import chunked_op
 from gdn_ops.distributed.collectives import check_mesh, stack_ranks
 from gdn_ops.distributed.piece import Piece
 
@@ -43,11 +44,10 @@ def context_parallel_conv1d(
         cu_seqlens: `[N + 1]`, the same on every rank. It counts all ranks' tokens.
         activation, backend: as for `gdn_ops.causal_conv1d`.
     """
-    check_tensors(x=x, weight=weight)
-    check_optional_tensors(bias=bias, cu_seqlens=cu_seqlens)
+    call = Conv(x, weight, bias, cu_seqlens=cu_seqlens, activation=activation, backend=backend)
+    conv_op.schema.check_types(call)
     check_plain(x=x, weight=weight, bias=bias, cu_seqlens=cu_seqlens)
-    check_conv_arguments(x, weight, bias, None, cu_seqlens, activation, None)
-    check_choice("backend", backend, BACKENDS)
+    call.check()
     check_mesh("mesh", mesh)
     return convolve_piece(Piece.of(x, cu_seqlens, mesh), x, weight, bias, activation, backend)
 
@@ -93,13 +93,10 @@ def context_parallel_delta_rule(
         "sigmoid_beta": sigmoid_beta,
         "beta_scale": beta_scale,
     }
-    call = DeltaRule(
-        q, k, v, initial_state=None, cu_seqlens=cu_seqlens, output_final_state=False, **options
-    )
-    call.check_types()
+    call = DeltaRule(q, k, v, cu_seqlens=cu_seqlens, backend=backend, **options)
+    chunked_op.schema.check_types(call)
     check_plain(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias)
     call.check()
-    check_choice("backend", backend, BACKENDS)
     check_mesh("mesh", mesh)
     return scan_piece(Piece.of(v, cu_seqlens, mesh), q, k, v, backend=backend, **options)
 

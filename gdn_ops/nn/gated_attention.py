@@ -23,7 +23,7 @@ from gdn_ops._runtime.checks import (
 )
 from gdn_ops._runtime.torch_private import mark_static_address
 from gdn_ops.attention import gqa_attention
-from gdn_ops.attention.cache_write import scatter_slots
+from gdn_ops.attention.cache_write import Scatter, scatter_op
 from gdn_ops.attention.ops import choose_attention_backend
 from gdn_ops.nn.arguments import check_multiple, check_positive, is_debugging
 from gdn_ops.nn.kv_cache import KVCache, check_cache, check_cache_indices, locate_tokens
@@ -223,8 +223,8 @@ class GatedAttention(nn.Module):
                 choose_attention_backend(self.backend, q, cache.keys, table)
             places, lengths = locate_tokens(cache, table, starts, cu_seqlens, x.shape[1])
             for new, stored in ((k, cache.keys), (v, cache.values)):
-                scatter_slots(
-                    new.flatten(0, 1), stored.flatten(0, 1), places, self._portable_backend
+                scatter_op(
+                    Scatter(new.flatten(0, 1), stored.flatten(0, 1), places, self._portable_backend)
                 )
             output, _ = gqa_attention(
                 q,

@@ -18,7 +18,7 @@ from gdn_ops._runtime.checks import (
     check_shape,
     check_tensors,
 )
-from gdn_ops.conv import causal_conv1d_update
+from gdn_ops.conv import causal_conv1d_prefill, causal_conv1d_update
 from gdn_ops.conv.arguments import WIDTHS
 from gdn_ops.core import gated_delta_core
 from gdn_ops.core.arguments import Heads
@@ -29,7 +29,7 @@ from gdn_ops.core.step import (
     flush_ring,
     verify_drafts,
 )
-from gdn_ops.delta_rule import gated_delta_rule_update
+from gdn_ops.delta_rule import gated_delta_rule_prefill, gated_delta_rule_update
 from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn.arguments import (
     check_drafts,
@@ -44,7 +44,6 @@ from gdn_ops.nn.arguments import (
 )
 from gdn_ops.nn.norm import GatedRMSNorm
 from gdn_ops.nn.state_pool import RingPool, StatePool, allocate_pool, check_pool
-from gdn_ops.prefill import causal_conv1d_prefill, gated_delta_rule_prefill
 
 
 class GatedDeltaNet(nn.Module):

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from gdn_ops._runtime import debug
+from gdn_ops._pools.indices import PADDING, Access, check_accesses, check_cu_seqlens_values
 from gdn_ops._runtime.checks import (
     check_dtype,
     check_not_expanded,
@@ -89,12 +89,14 @@ def check_cache_indices(
 ) -> None:
     """For `debug_indices`."""
     pages, page_size = cache.keys.shape[:2]
-    counts = [tokens] * len(table) if cu_seqlens is None else debug.check_edges(cu_seqlens, tokens)
-    writes: list[debug.Access] = []
+    counts = (
+        [tokens] * len(table) if cu_seqlens is None else check_cu_seqlens_values(cu_seqlens, tokens)
+    )
+    writes: list[Access] = []
     for n, (row, start, count) in enumerate(
         zip(table.tolist(), starts.tolist(), counts, strict=True)
     ):
-        if row[0] == debug.PADDING or count == 0:
+        if row[0] == PADDING or count == 0:
             continue
         if not 0 <= start <= len(row) * page_size - count:
             raise ValueError(
@@ -106,5 +108,5 @@ def check_cache_indices(
             if not 0 <= page < pages:
                 raise ValueError(f"{label} must be one of the cache's {pages} pages, got {page}")
             if i >= start // page_size:
-                writes.append(debug.Access(label, n, page))
-    debug.check_accesses(pages, writes)
+                writes.append(Access(label, n, page))
+    check_accesses(pages, writes)

@@ -15,7 +15,7 @@ from gdn_ops._runtime.checks import (
     show_shape,
 )
 from gdn_ops.norm import gated_rms_norm, l2norm, layer_norm, rms_norm
-from gdn_ops.norm.execute import ACTIVATIONS, MAX_WIDTH, check_dropout_p
+from gdn_ops.norm.arguments import ACTIVATIONS, MAX_WIDTH, check_dropout_p
 
 __all__ = ["GatedRMSNorm", "L2Norm", "LayerNorm", "RMSNorm"]
 

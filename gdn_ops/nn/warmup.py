@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from gdn_ops._pools.indices import PADDING
 from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
-from gdn_ops._runtime.debug import PADDING
 from gdn_ops.core.step.layout import MAX_DRAFTS
 from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
 

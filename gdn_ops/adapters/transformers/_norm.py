@@ -5,14 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from gdn_ops.adapters.transformers._subclass import Patched
-from gdn_ops.norm.repeat import repeated_rms_norm
+from gdn_ops.norm import rms_norm
 
 
 class ZeroCenteredNorm(Patched):
     def forward(self: Any, x: Tensor) -> Tensor:
-        return repeated_rms_norm(x, self.weight, self.eps, zero_centered=True)
+        return rms_norm(x, self.weight, eps=self.eps, zero_centered_weight=True)
 
 
 class PlainNorm(Patched):
     def forward(self: Any, x: Tensor) -> Tensor:
-        return repeated_rms_norm(x, self.weight, self.variance_epsilon, zero_centered=False)
+        return rms_norm(x, self.weight, eps=self.variance_epsilon)
