@@ -1,4 +1,4 @@
-"""The functions behind the in-kernel gates, for CuTe DSL."""
+"""The functions behind the in-kernel gates and l2norm, for CuTe DSL."""
 
 import math
 
@@ -24,3 +24,8 @@ def log1p_exp(x: Float32) -> Float32:
     for odd in range(11, 0, -2):
         series = series * (u * u) + 1 / odd
     return cute.arch.fmax(x, 0.0) + 2.0 * u * series
+
+
+def inverse_norm(square: Float32) -> Float32:
+    """The l2norm's factor, from the sum of a vector's squares."""
+    return cute.math.rsqrt(square + 1e-6, fastmath=True)

@@ -24,6 +24,8 @@ ELEMENT_TYPES = {
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 PTX_NAMES = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
 
+Parts = list[list[Int32]]  # the words of an operand: its high part, and perhaps its low one
+
 
 def asm(
     text: str,
@@ -71,6 +73,11 @@ def opaque(x: Any) -> Any:
     return asm(f"mov.b{x.width} $0, $1;", [type(x)], x)[0]
 
 
+def uniform(x: Any) -> Int32:
+    """Marks a value as the same in all lanes, so that it can stay out of the vector registers."""
+    return Int32(cute.arch.make_warp_uniform(Int32(x)))
+
+
 def exp2(x: Float32) -> Float32:
     return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], x, pure=True)[0]
 
@@ -100,7 +107,7 @@ def unpack(words: Sequence[Int32], dtype: Any) -> list[Float32]:
     return [x for word in words for x in asm(convert, [Float32] * 2, word, pure=True)]
 
 
-def split(values: Sequence[Float32], dtype: Any, parts: int) -> list[list[Int32]]:
+def split(values: Sequence[Float32], dtype: Any, parts: int) -> Parts:
     """`values` rounded to words and, with two parts, what that rounding lost."""
     high = pack(values, dtype)
     if parts == 1:
@@ -166,6 +173,11 @@ def load_integer(first: Int64, index: Int32, width: Int32, only_if: Boolean | No
 def prefetch_line(address: Int64, cache: str, only_if: Boolean | None = None) -> None:
     """Into "L1" or "L2"."""
     _run(f"prefetch.global.{cache} [$0];", [Int64(address)], only_if)
+
+
+def prefetch_bulk(address: Int64, size: int) -> None:
+    """So many bytes into L2."""
+    asm(f"cp.async.bulk.prefetch.L2.global [$0], {size};", [], address)
 
 
 def load_bits(address: Int64, dtype: torch.dtype) -> Int32:
@@ -266,7 +278,7 @@ def expect_bytes(barrier: cute.Pointer, count: Int32) -> None:
     _in_one_lane(text, Int32(barrier.toint()), count)
 
 
-def copy_to_shared(target: Int32, source: Int64, only_if: Boolean) -> None:
+def copy_to_shared(target: Int32, source: Int64, only_if: Boolean | None = None) -> None:
     """Start to copy 16 bytes, without registers. `await_copies` waits for the thread's own."""
     _run("cp.async.cg.shared.global [$0], [$1], 16;", [Int32(target), Int64(source)], only_if)
 

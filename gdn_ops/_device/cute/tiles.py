@@ -2,10 +2,6 @@
 
 A tile is named by its address. A matrix of 128 columns is two tiles, one after the other. Where a
 function takes `rows`, the tiles have that many, a multiple of 8.
-
-A warp group holds a product of 64 rows in registers, 16 rows to a warp. Element `4 b + 2 h + e` of
-lane l is row `8 h + l // 4`, column `8 b + 2 (l % 4) + e`. Packed in pairs, in that order, the same
-registers are the left operand of another product.
 """
 
 from collections.abc import Sequence
@@ -13,15 +9,15 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from gdn_ops._device.cute.ptx import PTX_NAMES, asm, vector
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, PTX_NAMES, asm, vector
 
 SIDE = 64
 ROW_BYTES = 2 * SIDE
 TILE_BYTES = SIDE * ROW_BYTES
-WARP_GROUP = 128
 _SWIZZLE_128 = 1  # as a matrix descriptor names it
 
 
@@ -49,7 +45,8 @@ class TensorMap(NamedTuple):
 
 
 def tensor_map(
-    first: cute.Pointer,
+    dtype: torch.dtype,
+    address: Int64,
     shape: tuple[Any, ...],
     strides: tuple[Any, ...],
     store: bool = False,
@@ -59,12 +56,13 @@ def tensor_map(
     """The tensor's rows must start on 16-byte boundaries. It may have two dimensions of heads."""
     tokens, *heads, dim = shape
     by_token, *by_head = (cute.assume(Int64(stride), divby=8) for stride in strides)
-    pointer = cute.make_ptr(first.dtype, first.toint(), cutlass.AddressSpace.gmem, assumed_align=16)
+    kind = ELEMENT_TYPES[dtype]
+    pointer = cute.make_ptr(kind, address, cutlass.AddressSpace.gmem, assumed_align=16)
     layout = cute.make_layout((tokens, dim, *heads), stride=(by_token, 1, *by_head))
     op = cpasync.CopyBulkTensorTileS2GOp() if store else cpasync.CopyBulkTensorTileG2SOp()
     op = cpasync.CopyReduceBulkTensorTileS2GOp() if add else op
     atom, coordinates = cpasync.make_tiled_tma_atom(
-        op, cute.make_tensor(pointer, layout), _layout(first.dtype, SIDE, rows), (rows, SIDE)
+        op, cute.make_tensor(pointer, layout), _layout(kind, SIDE, rows), (rows, SIDE)
     )
     return TensorMap(atom, coordinates)
 

@@ -19,16 +19,11 @@ from gdn_ops._device.cute.ptx import (
     publish_to_async_proxy,
     sync_threads,
 )
-from gdn_ops._device.cute.tiles import (
-    WARP_GROUP,
-    assign,
-    elements,
-    new_product,
-    start_product,
-)
+from gdn_ops._device.cute.threads import WARP_GROUP, Seat, sync_group
+from gdn_ops._device.cute.tiles import assign, elements, new_product, start_product
 from gdn_ops.attention.sm90 import shared_cute as shared
-from gdn_ops.attention.sm90.rows_cute import own_row, request_rows, store_results, sync_group
-from gdn_ops.attention.sm90.shared_cute import KEYS, VALUES, Seat, Stage
+from gdn_ops.attention.sm90.rows_cute import packed_row, request_rows, store_results
+from gdn_ops.attention.sm90.shared_cute import KEYS, VALUES, Stage
 from gdn_ops.attention.sm90.softmax_cute import (
     HALVES,
     Softmax,
@@ -99,7 +94,7 @@ def _start_mixing(variant: Variant, registers: Registers, values: Stage) -> None
 
 def _mask(variant: Variant, seat: Seat, work: Work, turn: Int32 | int, scores: cute.Tensor) -> None:
     first = (work.last - turn) * variant.keys + 2 * (seat.lane & 3)
-    tokens = (quotient(own_row(variant, seat, work, half), variant.group) for half in HALVES)
+    tokens = (quotient(packed_row(variant, seat, work, half), variant.group) for half in HALVES)
     mask(scores, [cutlass.min(token + work.reach, work.length) - first for token in tokens])
 
 

@@ -8,12 +8,11 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP
+from gdn_ops._device.cute.threads import thread_coords
 from gdn_ops._device.cute.tiles import TensorMap, tensor_map
 from gdn_ops.attention.sm90 import shared_cute as shared
 from gdn_ops.attention.sm90.attend_cute import attend
 from gdn_ops.attention.sm90.load_cute import TensorMaps, clear_stray_values, load_keys_and_values
-from gdn_ops.attention.sm90.shared_cute import Seat
 from gdn_ops.attention.sm90.variant import Addresses, Call, Sizes, Strides, Variant
 from gdn_ops.attention.sm90.work_cute import locate_work
 
@@ -23,10 +22,7 @@ ATTENDER_REGISTERS, LOADER_REGISTERS = 232, 40
 
 @cute.kernel
 def _attention_kernel(variant: Constexpr, call: Call, maps: TensorMaps) -> None:
-    thread = Int32(cute.arch.thread_idx()[0])
-    warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
-    first_byte = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
-    seat = Seat(first_byte, warp >> 2, warp & 3, thread & (WARP - 1))
+    seat, thread, warp = thread_coords()
     if thread == 0:
         shared.initialise_barriers(variant, seat)
     if warp == 1:
@@ -50,11 +46,10 @@ def _attention_kernel(variant: Constexpr, call: Call, maps: TensorMaps) -> None:
 
 
 def _tensor_map(variant: Variant, sizes: Sizes, address: Int64, strides: Any) -> TensorMap:
-    first = cute.make_ptr(ELEMENT_TYPES[variant.dtype], address, cutlass.AddressSpace.gmem)
     shape = (sizes.key_tokens, sizes.kv_heads, sizes.key_rows, variant.dim)
     by_row, by_token, by_head = strides
     rows = variant.page_box or variant.keys
-    return tensor_map(first, shape, (by_token, by_head, by_row), rows=rows)
+    return tensor_map(variant.dtype, address, shape, (by_token, by_head, by_row), rows=rows)
 
 
 @cute.jit

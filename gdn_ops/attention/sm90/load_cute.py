@@ -15,9 +15,10 @@ from gdn_ops._device.cute.ptx import (
     select,
     store_shared,
 )
+from gdn_ops._device.cute.threads import Seat
 from gdn_ops._device.cute.tiles import ROW_BYTES, SIDE, TensorMap, load_tile
 from gdn_ops.attention.sm90 import shared_cute as shared
-from gdn_ops.attention.sm90.shared_cute import KEYS, VALUES, Seat
+from gdn_ops.attention.sm90.shared_cute import KEYS, VALUES
 from gdn_ops.attention.sm90.variant import Call, Variant
 from gdn_ops.attention.sm90.work_cute import Work, load_index, quotient
 

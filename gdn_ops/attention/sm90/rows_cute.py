@@ -1,6 +1,5 @@
 """An attending group's traffic with global memory: its queries and gates in, its results out."""
 
-import math
 from typing import Any
 
 import cutlass
@@ -8,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import CopyUniversalOp, LoadCacheMode, OperandMajorMode, cpasync, warpgroup
 
+from gdn_ops._device.cute.gates import LOG2_E
 from gdn_ops._device.cute.ptx import (
     ELEMENT_TYPES,
     WARP,
@@ -18,21 +18,12 @@ from gdn_ops._device.cute.ptx import (
     select,
     store_global,
     store_matrices,
-    sync_threads,
     unpack,
 )
-from gdn_ops._device.cute.tiles import (
-    SIDE,
-    TILE_BYTES,
-    WARP_GROUP,
-    assign,
-    elements,
-    matrix_at,
-    piece_offset,
-)
+from gdn_ops._device.cute.threads import WARP_GROUP, Seat, sync_group
+from gdn_ops._device.cute.tiles import SIDE, TILE_BYTES, assign, elements, matrix_at, piece_offset
 from gdn_ops.attention.pack_gqa_cute import PackGQA
 from gdn_ops.attention.sm90 import shared_cute as shared
-from gdn_ops.attention.sm90.shared_cute import Seat
 from gdn_ops.attention.sm90.softmax_cute import Row, half_of
 from gdn_ops.attention.sm90.variant import GROUP_ROWS, Call, Variant
 from gdn_ops.attention.sm90.work_cute import Work, quotient
@@ -40,13 +31,9 @@ from gdn_ops.attention.sm90.work_cute import Work, quotient
 RUN = 8  # elements that a thread copies at once
 
 
-def own_row(variant: Variant, seat: Seat, work: Work, half: int) -> Int32:
+def packed_row(variant: Variant, seat: Seat, work: Work, half: int) -> Int32:
     """The packed row, in the sequence, of one of a thread's two rows of a product."""
     return _block(variant, seat, work) * GROUP_ROWS + 16 * seat.warp + 8 * half + (seat.lane >> 2)
-
-
-def sync_group(seat: Seat) -> None:
-    sync_threads(shared.group_barrier(seat), WARP_GROUP)
 
 
 def _block(variant: Variant, seat: Seat, work: Work) -> Int32:
@@ -122,7 +109,7 @@ def _store_partial(
 ) -> None:
     tensor = _output_rows(variant, call, work, Float32)
     for half, (is_blind, factor, _) in enumerate(rows):
-        row = own_row(variant, seat, work, half)
+        row = packed_row(variant, seat, work, half)
         token = quotient(row, variant.group)
         corner = ((row - token * variant.group, token), 2 * (seat.lane & 3))
         address = (tensor.iterator + cute.crd2idx(corner, tensor.layout)).toint()
@@ -132,14 +119,14 @@ def _store_partial(
             store_global(address + 32 * block, values, only_if=token < work.queries)
 
 
-def _own_matrices(variant: Variant, seat: Seat, block: int) -> Int32:
-    """For matrix loads and stores: 16 columns of the warp's rows of its group's tile."""
+def _tile_address(variant: Variant, seat: Seat, block: int) -> Int32:
+    """For ldmatrix and stmatrix: 16 columns of the warp's rows of its consumer's tile."""
     row, piece = 16 * seat.warp + (seat.lane & 15), 2 * (block % 4) + (seat.lane >> 4)
     return shared.own_tile(variant, seat) + block // 4 * TILE_BYTES + piece_offset(row, piece)
 
 
 def _sigmoid(x: Float32) -> Float32:
-    return cute.arch.rcp_approx(1.0 + exp2(x * -math.log2(math.e)))
+    return cute.arch.rcp_approx(1.0 + exp2(x * -LOG2_E))
 
 
 def _stage_output(
@@ -148,7 +135,7 @@ def _stage_output(
     """Into the group's tile, in the place of the gates if there are any."""
     dtype = ELEMENT_TYPES[variant.dtype]
     for block in range(variant.dim // 16):
-        address, entries = _own_matrices(variant, seat, block), elements(output, 8 * block, 8)
+        address, entries = _tile_address(variant, seat, block), elements(output, 8 * block, 8)
         values = [multiply_here(x, rows[half_of(i)].factor) for i, x in enumerate(entries)]
         if is_gated:
             gates = unpack(load_matrices(address), dtype)

@@ -8,21 +8,11 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from gdn_ops._device.cute.ptx import WARP, mbarrier
-from gdn_ops._device.cute.tiles import WARP_GROUP
+from gdn_ops._device.cute.ptx import mbarrier
+from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, Seat
 from gdn_ops.attention.sm90.variant import GROUP_ROWS, Variant
 
-WARPS = WARP_GROUP // WARP  # of a group
 KEYS, VALUES = range(2)
-
-
-class Seat(NamedTuple):
-    """A thread's place in the block."""
-
-    shared: Int32  # the address of the block's shared memory
-    group: Int32  # the attending groups come first, and the loading one last
-    warp: Int32  # within the group
-    lane: Int32
 
 
 class Stage(NamedTuple):
@@ -70,10 +60,6 @@ def stage_of(variant: Variant, seat: Seat, kind: int, turn: Int32 | int) -> Stag
 def ragged_values_loaded(variant: Variant, seat: Seat) -> cute.Pointer:
     """For a first turn whose values run past the sequence, and are not yet fit to use."""
     return mbarrier(seat.shared + shared_bytes(variant) - 8)
-
-
-def group_barrier(seat: Seat) -> Int32:
-    return 1 + seat.group  # 0 is the whole block's
 
 
 def tensor_core_barrier(group: Int32) -> Int32:

@@ -1,6 +1,7 @@
 """The online softmax, in base 2, over a thread's two rows of a product."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from gdn_ops._device.cute.ptx import asm, exp2, multiply_here, select
+from gdn_ops._device.cute.threads import quad_reduce
 from gdn_ops._device.cute.tiles import assign, elements
 
 HALVES = range(2)
@@ -41,16 +43,6 @@ def _reduce(values: list[Float32], combine: Callable[..., Any], chains: int = 2)
     return _reduce(results, combine, 1) if chains > 1 else results[0]
 
 
-def _across_row(x: Float32, combine: Callable[..., Any]) -> Float32:
-    for distance in (1, 2):
-        x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
-    return x
-
-
-def _add(x: Float32, y: Float32) -> Float32:
-    return x + y
-
-
 def _exp2_here(x: Float32) -> Float32:
     """A plain one would sink past the wait for the product that is meant to hide it."""
     return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], x)[0]
@@ -68,7 +60,7 @@ def weigh(softmax: Softmax, scores: cute.Tensor, scale: Float32) -> None:
     entries, shifts = elements(scores), []
     for half in HALVES:
         row = [x for i, x in enumerate(entries) if half_of(i) == half]
-        best = _across_row(_reduce(row, cute.arch.fmax), cute.arch.fmax)
+        (best,) = quad_reduce([_reduce(row, cute.arch.fmax)], cute.arch.fmax)
         highest = cute.arch.fmax(softmax.highest[half], multiply_here(best, scale))
         shifts.append(select(highest == -math.inf, Float32(0.0), highest))
         softmax.decay[half] = exp2(softmax.highest[half] - shifts[half])
@@ -76,7 +68,7 @@ def weigh(softmax: Softmax, scores: cute.Tensor, scale: Float32) -> None:
     assign(scores, [_exp2_here(x * scale - shifts[half_of(i)]) for i, x in enumerate(entries)])
     for half in HALVES:
         row = [x for i, x in enumerate(elements(scores)) if half_of(i) == half]
-        softmax.total[half] = softmax.total[half] * softmax.decay[half] + _reduce(row, _add)
+        softmax.total[half] = softmax.total[half] * softmax.decay[half] + _reduce(row, operator.add)
 
 
 def decay_output(softmax: Softmax, output: cute.Tensor) -> None:
@@ -93,7 +85,7 @@ class Row(NamedTuple):
 def finish_rows(softmax: Softmax) -> list[Row]:
     rows = []
     for half in HALVES:
-        total = _across_row(softmax.total[half], _add)
+        (total,) = quad_reduce([softmax.total[half]])
         logarithm = asm("lg2.approx.ftz.f32 $0, $1;", [Float32], total, pure=True)[0]
         lse = (softmax.highest[half] + logarithm) * math.log(2)
         rows.append(Row(total == 0.0, cute.arch.rcp_approx(total), lse))

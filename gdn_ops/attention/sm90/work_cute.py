@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gdn_ops._device.cute.ptx import asm, select
+from gdn_ops._device.cute.ptx import asm, select, uniform
 from gdn_ops.attention.sm90.variant import Call, Variant
 
 INDEX_TENSORS = ("cu_seqlens", "key_starts", "key_ends", "page_table")
@@ -41,10 +41,8 @@ def load_index(
     call: Call, name: str, position: Any, high: Any, default: Any, only_if: Any
 ) -> Int32:
     """An entry of one of `INDEX_TENSORS`, clamped; or `default` if it is absent or not wanted."""
-    first, is_wide = (
-        getattr(call.at, name),
-        call.sizes.wide_indices >> INDEX_TENSORS.index(name) & 1,
-    )
+    first = getattr(call.at, name)
+    is_wide = call.sizes.wide_indices >> INDEX_TENSORS.index(name) & 1
     size = select(only_if & (first != 0), 4 << is_wide, 0)
     text = "{.reg .pred p, q; setp.eq.b32 p, $2, 4; setp.eq.b32 q, $2, 8; mov.b64 $0, $3; "
     text += "@p ld.global.s32 $0, [$1]; @q ld.global.s64 $0, [$1];}"
@@ -113,4 +111,4 @@ def locate_work(variant: Variant, call: Call) -> Work:
     rows = (entry, kv_head, sequence, start, queries, tile)
     keys = (key_row, first_key, length, reach, last, turns, masked_turns)
     # The compiler cannot see that lanes agree on what they have loaded.
-    return Work(*(Int32(cute.arch.make_warp_uniform(x)) for x in (*rows, *keys)))
+    return Work(*map(uniform, (*rows, *keys)))

@@ -1,10 +1,10 @@
 """One token's arithmetic for the CuTe DSL update: plain Python that unrolls as it is traced."""
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32
 
-from gdn_ops._device.cute.gates import exp, log1p_exp, sigmoid
+from gdn_ops._device.cute.gates import exp, inverse_norm, log1p_exp, sigmoid
+from gdn_ops._device.cute.ptx import select
 from gdn_ops.delta_rule.recurrent.variant_cute import Scalars
 
 
@@ -16,7 +16,7 @@ def gates(a: Float32, b: Float32, A_log: Float32, scalars: Scalars) -> tuple[Flo
     """The decay factor and beta. `a` includes dt_bias."""
     sharpened = scalars.softplus_beta * a
     curved = log1p_exp(sharpened) * cute.arch.rcp_approx(scalars.softplus_beta)
-    softplus = Float32(cutlass.select_(sharpened > scalars.softplus_threshold, a, curved))
+    softplus = select(sharpened > scalars.softplus_threshold, a, curved)
     return exp(-exp(A_log) * softplus), scalars.beta_scale * sigmoid(b)
 
 
@@ -51,8 +51,7 @@ def advance(
     recalled, answered = products[: len(v)], products[len(v) :]
     q_factor = k_factor = Float32(1.0)
     if l2norm_qk:
-        q_factor = cute.math.rsqrt(q_dot_q + 1e-6, fastmath=True)
-        k_factor = cute.math.rsqrt(k_dot_k + 1e-6, fastmath=True)
+        q_factor, k_factor = inverse_norm(q_dot_q), inverse_norm(k_dot_k)
     o = []
     for column in range(len(v)):
         correction = (beta * k_factor) * (v[column] - (decay * k_factor) * recalled[column])

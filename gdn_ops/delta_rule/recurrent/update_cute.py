@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr
-from cutlass._mlir.dialects import llvm
 from cutlass.cute.runtime import make_fake_stream, nullptr
 
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, follow_last_kernel, prefetch_bulk, select
 from gdn_ops._runtime.launch import VECTOR_BYTES
 from gdn_ops.delta_rule.recurrent.step_cute import advance, gates, partial_sums, widen
 from gdn_ops.delta_rule.recurrent.variant_cute import Addresses, Geometry, Scalars, Variant
@@ -51,10 +50,7 @@ def _vectors(address: cute.Pointer, width: int, layout: cute.Layout) -> cute.Ten
 
 def _locate(variant: Variant) -> Place:
     tiling = variant.tiling
-    thread, block = (
-        Uint32(cute.arch.thread_idx()[0]),
-        Uint32(cute.arch.block_idx()[0]),
-    )
+    thread, block = Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
     if variant.layout == "K":
         key_thread, value_thread = thread % tiling.key_threads, thread // tiling.key_threads
     else:
@@ -212,7 +208,7 @@ def _zero_unowned_rows(
     owned = cutlass.max(end - first, Int64(0))
     turn = place.sequence
     while turn < geometry.length - owned:
-        row = Int64(cutlass.select_(turn < first, turn, turn + owned))
+        row = select(turn < first, turn, turn + owned)
         _write_output(variant, at.o, place, row, [Float32(0.0)] * variant.tiling.columns)
         turn += geometry.sequences
 
@@ -237,9 +233,7 @@ def _prefetch_share(
     head, part = Int64(Uint32(block) // blocks % variant.HV), Int64(Uint32(block) % blocks)
     if (cute.arch.thread_idx()[0] == 0) & (slot >= 0) & (slot < geometry.slots):
         offset = slot * geometry.pool_by_slot + head * geometry.pool_by_head + part * share
-        prefetch = f"cp.async.bulk.prefetch.L2.global [$0], {share * at.pool.dtype.width // 8};"
-        address = (at.pool + offset).toint().ir_value()
-        llvm.inline_asm(None, [address], prefetch, "l", has_side_effects=True)
+        prefetch_bulk((at.pool + offset).toint(), share * at.pool.dtype.width // 8)
 
 
 @cute.kernel
@@ -250,8 +244,7 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
         # The previous kernel may still write the index or the state; that only wastes a prefetch.
         if (cute.arch.thread_idx()[0] == 0) & (block < geometry.lookahead):
             _prefetch_share(variant, at, geometry, block, _slot_of_block(variant, at, block))
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        follow_last_kernel()
 
     # Everything that does not depend on the slot is requested while the slot is on its way.
     slot = Int64(_scalar(at.indices + place.sequence)[0])
@@ -288,7 +281,7 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
         parts = partial_sums(state, q, k)
         sums = _sum_over_keys(variant, exchange, place, token & 1, parts)
         o = advance(state, k, v, decay, beta, sums, variant.l2norm_qk)
-        o = [Float32(cutlass.select_(live, x * scalars.scale, Float32(0.0))) for x in o]
+        o = [select(live, x * scalars.scale, 0.0) for x in o]
         _write_output(variant, at.o, place, start + token, o)
         if token + 1 < size:
             _fetch(_token_inputs(variant, at, geometry, place, origin, Int64(token + 1)), inputs)

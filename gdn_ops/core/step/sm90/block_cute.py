@@ -7,6 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
+from gdn_ops._device.cute.gates import inverse_norm
 from gdn_ops._device.cute.ptx import WARP, load_shared, select
 from gdn_ops.core.step.sm90.variant import DIM, Call, Variant
 
@@ -92,7 +93,7 @@ class Block:
 
     def inverse_length(self, vector: Int32 | int) -> Float32:
         (square,) = load_shared(self.at("overlaps", vector * (self.variant.vectors + 1)), Float32)
-        return cute.math.rsqrt(square + 1e-6, fastmath=True)
+        return inverse_norm(square)
 
 
 def sum_across(

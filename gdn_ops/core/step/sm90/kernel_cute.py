@@ -11,12 +11,16 @@ from cutlass.cute.runtime import make_fake_stream
 from gdn_ops._device.cute.ptx import (
     WARP,
     asm,
+    await_copies,
     follow_last_kernel,
     load_shared,
+    prefetch_bulk,
     select,
     store_rounded,
     store_shared,
+    uniform,
 )
+from gdn_ops._device.cute.threads import dynamic_smem
 from gdn_ops._device.cute.tiles import assign
 from gdn_ops.core.step.sm90 import operands_cute as operands
 from gdn_ops.core.step.sm90.block_cute import WHOLE_WARP, Block, regions, sum_across
@@ -44,21 +48,17 @@ def _with_slot(block: Block) -> Block:
     return dataclasses.replace(block, slot=Int64(slot))
 
 
-def _prefetch(address: Int64, size: int) -> None:
-    asm(f"cp.async.bulk.prefetch.L2.global [$0], {size};", [], address)
-
-
 @cute.jit
 def _prefetch_state(block: Constexpr, head: Int32) -> None:
     if (block.thread == 0) & (head < block.variant.group):
-        _prefetch(block.in_pool(head), DIM * DIM * block.variant.dtypes.pool.itemsize)
+        prefetch_bulk(block.in_pool(head), DIM * DIM * block.variant.dtypes.pool.itemsize)
 
 
 def _prefetch_entry(block: Block, entry: Int32) -> None:
     sizes = block.variant.sizes
-    _prefetch(block.in_ring(entry, block.value_head(0) * DIM), 4 * block.variant.group * DIM)
-    _prefetch(block.in_ring(entry, sizes.keys_at + block.key_head * DIM), 4 * DIM)
-    _prefetch(block.in_ring(entry, sizes.gates_at), 4 * (sizes.inputs_at - sizes.gates_at))
+    prefetch_bulk(block.in_ring(entry, block.value_head(0) * DIM), 4 * block.variant.group * DIM)
+    prefetch_bulk(block.in_ring(entry, sizes.keys_at + block.key_head * DIM), 4 * DIM)
+    prefetch_bulk(block.in_ring(entry, sizes.gates_at), 4 * (sizes.inputs_at - sizes.gates_at))
 
 
 @cute.jit
@@ -169,7 +169,7 @@ def _advance(block: Constexpr, channel: Constexpr, values: Constexpr, gates: Con
         _publish_values(block, more, _early_window(block, head, more[1]), cursor)
     if block.warp < block.variant.group:
         operands.publish_gates(block, gates, cursor)
-    operands.await_entries()
+    await_copies()
     cute.arch.sync_threads()
     operands.find_overlaps(block, cursor)
     cute.arch.sync_threads()
@@ -192,8 +192,8 @@ def _prefetch_and_step(block: Block) -> None:
 @cute.kernel
 def _step_kernel(variant: Constexpr, call: Call) -> None:
     thread, index = Int32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
-    warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
-    shared = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=16).toint())
+    warp = uniform(cute.arch.warp_idx())
+    shared = dynamic_smem(alignment=16)
     sequence, key_head = Int64(index // variant.sizes.H), Int32(index % variant.sizes.H)
     _prefetch_and_step(Block(variant, call, shared, thread, warp, sequence, key_head, Int64(0)))
 

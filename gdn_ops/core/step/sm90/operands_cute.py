@@ -11,7 +11,7 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute.gates import exp, log1p_exp, sigmoid
 from gdn_ops._device.cute.ptx import (
-    asm,
+    copy_to_shared,
     load_bits,
     load_global,
     load_shared,
@@ -19,6 +19,7 @@ from gdn_ops._device.cute.ptx import (
     store_global,
     store_rounded,
     store_shared,
+    uniform,
     widen,
 )
 from gdn_ops.core.step.sm90.block_cute import WHOLE_WARP, Block, sum_across
@@ -62,7 +63,7 @@ def read_cursor(block: Block, stored: Float32) -> Cursor:
     """One that holds garbage may give wrong numbers, but never a stray access."""
     size = block.variant.ring_size
     pending = Int32(select(stored > 0.0, Float32(cute.arch.fmin(stored, float(size))), 0.0))
-    pending = Int32(cute.arch.make_warp_uniform(pending))
+    pending = uniform(pending)
     is_full = pending + block.count > size
     return Cursor(pending, select(is_full, Int32(0), pending), is_full)
 
@@ -165,7 +166,7 @@ def fade_address(block: Block, head: Int32, entry: Int32 | int) -> Int32:
 
 
 def request_entry(block: Block, entry: Int32) -> None:
-    """A warp copies a pending entry's key and corrections. `await_entries` follows."""
+    """A warp copies a pending entry's key and corrections. `await_copies` follows."""
     variant, own = block.variant, 4 * block.lane
     key = variant.sizes.keys_at + block.key_head * DIM
     copies: list[tuple[Any, Any]] = [(block.at("rows", (variant.vectors + entry) * DIM + own), key)]
@@ -173,12 +174,7 @@ def request_entry(block: Block, entry: Int32) -> None:
         target = block.at("corrections", (entry * variant.group + head) * DIM + own)
         copies.append((target, block.value_head(head) * DIM))
     for target, index in copies:
-        source = block.in_ring(entry, index + own)
-        asm("cp.async.cg.shared.global [$0], [$1], 16;", [], Int32(target), source)
-
-
-def await_entries() -> None:
-    asm("cp.async.wait_all;", [])
+        copy_to_shared(target, block.in_ring(entry, index + own))
 
 
 def _row(block: Block, row: Int32 | int) -> list[Float32]:

@@ -19,17 +19,22 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, follow_last_kernel, select
+from gdn_ops._device.cute.ptx import follow_last_kernel, select, uniform
+from gdn_ops._device.cute.threads import Seat, afresh, thread_coords
 from gdn_ops._device.cute.tiles import assign, new_product, tensor_map
-from gdn_ops.delta_rule.chunked.sm90.backward.forward_cute import begin_forwards, scan_forwards
-from gdn_ops.delta_rule.chunked.sm90.backward.reverse_cute import begin_backwards, scan_backwards
+from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import Job, Task, load_task, state_at
+from gdn_ops.delta_rule.chunked.sm90.backward.scan_cute import (
+    begin_backwards,
+    begin_forwards,
+    scan_backwards,
+    scan_forwards,
+)
 from gdn_ops.delta_rule.chunked.sm90.backward.shared_cute import (
     SHARED_BYTES,
     THREADS,
     TensorMaps,
     initialise_barriers,
 )
-from gdn_ops.delta_rule.chunked.sm90.backward.tasks_cute import Job, Task, load_task, state_at
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
     FIND_D_OFFSET,
     FIND_TRANSITION,
@@ -46,14 +51,11 @@ from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
 )
 from gdn_ops.delta_rule.chunked.sm90.forward import states_cute as states
 from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import (
-    CHAIN_BLOCKS,
-    CHAIN_BYTES,
-    CHAIN_THREADS,
     Chain,
+    launch_chain,
     open_chain,
     run_chain,
 )
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat, afresh
 from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import chunks_of
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, STATE_BYTES
 
@@ -108,27 +110,21 @@ def _silent_rounds(call: Call, task: Task, is_reversed: Boolean, is_transition: 
     return select(leads_nowhere, Int32(0), select(call.sizes.in_turn != 0, in_turn, 1))
 
 
-def _uniform(x: Uint32) -> Int32:
-    return Int32(cute.arch.make_warp_uniform(Int32(x)))
-
-
 @cute.kernel
 def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, which: Int32) -> None:
-    thread, block = Int32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
-    warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
-    shared = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
-    seat, sizes = Seat(shared, warp >> 2, warp & 3, thread & (WARP - 1)), call.sizes
+    block, sizes = Uint32(cute.arch.block_idx()[0]), call.sizes
+    seat, thread, _ = thread_coords()
     if thread == 0:
-        initialise_barriers(shared)
+        initialise_barriers(seat.shared)
     cute.arch.sync_threads()
 
     is_silent, group = which == MAPS, Uint32(sizes.value_heads) // Uint32(sizes.key_heads)
     heads = Uint32(select(which == GRADIENTS, sizes.key_heads, sizes.value_heads))
-    value_heads = select(which == GRADIENTS, _uniform(group), 1)
-    head, item = _uniform(block % heads) * value_heads, block // heads
-    key_head = _uniform(Uint32(head) // group)
-    record = select(is_silent, _uniform(item // FINDINGS), _uniform(item))
-    finding = select(is_silent, _uniform(item % FINDINGS), -1)
+    value_heads = select(which == GRADIENTS, uniform(group), 1)
+    head, item = uniform(block % heads) * value_heads, block // heads
+    key_head = uniform(Uint32(head) // group)
+    record = select(is_silent, uniform(item // FINDINGS), uniform(item))
+    finding = select(is_silent, uniform(item % FINDINGS), -1)
     is_reversed = (which == GRADIENTS) | (finding == FIND_D_OFFSET)
     is_transition = finding == FIND_TRANSITION
     follow_last_kernel()
@@ -177,8 +173,7 @@ def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
     heads, rows = sizes.value_heads, sizes.slots * DIM
 
     def of(address: Int64, shape: tuple[Any, Any], strides: Any, **options: bool) -> Any:
-        first = cute.make_ptr(ELEMENT_TYPES[variant.dtype], address, cutlass.AddressSpace.gmem)
-        return tensor_map(first, (*shape, DIM), strides, **options)
+        return tensor_map(variant.dtype, address, (*shape, DIM), strides, **options)
 
     keys, values = (sizes.tokens, sizes.key_heads), (sizes.tokens, heads)
     snapshots = (at.snapshots, (rows, heads), (DIM, Int64(rows) * DIM))
@@ -206,14 +201,7 @@ def _launch(
     # A loop, because a second mention of the kernel would compile it twice.
     for which in cutlass.range(select(sizes.segments > 0, Int32(MAPS), REPLAY), PASSES, unroll=1):
         if (which == REPLAY) & (sizes.chains > 0):
-            _chain_kernel(call).launch(
-                grid=(CHAIN_BLOCKS, sizes.value_heads, 2 * sizes.chains),
-                block=(CHAIN_THREADS, 1, 1),
-                smem=CHAIN_BYTES,
-                stream=stream,
-                min_blocks_per_mp=1,
-                use_pdl=True,
-            )
+            launch_chain(_chain_kernel(call), sizes.value_heads, 2 * sizes.chains, stream)
         items = select(which == MAPS, FINDINGS * sizes.segments, sizes.tasks)
         heads = select(which == GRADIENTS, sizes.key_heads, sizes.value_heads)
         _scan_kernel(variant, call, maps, which).launch(

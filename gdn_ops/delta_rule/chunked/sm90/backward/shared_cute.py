@@ -9,9 +9,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
 from gdn_ops._device.cute.ptx import mbarrier, publish_to_async_proxy
-from gdn_ops._device.cute.tiles import TILE_BYTES, WARP_GROUP, TensorMap
+from gdn_ops._device.cute.threads import WARP_GROUP, Seat
+from gdn_ops._device.cute.tiles import TILE_BYTES, TensorMap
 from gdn_ops.delta_rule.chunked import prepare_triton as prepare
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK
 
 GROUPS = 2

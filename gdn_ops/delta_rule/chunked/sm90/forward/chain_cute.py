@@ -6,7 +6,7 @@ parts of each operand. A lane pairs key i with key i + 8, as the scratch does in
 gradients takes the transpose of each M, which needs no such pairing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -27,6 +27,7 @@ from gdn_ops._device.cute.ptx import (
     store_shared,
     warp_product,
 )
+from gdn_ops._device.cute.threads import dynamic_smem
 from gdn_ops._device.cute.tiles import assign, elements
 from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
     record_address,
@@ -37,7 +38,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, STATE_BYTES, Ca
 
 STEPS = DIM // 16  # of a sum over keys, and also the warps
 CHAIN_THREADS = STEPS * WARP
-CHAIN_BLOCKS = DIM // 16  # of a head
 STAGES = 3  # of M: one in use and two arriving
 _PART_BYTES = 16 * CHAIN_THREADS
 _EXCHANGES = STAGES * STATE_BYTES  # two, of two parts of the state each
@@ -126,7 +126,7 @@ def _store_state(matrix: Int64, thread: Int32, block: Int32, entries: list[Float
 @cute.jit
 def open_chain() -> Int32:
     """What a chain kernel does first. Return the address of its shared memory."""
-    shared = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
+    shared = dynamic_smem()
     if cute.arch.thread_idx()[0] == 0:
         for stage in cutlass.range_constexpr(STAGES):
             cute.arch.mbarrier_init(mbarrier(shared + _BARRIERS + 8 * stage), 1)
@@ -148,10 +148,8 @@ def run_chain(shared: Int32, chain: Chain, block: Int32, transposed: Constexpr) 
     for step in cutlass.range(1, chain.steps + 1, unroll=1):
         later = chain.states + cutlass.min(step + 1, chain.steps) * chain.stride
         next_offsets = _load_state(later, thread, block, transposed)
-        exchange, stage = (
-            shared + _EXCHANGES + (step & 1) * (2 * _PART_BYTES),
-            Int32(Uint32(step) % STAGES),
-        )
+        exchange = shared + _EXCHANGES + (step & 1) * (2 * _PART_BYTES)
+        stage = Int32(Uint32(step) % STAGES)
         _share_state(elements(state), thread, exchange)
         _request_map(shared, chain, step + STAGES - 1)
         phase = Int32(Uint32(step - 1) // STAGES) & 1
@@ -172,3 +170,15 @@ def chain_kernel(call: Call) -> None:
         states, maps = (scratch_address(call, 2 * first + i, head) for i in (0, 1))
         stride = Int64(call.sizes.value_heads) * (2 * STATE_BYTES)
         run_chain(shared, Chain(states, maps, stride, count - 1), block, False)
+
+
+def launch_chain(kernel: Any, heads: Int32, chains: Int32, stream: Any) -> None:
+    """`kernel` is a chain kernel with its arguments."""
+    kernel.launch(
+        grid=(DIM // 16, heads, chains),
+        block=(CHAIN_THREADS, 1, 1),
+        smem=CHAIN_BYTES,
+        stream=stream,
+        min_blocks_per_mp=1,
+        use_pdl=True,
+    )

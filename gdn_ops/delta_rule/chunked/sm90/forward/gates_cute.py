@@ -12,7 +12,8 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
-from gdn_ops._device.cute.gates import LOG2_E, exp, log1p_exp, sigmoid
+from gdn_ops._device.cute.fragments import own_entries, own_rows, times
+from gdn_ops._device.cute.gates import LOG2_E, exp, inverse_norm, log1p_exp, sigmoid
 from gdn_ops._device.cute.ptx import (
     ELEMENT_TYPES,
     WARP,
@@ -27,13 +28,12 @@ from gdn_ops._device.cute.ptx import (
     select,
     store_matrices,
     store_shared,
-    unpack,
     widen,
 )
+from gdn_ops._device.cute.threads import WARPS, Seat, quad_reduce
 from gdn_ops._device.cute.tiles import elements
 from gdn_ops._device.triton import gates
 from gdn_ops.delta_rule.chunked.sm90.forward import shared_cute as shared
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, Call, Variant
 
 LOWEST_GATE = gates.LOWEST_GATE.value
@@ -113,31 +113,25 @@ def chunk_gates(
     return Gates(running, [exp2(x) for x in running], to_end, strength, exp2(all_coarse + all_fine))
 
 
-def _inverse_root(square: Float32) -> Float32:
-    return cute.math.rsqrt(square + 1e-6, fastmath=True)
-
-
 def _inverse_lengths(seat: Seat, matrix: Int32, dtype: Any) -> list[Float32]:
     """Not on tensor cores, where every dependent product queues behind the scanners'."""
     squares = [Float32(0.0)] * 4
     for step in range(DIM // 16):
-        for i, x in enumerate(unpack(load_matrices(shared.own_rows(seat, matrix, step)), dtype)):
+        for i, x in enumerate(own_entries(seat, matrix, step, dtype)):
             squares[i % 4] += x * x
-    sums = [squares[0] + squares[1], squares[2] + squares[3]]
-    for distance in (1, 2):
-        sums = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in sums]
-    return [_inverse_root(x) for x in sums]
+    sums = quad_reduce([squares[0] + squares[1], squares[2] + squares[3]])
+    return [inverse_norm(x) for x in sums]
 
 
 def key_factors_from(seat: Seat, product: cute.Tensor) -> tuple[Float32, Float32]:
     """Await `k k.T`, and read them off its diagonal. Only its lanes get them right."""
     warpgroup.wait_group(0)
     squares = [elements(product, 6 * half, 2) for half in range(2)]
-    for warp in range(1, shared.WARPS):
+    for warp in range(1, WARPS):
         for half, pair in enumerate(squares):
             others = elements(product, 8 * warp + 6 * half, 2)
             pair[:] = [select(seat.warp == warp, *both) for both in zip(others, pair, strict=True)]
-    first, second = (_inverse_root(select((seat.lane & 4) == 0, *pair)) for pair in squares)
+    first, second = (inverse_norm(select((seat.lane & 4) == 0, *pair)) for pair in squares)
     return first, second
 
 
@@ -151,7 +145,7 @@ def power_of_two(factor: Float32) -> Float32:
 def _scale_rows(seat: Seat, matrix: Int32, powers: list[Float32]) -> None:
     scales = [pack([power, power], cutlass.Float16)[0] for power in powers]
     for step in range(DIM // 16):
-        address = shared.own_rows(seat, matrix, step)
+        address = own_rows(seat, matrix, step)
         words = [
             asm("mul.f16x2 $0, $1, $2;", [Int32], word, scales[i % 2], pure=True)[0]
             for i, word in enumerate(load_matrices(address))
@@ -193,10 +187,6 @@ def _by_token(variant: Variant, factors: tuple[Float32, Float32], lane: Int32) -
     return [select((lane & 4) == 0, *pair) for pair in pairs]
 
 
-def _times(xs: list[Float32], ys: list[Float32]) -> list[Float32]:
-    return [x * y for x, y in zip(xs, ys, strict=True)]
-
-
 def publish_vectors(
     variant: Variant,
     seat: Seat,
@@ -209,15 +199,15 @@ def publish_vectors(
     """The exponents hold magnitudes. The triangles restore the signs of beta and the scale."""
     lane = seat.lane
     keys, queries = _by_token(variant, key_factors, lane), _by_token(variant, query_factors, lane)
-    writes, queries = _times(keys, gates.strength), _times(queries, [scale] * 2)
+    writes, queries = times(keys, gates.strength), times(queries, [scale] * 2)
 
     def exponents(factors: list[Float32], sign: float) -> list[Float32]:
         return [x + sign * log2(factor) for x, factor in zip(gates.running, factors, strict=True)]
 
     pairs = {
-        shared.KEY_GAIN: _times(keys, gates.from_start),
-        shared.QUERY_GAIN: _times(queries, gates.from_start),
-        shared.CARRY_GAIN: _times(writes, gates.to_end),
+        shared.KEY_GAIN: times(keys, gates.from_start),
+        shared.QUERY_GAIN: times(queries, gates.from_start),
+        shared.CARRY_GAIN: times(writes, gates.to_end),
         shared.COLUMN_EXPONENT: exponents(writes, -1.0),
         shared.KEY_EXPONENT: exponents(keys, 1.0) if variant.l2norm_qk else gates.running,
         shared.QUERY_EXPONENT: exponents(queries, 1.0),

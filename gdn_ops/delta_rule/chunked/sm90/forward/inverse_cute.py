@@ -15,6 +15,7 @@ import cutlass.cute as cute
 from cutlass import Float16, Float32, Int32
 
 from gdn_ops._device.cute.ptx import (
+    Parts,
     load_matrices,
     part_pairs,
     select,
@@ -24,9 +25,8 @@ from gdn_ops._device.cute.ptx import (
     unpack,
     warp_product,
 )
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import BLOCK_BYTES, Seat
-
-Parts = list[list[Int32]]
+from gdn_ops._device.cute.threads import Seat
+from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import BLOCK_BYTES
 
 
 def block_address(seat: Seat, triangle: Int32, row: Int32 | int, column: Int32 | int) -> Int32:

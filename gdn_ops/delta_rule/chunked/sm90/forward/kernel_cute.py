@@ -8,14 +8,10 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, follow_last_kernel, select
+from gdn_ops._device.cute.ptx import follow_last_kernel, select
+from gdn_ops._device.cute.threads import thread_coords
 from gdn_ops._device.cute.tiles import tensor_map
-from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import (
-    CHAIN_BLOCKS,
-    CHAIN_BYTES,
-    CHAIN_THREADS,
-    chain_kernel,
-)
+from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import chain_kernel, launch_chain
 from gdn_ops.delta_rule.chunked.sm90.forward.plan_cute import PLAN_THREADS, plan_kernel
 from gdn_ops.delta_rule.chunked.sm90.forward.prepare_cute import run_preparer
 from gdn_ops.delta_rule.chunked.sm90.forward.scan_cute import run_scanner
@@ -23,7 +19,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import (
     SCANNERS,
     SHARED_BYTES,
     THREADS,
-    Seat,
     TensorMaps,
     initialise_barriers,
 )
@@ -45,12 +40,9 @@ PREPARER_REGISTERS = 256 - SCANNER_REGISTERS
 
 @cute.kernel
 def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64) -> None:
-    thread = Int32(cute.arch.thread_idx()[0])
-    warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
-    shared = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
-    seat = Seat(shared, warp >> 2, warp & 3, thread & (WARP - 1))
+    seat, thread, warp = thread_coords()
     if thread == 0:
-        initialise_barriers(shared)
+        initialise_barriers(seat.shared)
     if warp == 1:
         for i in cutlass.range_constexpr(len(maps)):
             cpasync.prefetch_descriptor(maps[i].atom)
@@ -66,8 +58,7 @@ def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64)
 
 def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
     def of(address: Int64, heads: Int32, strides: Any, store: bool = False) -> Any:
-        first = cute.make_ptr(ELEMENT_TYPES[variant.dtype], address, cutlass.AddressSpace.gmem)
-        return tensor_map(first, (call.sizes.tokens, heads, DIM), strides, store)
+        return tensor_map(variant.dtype, address, (call.sizes.tokens, heads, DIM), strides, store)
 
     at, sizes, strides = call.at, call.sizes, call.strides
     return TensorMaps(
@@ -99,14 +90,7 @@ def _launch(
     for is_second in cutlass.range(select(sizes.segments > 0, Int32(2), 1), unroll=1):
         if is_second == 1:
             chains = cutlass.min(sizes.segments // FEWEST_SEGMENTS, sizes.sequences)
-            chain_kernel(call).launch(
-                grid=(CHAIN_BLOCKS, sizes.value_heads, chains),
-                block=(CHAIN_THREADS, 1, 1),
-                smem=CHAIN_BYTES,
-                stream=stream,
-                min_blocks_per_mp=1,
-                use_pdl=True,
-            )
+            launch_chain(chain_kernel(call), sizes.value_heads, chains, stream)
         table = select(is_second == 1, call.at.later_tasks, call.at.tasks)
         _scan_kernel(variant, call, maps, table).launch(
             grid=(sizes.blocks, 1, 1),

@@ -13,13 +13,12 @@ from gdn_ops._device.cute.ptx import (
     publish_to_async_proxy,
     select,
     store_shared,
-    sync_threads,
 )
+from gdn_ops._device.cute.threads import WARP_GROUP, Seat, afresh, group_barrier, sync_group
 from gdn_ops._device.cute.tiles import (
     ROW_BYTES,
     SIDE,
     TILE_BYTES,
-    WARP_GROUP,
     assign,
     elements,
     load_tile,
@@ -36,7 +35,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import (
     row_factors,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.inverse_cute import invert_diagonal_block
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import PREPARERS, Seat, TensorMaps
+from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import PREPARERS, TensorMaps
 from gdn_ops.delta_rule.chunked.sm90.forward.states_cute import prefetch_state
 from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
     BOTH_HALVES,
@@ -115,7 +114,7 @@ def _zero_keys_past(seat: Seat, turn: Int32, tokens: Int32) -> None:
         for half in range(2):
             store_shared(address + half * TILE_BYTES, [Int32(0)] * 4, only_if=row >= tokens)
     publish_to_async_proxy()
-    _sync_group(seat)
+    sync_group(seat)
 
 
 @cute.jit
@@ -132,12 +131,8 @@ def _await_rows(
         first, second = row_factors(variant, seat, shared.queries(seat, turn))
     if cutlass.const_expr(rescales_rows(variant)):
         key_factors = row_factors(variant, seat, shared.keys(seat, turn))
-        _sync_group(seat)
+        sync_group(seat)
     return key_factors, (first, second)
-
-
-def _sync_group(seat: Seat) -> None:
-    sync_threads(shared.group_barrier(seat), WARP_GROUP)
 
 
 @cute.jit
@@ -147,11 +142,11 @@ def _split_triangles(
     """Start afresh, and keep two parts of everything. The group must have synchronised."""
     store_lower(seat, turn, start_key_product(seat, turn, shared.keys(seat, turn), dtype), 2)
     invert_diagonal_block(seat, shared.lower(seat, turn))
-    _sync_group(seat)
+    sync_group(seat)
     shared.wait_until_scanned(seat, turn - 1)  # which may still read the low parts
     store_inverse(seat, turn, dtype, 2)
     if reads_out:
-        _sync_group(seat)  # the inverse borrowed their room
+        sync_group(seat)  # the inverse borrowed their room
         product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
         store_scores(seat, turn, product, scale, dtype, 2)
 
@@ -172,7 +167,7 @@ def _look_ahead(
     if reads_out:
         product = start_key_product(seat, turn, shared.queries(seat, turn), dtype)
     assign(fetched, _request_gates(variant, call, seat.lane, held, later))
-    _sync_group(seat)  # the diagonal blocks are inverted
+    sync_group(seat)  # the diagonal blocks are inverted
     shared.wait_until_scanned(seat, turn - PREPARERS)  # frees the triangles and the other stage
     _request_tiles(maps, seat, held, later, turn + PREPARERS)
     if reads_out:
@@ -204,7 +199,7 @@ def _prepare_leg(
 
     for chunk in cutlass.range(first, chunks_of(leg.tokens), PREPARERS, unroll=1):
         turn, tokens = first_turn + chunk, leg.tokens - chunk * CHUNK
-        here, (silent,) = shared.afresh(seat), _recall(held, "silent")
+        here, (silent,) = afresh(seat), _recall(held, "silent")
         reads_out = chunk >= silent
         key_factors, query_factors = _await_rows(variant, here, turn, tokens, reads_out)
         product = start_key_product(here, turn, shared.keys(here, turn), dtype)
@@ -216,17 +211,17 @@ def _prepare_leg(
         vectors = shared.vectors(here, turn)
         publish_vectors(variant, here, vectors, gates, key_factors, query_factors, call.scale)
         is_negative = cute.arch.fmin(*gates.strength) < 0.0
-        _sync_group(here)
-        store_lower(shared.afresh(seat), turn, product, 1)
-        invert_diagonal_block(shared.afresh(seat), shared.lower(seat, turn)[:1])
-        ahead = (variant, call, maps, shared.afresh(seat), held, fetched, chunk, turn)
+        sync_group(here)
+        store_lower(afresh(seat), turn, product, 1)
+        invert_diagonal_block(afresh(seat), shared.lower(seat, turn)[:1])
+        ahead = (variant, call, maps, afresh(seat), held, fetched, chunk, turn)
         if reads_out:
             _look_ahead(*ahead, True)
         else:
             _look_ahead(*ahead, False)
-        here = shared.afresh(seat)
+        here = afresh(seat)
         is_large = store_inverse(here, turn, dtype, 1)
-        is_split = any_thread(shared.group_barrier(here), WARP_GROUP, is_negative | is_large)
+        is_split = any_thread(group_barrier(here), WARP_GROUP, is_negative | is_large)
         flag = [select(is_split, Int32(1), 0)]
         store_shared(shared.vectors(here, turn) + shared.IS_SPLIT, flag, only_if=shared.leads(here))
         if is_split:
@@ -245,9 +240,9 @@ def run_preparer(
     first_turn = Int32(0)
     for round in cutlass.range(rounds_of_block(call, table), unroll=1):
         task, head = task_of_round(call, table, round)
-        prefetch_state(variant, call, shared.afresh(seat), task.source, head)
+        prefetch_state(variant, call, afresh(seat), task.source, head)
         for index in cutlass.range(legs_of(variant, task), unroll=1):
             leg = leg_of(variant, call, task, index)
             if leg.tokens > 0:
-                _prepare_leg(variant, call, maps, shared.afresh(seat), task, leg, head, first_turn)
+                _prepare_leg(variant, call, maps, afresh(seat), task, leg, head, first_turn)
             first_turn += chunks_of(leg.tokens)

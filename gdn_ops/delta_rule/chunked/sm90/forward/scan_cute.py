@@ -17,19 +17,18 @@ from gdn_ops._device.cute.ptx import (
     select,
     store_global,
     store_shared,
-    sync_threads,
 )
+from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, Seat, afresh, sync_group
 from gdn_ops._device.cute.tiles import (
     SIDE,
     TILE_BYTES,
-    WARP_GROUP,
     load_tile,
     new_product,
     piece_offset,
     store_tile,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward import shared_cute as shared
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat, TensorMaps
+from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import TensorMaps
 from gdn_ops.delta_rule.chunked.sm90.forward.states_cute import load_state, store_state
 from gdn_ops.delta_rule.chunked.sm90.forward.step_cute import Step
 from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
@@ -80,7 +79,7 @@ def _await_values(seat: Seat, position: Position) -> None:
 
 def _hand_tile_to_tma(seat: Seat) -> None:
     publish_to_async_proxy()
-    sync_threads(shared.group_barrier(seat), WARP_GROUP)
+    sync_group(seat)
 
 
 @cute.jit
@@ -107,7 +106,7 @@ def _send_partial_output(call: Call, seat: Seat, position: Position) -> None:
 def _step(
     dtype: Any, maps: TensorMaps, seat: Seat, turn: Int32, position: Position, reads_out: bool
 ) -> Step:
-    seat = shared.afresh(seat)
+    seat = afresh(seat)
     send = functools.partial(_send_whole_output, maps, seat, position)
     return Step(
         seat,
@@ -156,9 +155,9 @@ def _scan_task(
     """Return how many chunks it took."""
     dtype, state, done = ELEMENT_TYPES[variant.dtype], new_product(DIM), Int32(0)
     value_head = select(task.source == IDENTITY, call.sizes.value_heads, head)
-    load_state(variant, call, shared.afresh(seat), task.source, head, state)
+    load_state(variant, call, afresh(seat), task.source, head, state)
     if cutlass.const_expr(variant.pool is not None):
-        meet_other_part(call, task, shared.WARPS * seat.group + seat.warp)
+        meet_other_part(call, task, WARPS * seat.group + seat.warp)
     for index in cutlass.range(legs_of(variant, task), unroll=1):
         leg = leg_of(variant, call, task, index)
         turn, chunks = first_turn + done, chunks_of(leg.tokens)
@@ -166,9 +165,9 @@ def _scan_task(
         _request_values(maps, seat, first)
         _scan_chunks(dtype, maps, seat, turn, first, (Int32(0), leg.silent), state, False)
         _scan_chunks(dtype, maps, seat, turn, first, (leg.silent, chunks), state, True)
-        store_state(variant, call, shared.afresh(seat), leg.target, head, state)
+        store_state(variant, call, afresh(seat), leg.target, head, state)
         if (leg.tokens & (CHUNK - 1) != 0) & (leg.silent < chunks):
-            _send_partial_output(call, shared.afresh(seat), _later(first, chunks - 1))
+            _send_partial_output(call, afresh(seat), _later(first, chunks - 1))
         done += chunks
     return done
 

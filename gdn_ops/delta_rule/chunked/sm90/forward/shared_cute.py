@@ -9,13 +9,13 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from gdn_ops._device.cute.ptx import WARP, asm, load_shared, mbarrier, opaque
-from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, WARP_GROUP, TensorMap, piece_offset
+from gdn_ops._device.cute.ptx import WARP, load_shared, mbarrier
+from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, Seat
+from gdn_ops._device.cute.tiles import TILE_BYTES, TensorMap
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK
 
 SCANNERS = PREPARERS = 2
 THREADS = (SCANNERS + PREPARERS) * WARP_GROUP
-WARPS = WARP_GROUP // WARP  # of a group
 STAGES = 4  # of q, k and the vectors: one being scanned, two being prepared and one arriving
 BLOCK_BYTES = 16 * 16 * 2
 LOWER_BYTES = 10 * BLOCK_BYTES  # the blocks of a chunk's triangle
@@ -50,41 +50,8 @@ class TensorMaps(NamedTuple):
     output: TensorMap
 
 
-class Seat(NamedTuple):
-    """A thread's place in the block."""
-
-    shared: Int32  # the address of the block's shared memory
-    group: Int32  # the scanners come first
-    warp: Int32  # within the group
-    lane: Int32
-
-
-def afresh(seat: Seat) -> Seat:
-    """For a loop's body. Addresses made from the lane would be hoisted, and take up registers."""
-    return Seat(
-        seat.shared, opaque(seat.group), opaque(seat.warp), asm("mov.u32 $0, %laneid;", [Int32])[0]
-    )
-
-
-def own_rows(seat: Seat, matrix: Int32, step: int) -> Int32:
-    """For matrix loads and stores: the warp's 16 rows, at the columns from `16 * step`."""
-    piece = 2 * (step % 4) + (seat.lane >> 4)
-    return matrix + step // 4 * TILE_BYTES + piece_offset(16 * seat.warp + (seat.lane & 15), piece)
-
-
-def own_transposed_rows(seat: Seat, tile: Int32, block: int) -> Int32:
-    """For transposing ones: the warp's 16 columns, of the rows from `16 * block`."""
-    lane = seat.lane
-    token, piece = (lane & 7) + ((lane >> 4) << 3), 2 * seat.warp + ((lane >> 3) & 1)
-    return tile + piece_offset(token, piece) + 16 * block * ROW_BYTES
-
-
 def leads(seat: Seat) -> Boolean:
     return (seat.warp == 0) & (seat.lane == 0)
-
-
-def group_barrier(seat: Seat) -> Int32:
-    return seat.group + 1  # 0 is the whole block's
 
 
 def keys(seat: Seat, turn: Int32) -> Int32:

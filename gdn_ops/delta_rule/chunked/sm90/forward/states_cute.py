@@ -21,8 +21,8 @@ from gdn_ops._device.cute.ptx import (
     unpack,
     widen,
 )
-from gdn_ops._device.cute.tiles import SIDE, WARP_GROUP, assign, elements
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import WARPS, Seat
+from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, Seat
+from gdn_ops._device.cute.tiles import SIDE, assign, elements
 from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
     IDENTITY,
     NO_STATE,
@@ -124,10 +124,8 @@ def _load_given(
 
 def prefetch_state(variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32) -> None:
     """Two groups call this, some chunks before the scanners load a given state that is dense."""
-    itemsize, (by_key, by_column) = (
-        variant.state_dtype.itemsize,
-        call.strides.initial_state[2:],
-    )
+    itemsize = variant.state_dtype.itemsize
+    by_key, by_column = call.strides.initial_state[2:]
     thread = ((seat.group & 1) * WARPS + seat.warp) * WARP + seat.lane
     first = _given(call, source, head, itemsize) + Int64(thread * _LINE_BYTES)
     is_wanted = (source >= 0) & (by_key * by_column == DIM) & (by_key + by_column == DIM + 1)

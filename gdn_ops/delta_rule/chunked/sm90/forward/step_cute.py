@@ -16,7 +16,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
+from gdn_ops._device.cute.fragments import own_transposed_rows
 from gdn_ops._device.cute.ptx import (
+    Parts,
     load_matrices,
     load_shared,
     multiply_here,
@@ -26,14 +28,9 @@ from gdn_ops._device.cute.ptx import (
     store_matrices,
     unpack,
 )
-from gdn_ops._device.cute.tiles import (
-    assign,
-    elements,
-    new_product,
-    start_product,
-)
+from gdn_ops._device.cute.threads import Seat
+from gdn_ops._device.cute.tiles import assign, elements, new_product, start_product
 from gdn_ops.delta_rule.chunked.sm90.forward import shared_cute as shared
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
 
 
@@ -146,7 +143,7 @@ class Step:
     def _start(
         self,
         total: cute.Tensor,
-        operands: list[list[Int32]],
+        operands: Parts,
         triangle: list[Int32],
         first_block: int = 0,
         add: bool = True,
@@ -157,22 +154,15 @@ class Step:
             add = True
         warpgroup.commit_group()
 
-    def _start_update(
-        self, state: cute.Tensor, operands: list[list[Int32]], first_block: int = 0
-    ) -> None:
+    def _start_update(self, state: cute.Tensor, operands: Parts, first_block: int = 0) -> None:
         keys = shared.keys(self.seat, self.turn)
-        options: dict[str, Any] = {
-            "columns": DIM,
-            "transposed": False,
-            "add": True,
-            "skip": first_block,
-        }
+        options: dict[str, Any] = {"columns": DIM, "transposed": False, "add": True}
         warpgroup.fence()
         for left in operands:
-            start_product(state, left, keys, self.dtype, **options)
+            start_product(state, left, keys, self.dtype, skip=first_block, **options)
         warpgroup.commit_group()
 
-    def _operands(self, entries: list[Float32], parts: int) -> list[list[Int32]]:
+    def _operands(self, entries: list[Float32], parts: int) -> Parts:
         return split(entries, self.dtype, parts)
 
     def _weigh_reading(self, output: cute.Tensor) -> None:
@@ -200,4 +190,4 @@ class Step:
         return [value - x for value, x in zip(values, known, strict=True)]
 
     def _own_values(self, block: int) -> Int32:
-        return shared.own_transposed_rows(self.seat, self.values, block)
+        return own_transposed_rows(self.seat, self.values, block)

@@ -16,6 +16,7 @@ from gdn_ops._device.cute.ptx import (
     prefetch_line,
     select,
     store_global,
+    uniform,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHECKPOINT_BYTES,
@@ -115,8 +116,7 @@ def write_task(table: Int64, index: Int32, task: Task) -> None:
 
 
 def load_uniform(address: Int64, count: int) -> list[Int32]:
-    """Marked as the same in all lanes, so that they can stay out of the vector registers."""
-    return [Int32(cute.arch.make_warp_uniform(x)) for x in load_global(address, Int32, count)]
+    return [uniform(x) for x in load_global(address, Int32, count)]
 
 
 def legs_of(variant: Variant, task: Task) -> Int32 | int:
@@ -135,7 +135,7 @@ def leg_of(variant: Variant, call: Call, task: Task, index: Int32) -> Leg:
     # Another task has the output of the silent tokens, and stores the checkpoints among them.
     target = select(is_last, task.target, select(end > silent_until, after.slot, NO_STATE))
     fields = (start, end - start, chunks_of(silent), target)
-    return Leg(*(Int32(cute.arch.make_warp_uniform(x)) for x in fields))
+    return Leg(*map(uniform, fields))
 
 
 @cute.jit
@@ -175,4 +175,4 @@ def task_of_round(call: Call, table: Int64, round: Int32) -> tuple[Task, Int32]:
     item, heads = Uint32(_item(call, round)), Uint32(call.sizes.value_heads)
     record = record_address(table, Int32(item // heads))
     task = Task(*load_uniform(record, 4), *load_uniform(record + 16, 4))
-    return task, Int32(cute.arch.make_warp_uniform(Int32(item % heads)))
+    return task, uniform(item % heads)

@@ -8,7 +8,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float16, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
+from gdn_ops._device.cute.fragments import own_row
 from gdn_ops._device.cute.ptx import (
+    Parts,
     asm,
     exp2,
     load_shared,
@@ -19,16 +21,11 @@ from gdn_ops._device.cute.ptx import (
     store_matrices,
     unpack,
 )
-from gdn_ops._device.cute.tiles import (
-    elements,
-    new_product,
-    piece_offset,
-    start_product,
-)
+from gdn_ops._device.cute.threads import Seat
+from gdn_ops._device.cute.tiles import elements, new_product, piece_offset, start_product
 from gdn_ops.delta_rule.chunked import prepare_triton
 from gdn_ops.delta_rule.chunked.sm90.forward import shared_cute as shared
 from gdn_ops.delta_rule.chunked.sm90.forward.inverse_cute import block_address, substitute
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
 
 _BOTH_SIGNS = -0x7FFF8000  # of a word
@@ -51,14 +48,14 @@ class Triangle:
     ) -> None:
         self.seat, self.product, self.parts = seat, product, parts
         self.vector = functools.cache(functools.partial(shared.own_columns, seat, turn))
-        own = shared.token_offset(16 * seat.warp + (seat.lane >> 2)) + shared.vectors(seat, turn)
+        own = shared.token_offset(own_row(seat)) + shared.vectors(seat, turn)
         self.rows = [load_shared(own + rows + 8 * half, Float32)[0] for half in range(2)]
         # With tensor cores at work a load takes 100 cycles. Two parts have no room to load ahead.
         for block in range(4 if parts == 1 else 0):
             self.vector(shared.COLUMN_EXPONENT, block)
         warpgroup.wait_group(0)
 
-    def words(self, block: int, dtype: Any, signs: Int32) -> list[list[Int32]]:
+    def words(self, block: int, dtype: Any, signs: Int32) -> Parts:
         """`signs` has the bits to flip in each word."""
         columns = self.vector(shared.COLUMN_EXPONENT, block)
         weights = [exp2(self.rows[i // 2 % 2] - columns[i // 4 * 2 + i % 2]) for i in range(8)]
@@ -85,7 +82,7 @@ def _causal_mask(seat: Seat, eights: int) -> Int32:
     return asm("shr.u32 $0, $1, $2;", [Int32], Int32(-1), Int32(shift), pure=True)[0]
 
 
-def _store_block(seat: Seat, tiles: list[Int32], block: int, parts: list[list[Int32]]) -> None:
+def _store_block(seat: Seat, tiles: list[Int32], block: int, parts: Parts) -> None:
     offset = piece_offset(16 * seat.warp + (seat.lane & 15), 2 * block + (seat.lane >> 4))
     for tile, words in zip(tiles, parts, strict=False):
         store_matrices(tile + offset, words)
@@ -113,7 +110,7 @@ def store_scores(
 
 def _dithered(seat: Seat, entries: list[Float32]) -> list[Int32]:
     """As `gdn_ops.delta_rule.chunked.prepare_triton.dithered`."""
-    step, row = prepare_triton.DITHER_STEP.value, 16 * seat.warp + (seat.lane >> 2)
+    step, row = prepare_triton.DITHER_STEP.value, own_row(seat)
     offsets = [((row + 8 * half) * step + 0x8000) & 0xFFFF for half in range(2)]
     text = "{.reg .b32 l, h; mov.b32 l, $1; mov.b32 h, $2; add.s32 l, l, $3; add.s32 h, h, $3; "
     text += "prmt.b32 $0, l, h, 0x7632;}"

@@ -1,8 +1,14 @@
-"""Requests a chunk's tiles, and mends them where TMA's copy will not do."""
+"""Where a task's chunks lie in global memory, and their copies to and from smem.
+
+TMA moves a whole chunk, and would take a sequence's last one on into the next sequence's rows.
+There a load is zeroed afterwards, and the block's threads do a store, half a warp to a row.
+"""
+
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute.ptx import (
     WARP,
@@ -11,32 +17,102 @@ from gdn_ops._device.cute.ptx import (
     expect_bytes,
     load_bytes,
     load_global,
+    load_global_or_zero,
     load_shared,
     mbarrier,
     pack,
     select,
+    store_global,
     store_shared,
+    unpack,
 )
+from gdn_ops._device.cute.threads import WARPS, Seat, afresh
 from gdn_ops._device.cute.tiles import (
     SIDE,
     TILE_BYTES,
     TensorMap,
+    add_tile,
     load_tile,
     piece_offset,
     prefetch_tile,
+    store_tile,
 )
+from gdn_ops.delta_rule.chunked.sm90.backward import plan_triton
 from gdn_ops.delta_rule.chunked.sm90.backward import shared_cute as shared
-from gdn_ops.delta_rule.chunked.sm90.backward.shared_cute import Stage, TensorMaps, is_mover
-from gdn_ops.delta_rule.chunked.sm90.backward.tasks_cute import (
-    Job,
-    chunk_number,
-    tokens_from,
-    top_of,
+from gdn_ops.delta_rule.chunked.sm90.backward.shared_cute import (
+    THREADS,
+    Stage,
+    TensorMaps,
+    hand_over,
+    is_mover,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import power_of_two
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import WARPS, Seat, afresh
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
+from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import load_uniform
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, STATE_BYTES
+
+_TASK_BYTES = 4 * plan_triton.TASK_FIELDS.value
+_ROWS_AT_ONCE = THREADS // 16
+
+
+class Task(NamedTuple):
+    """A stretch of one sequence, as `plan_triton` writes it."""
+
+    start: Int32
+    tokens: Int32
+    slot: Int32
+    sequence: Int32
+    place: Int32  # among the sequence's tasks
+    number: Int32  # of those, or 0 if this is no task
+
+
+class Job(NamedTuple):
+    """A task for one value head."""
+
+    task: Task
+    head: Int32
+    key_head: Int32
+    value_head: Int32  # past the last one if v is to be zero, which TMA then supplies
+    is_silent: Boolean  # whether it only advances its state
+
+
+class Window(NamedTuple):
+    """One head's rows of a chunk, in a dense `[tokens, heads, 128]` tensor."""
+
+    tensor: Int64
+    heads: Int32
+    head: Int32
+    top: Int32
+    tokens: Int32  # from there to the task's end
+
+
+def load_task(call: Call, record: Int32) -> Task:
+    address = call.at.tasks + Int64(record) * _TASK_BYTES
+    return Task(*load_uniform(address, 4), *load_uniform(address + 16, 2))
+
+
+def state_at(call: Call, states: Int64, index: Int32, head: Int32) -> Int64:
+    """In a tensor of fp32 states, by sequence or by task."""
+    return states + (Int64(index) * call.sizes.value_heads + head) * STATE_BYTES
+
+
+def chunk_number(call: Call, job: Job, chunk: Int32) -> Int64:
+    """In the tensors that are laid out `[HV, slots, ...]`."""
+    return Int64(job.head) * call.sizes.slots + (job.task.slot + chunk)
+
+
+def top_of(job: Job, chunk: Int32) -> Int32:
+    return job.task.start + chunk * CHUNK
+
+
+def tokens_from(job: Job, chunk: Int32) -> Int32:
+    """To the task's end."""
+    return job.task.tokens - chunk * CHUNK
+
+
+def d_v_window(call: Call, job: Job, chunk: Int32) -> Window:
+    rows = (top_of(job, chunk), tokens_from(job, chunk))
+    return Window(call.at.d_v, call.sizes.value_heads, job.head, *rows)
 
 
 def _thread(seat: Seat) -> Int32:
@@ -175,3 +251,51 @@ def unpack_split_chunk(
             gains = [stage.gains + shared.QUERY_GAIN]
             _rescale_rows(seat, stage.queries, factors + shared.QUERY_FACTOR, gains)
     shared.hand_over()
+
+
+def _piece(seat: Seat, matrix: Int32, window: Window, first: Int32) -> tuple[Int32, Int64, Boolean]:
+    """A thread's addresses in shared and global memory, and whether the sequence has their row."""
+    row = first + 2 * (WARPS * seat.group + seat.warp) + (seat.lane >> 4)
+    tile = matrix + ((seat.lane >> 3) & 1) * TILE_BYTES
+    offset = (Int64(window.top + row) * window.heads + window.head) * (2 * DIM)
+    address = window.tensor + offset + Int64(16 * (seat.lane & 15))
+    return tile + piece_offset(row, seat.lane & 7), address, row < window.tokens
+
+
+def _send_piece(seat: Seat, matrix: Int32, window: Window, first: Int32, sums: Any) -> None:
+    source, target, is_owned = _piece(afresh(seat), matrix, window, first)
+    words = load_shared(source, Int32, 4)
+    if sums is not None:
+        olds = unpack(load_global_or_zero(target, is_owned), sums)
+        words = pack([x + y for x, y in zip(olds, unpack(words, sums), strict=True)], sums)
+    store_global(target, words, only_if=is_owned)
+
+
+@cute.jit
+def send_rows(
+    seat: Seat, matrix: Int32, window: Window, tensor: TensorMap, sums: Constexpr = None
+) -> None:
+    """Store them, or add them if `sums` is their type and `tensor` a map that adds."""
+    if window.tokens < CHUNK:
+        for first in cutlass.range(0, window.tokens, _ROWS_AT_ONCE, unroll=1):
+            _send_piece(seat, matrix, window, first, sums)
+        hand_over()
+    elif is_mover(seat):
+        for half in cutlass.range_constexpr(2):
+            corner, tile = (window.top, window.head, half * SIDE), matrix + half * TILE_BYTES
+            (store_tile if cutlass.const_expr(sums is None) else add_tile)(tensor, corner, tile)
+
+
+@cute.jit
+def await_departure(seat: Seat) -> None:
+    """Until TMA has read all that was sent. Other warps know it after the next barrier."""
+    if is_mover(seat):
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+@cute.jit
+def fetch_rows(seat: Seat, matrix: Int32, window: Window) -> None:
+    """Rows past the end become zero."""
+    for first in cutlass.range(0, CHUNK, _ROWS_AT_ONCE, unroll=1):
+        target, source, is_owned = _piece(afresh(seat), matrix, window, first)
+        store_shared(target, load_global_or_zero(source, is_owned))

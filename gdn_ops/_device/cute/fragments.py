@@ -1,4 +1,9 @@
-"""A thread's share of a product: two rows, and two columns in every eight."""
+"""A thread's fragment of a wgmma accumulator: two rows, and two columns in every eight.
+
+A warp group holds an accumulator of 64 rows, 16 to a warp. Element `4 b + 2 h + e` of lane l is row
+`8 h + l // 4`, column `8 b + 2 (l % 4) + e`. Packed in pairs, in that order, the same registers are
+the A operand of another MMA.
+"""
 
 from typing import Any
 
@@ -6,9 +11,21 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from gdn_ops._device.cute.ptx import load_matrices, load_shared, store_matrices, unpack
-from gdn_ops._device.cute.tiles import assign, elements
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import Seat, own_rows
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
+from gdn_ops._device.cute.threads import Seat
+from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, assign, elements, piece_offset
+
+
+def own_rows(seat: Seat, matrix: Int32, step: int) -> Int32:
+    """For matrix loads and stores: the warp's 16 rows, at the columns from `16 * step`."""
+    piece = 2 * (step % 4) + (seat.lane >> 4)
+    return matrix + step // 4 * TILE_BYTES + piece_offset(16 * seat.warp + (seat.lane & 15), piece)
+
+
+def own_transposed_rows(seat: Seat, tile: Int32, block: int) -> Int32:
+    """For transposing ones: the warp's 16 columns, of the rows from `16 * block`."""
+    lane = seat.lane
+    token, piece = (lane & 7) + ((lane >> 4) << 3), 2 * seat.warp + ((lane >> 3) & 1)
+    return tile + piece_offset(token, piece) + 16 * block * ROW_BYTES
 
 
 def own_row(seat: Seat) -> Int32:
@@ -42,7 +59,7 @@ def scale_rows(product: cute.Tensor, factors: list[Float32]) -> None:
 def row_dots(seat: Seat, product: cute.Tensor, rows: Int32, dtype: Any) -> list[Float32]:
     """The thread's parts, for its two rows."""
     sums = [Float32(0.0)] * 4
-    for step in range(DIM // 16):
+    for step in range(cute.size(product) // 8):
         entries = zip(
             elements(product, 8 * step, 8), own_entries(seat, rows, step, dtype), strict=True
         )
@@ -51,7 +68,5 @@ def row_dots(seat: Seat, product: cute.Tensor, rows: Int32, dtype: Any) -> list[
     return [sums[0] + sums[1], sums[2] + sums[3]]
 
 
-def whole_rows(parts: list[Float32]) -> list[Float32]:
-    for distance in (1, 2):
-        parts = [x + cute.arch.shuffle_sync_bfly(x, distance) for x in parts]
-    return parts
+def times(xs: list[Float32], ys: list[Float32]) -> list[Float32]:
+    return [x * y for x, y in zip(xs, ys, strict=True)]
