@@ -27,13 +27,13 @@ class PackGQA:
     stride, so threads that share a row each work out some of the addresses, and swap them.
 
     Whole warps must call the methods. A tiled copy must lay its threads out row by row, and give
-    each a run of one row. Rows must be dense and start on 16-byte boundaries.
+    each a vector of one row. Rows must be dense and start on 16-byte boundaries.
 
     Attributes:
         m_block_size: the rows of a tile.
         head_dim_padded: its columns.
         check_hdim_oob: whether to leave out the columns beyond the tensor's head size, which
-            must then be a multiple of a thread's run.
+            must then be a multiple of a thread's vector.
         qhead_per_kvhead: G.
     """
 
@@ -78,7 +78,7 @@ class PackGQA:
         block: Int32,
         seqlen: Int32,
     ) -> None:
-        """Copy the valid rows of `mQ`, `((G, seqlen), D)`, to the shared tile `sQ`.
+        """Copy the valid rows of `mQ`, `((G, seqlen), D)`, to the smem tile `sQ`.
 
         Other rows keep what they held. The caller commits and waits for asynchronous copies.
         """
@@ -114,10 +114,10 @@ class PackGQA:
         `tLSErLSE` has one for each of the thread's rows of the accumulator. The thread that holds
         column 0 of a row writes it.
         """
-        places = tiled_mma.get_slice(tidx).partition_C(self._coordinates())
+        coords = tiled_mma.get_slice(tidx).partition_C(self._coordinates())
         rows = [
-            places[2 * half, tile, 0]  # in a fragment, every second element starts a row
-            for tile in range(cute.size(places, mode=[1]))
+            coords[2 * half, tile, 0]  # in a fragment, every second element starts a row
+            for tile in range(cute.size(coords, mode=[1]))
             for half in range(2)
         ]
         threads_per_row = tiled_mma.tv_layout_C.shape[0][0]
@@ -126,11 +126,11 @@ class PackGQA:
                 f"tLSErLSE must have an entry for each of the thread's {len(rows)} rows, and at "
                 f"most {threads_per_row}, got {cute.size(tLSErLSE)}"
             )
-        for i, place in enumerate(rows):
+        for i, coord in enumerate(rows):
             # So few addresses cost less to compute than to swap.
-            address = self._address(mLSE, block, place[0])
-            is_written = (place[1] == 0) & self._is_valid(place[0], block, seqlen)
-            _store_if(is_written, _run_at(address, mLSE.element_type, 1), tLSErLSE[i])
+            address = self._address(mLSE, block, coord[0])
+            is_written = (coord[1] == 0) & self._is_valid(coord[0], block, seqlen)
+            _store_if(is_written, _vector_at(address, mLSE.element_type, 1), tLSErLSE[i])
 
     def _address(self, tensor: cute.Tensor, block: Int32, row: Int32) -> Int64:
         """Each packed row is one head further, and each G-th also skips the gap between tokens.
@@ -161,19 +161,19 @@ class PackGQA:
         seqlen: Int32,
         loads: bool,
     ) -> None:
-        places = copy.get_slice(tidx).partition_S(self._coordinates())
+        coords = copy.get_slice(tidx).partition_S(self._coordinates())
         threads_per_row = _threads_per_row(copy)
         addresses = self.compute_ptr(
-            tensor[None, 0], places[0, None, 0], tidx, block, threads_per_row, copy.size
+            tensor[None, 0], coords[0, None, 0], tidx, block, threads_per_row, copy.size
         )
         first_lane, dtype = tidx & (WARP - threads_per_row), tensor.element_type
-        for i in range(cute.size(places, mode=[1])):
+        for i in range(cute.size(coords, mode=[1])):
             lane = first_lane + i % threads_per_row
             address = cute.arch.shuffle_sync(addresses[i // threads_per_row], lane)
-            is_valid = self._is_valid(places[0, i, 0][0], block, seqlen)
-            for j in range(cute.size(places, mode=[2])):
-                column, here = places[0, i, j][1], own[None, i, j]
-                there = _run_at(address + column * (dtype.width // 8), dtype, here.shape)
+            is_valid = self._is_valid(coords[0, i, 0][0], block, seqlen)
+            for j in range(cute.size(coords, mode=[2])):
+                column, here = coords[0, i, j][1], own[None, i, j]
+                there = _vector_at(address + column * (dtype.width // 8), dtype, here.shape)
                 is_copied = is_valid
                 if self.check_hdim_oob:
                     is_copied &= column < tensor.shape[1]
@@ -187,7 +187,7 @@ def _threads_per_row(copy: cute.TiledCopy) -> int:
     return threads
 
 
-def _run_at(address: Int64, dtype: Any, shape: Any) -> cute.Tensor:
+def _vector_at(address: Int64, dtype: Any, shape: Any) -> cute.Tensor:
     alignment = min(VECTOR_BYTES, cute.size(shape) * dtype.width // 8)
     pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=alignment)
     return cute.make_tensor(pointer, cute.make_layout(shape))

@@ -10,7 +10,7 @@ from gdn_ops._runtime.cute_cache import compile_options
 from gdn_ops._runtime.device import KNOWN_GPUS
 from gdn_ops.attention.sm90.kernel_cute import compile_forward
 from gdn_ops.attention.sm90.launch import TILINGS
-from gdn_ops.attention.sm90.shared_cute import shared_bytes
+from gdn_ops.attention.sm90.smem_cute import smem_bytes
 from gdn_ops.attention.sm90.variant import Variant
 from tests.attention.support import make_attention
 from tests.harness.offline import compile_only, disassemble
@@ -27,18 +27,18 @@ VARIANTS += [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: f"{x.attenders}x{x.dim}-{x.page_box}")
-def test_nothing_spills_and_products_overlap(variant, tmp_path):
+def test_nothing_spills_and_mmas_overlap(variant, tmp_path):
     compile_forward(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")
     (cubin,) = (path.read_bytes() for path in tmp_path.glob("*.cubin"))
     assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"]
     sass = disassemble(cubin)
-    # The first scores, the last mixing, and both of them in each of two loops.
+    # The first QK MMA, the last PV MMA, and both of them in each of two loops.
     assert sass.count("WARPGROUP.DEPBAR") == 6 and "UTMALDG" in sass
     assert ("USETMAXREG" in sass) == (variant.attenders > 1)
 
 
 def test_every_hopper_block_fits_in_shared_memory():
-    assert max(map(shared_bytes, VARIANTS)) <= KNOWN_GPUS[90].shared_memory
+    assert max(map(smem_bytes, VARIANTS)) <= KNOWN_GPUS[90].shared_memory
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The Hopper kernels' registers. One too many, and ptxas runs every product alone."""
+"""The Hopper kernels' registers. One too many, and ptxas serialises every MMA."""
 
 import re
 
@@ -7,11 +7,11 @@ import torch
 
 from gdn_ops._runtime.cute_cache import compile_options
 from gdn_ops._runtime.device import KNOWN_GPUS
-from gdn_ops.delta_rule.chunked.sm90.backward import shared_cute as backward_shared
+from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as backward_smem
 from gdn_ops.delta_rule.chunked.sm90.backward.kernel_cute import compile_backward
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Variant as BackwardVariant
 from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import SHARED_BYTES
+from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import SMEM_BYTES
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import Variant
 from tests.harness.offline import disassemble
 
@@ -66,4 +66,4 @@ def test_the_backward_spills_nothing_and_overlaps_its_products(variant, tmp_path
 
 
 def test_the_blocks_fit_in_shared_memory():
-    assert max(SHARED_BYTES, backward_shared.SHARED_BYTES) <= KNOWN_GPUS[90].shared_memory
+    assert max(SMEM_BYTES, backward_smem.SMEM_BYTES) <= KNOWN_GPUS[90].shared_memory

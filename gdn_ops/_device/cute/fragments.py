@@ -10,60 +10,60 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from gdn_ops._device.cute.ptx import load_matrices, load_shared, store_matrices, unpack
-from gdn_ops._device.cute.threads import Seat
-from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, assign, elements, piece_offset
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import unpack
+from gdn_ops._device.cute.threads import ThreadCoords
+from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, assign, elements, swizzled_offset
 
 
-def own_rows(seat: Seat, matrix: Int32, step: int) -> Int32:
-    """For matrix loads and stores: the warp's 16 rows, at the columns from `16 * step`."""
-    piece = 2 * (step % 4) + (seat.lane >> 4)
-    return matrix + step // 4 * TILE_BYTES + piece_offset(16 * seat.warp + (seat.lane & 15), piece)
+def matrix_address(thread: ThreadCoords, matrix: Int32, step: int) -> Int32:
+    """For ldmatrix and stmatrix: the warp's 16 rows, at the columns from `16 * step`."""
+    piece = 2 * (step % 4) + (thread.lane >> 4)
+    tile = matrix + step // 4 * TILE_BYTES
+    return tile + swizzled_offset(16 * thread.warp + (thread.lane & 15), piece)
 
 
-def own_transposed_rows(seat: Seat, tile: Int32, block: int) -> Int32:
-    """For transposing ones: the warp's 16 columns, of the rows from `16 * block`."""
-    lane = seat.lane
-    token, piece = (lane & 7) + ((lane >> 4) << 3), 2 * seat.warp + ((lane >> 3) & 1)
-    return tile + piece_offset(token, piece) + 16 * block * ROW_BYTES
+def transposed_matrix_address(thread: ThreadCoords, tile: Int32, block: int) -> Int32:
+    """For their transposing forms: the warp's 16 columns, of the rows from `16 * block`."""
+    lane = thread.lane
+    token, piece = (lane & 7) + ((lane >> 4) << 3), 2 * thread.warp + ((lane >> 3) & 1)
+    return tile + swizzled_offset(token, piece) + 16 * block * ROW_BYTES
 
 
-def own_row(seat: Seat) -> Int32:
-    """The first of a thread's two in a product."""
-    return 16 * seat.warp + (seat.lane >> 2)
+def first_row(thread: ThreadCoords) -> Int32:
+    """The other is 8 further down."""
+    return 16 * thread.warp + (thread.lane >> 2)
 
 
-def load_rows(seat: Seat, vector: Int32) -> list[Float32]:
-    return [load_shared(vector + 4 * own_row(seat) + more, Float32)[0] for more in (0, 32)]
+def load_at_rows(thread: ThreadCoords, vector: Int32) -> list[Float32]:
+    return [ptx.load_shared(vector + 4 * first_row(thread) + more, Float32)[0] for more in (0, 32)]
 
 
-def load_columns(seat: Seat, vector: Int32) -> list[Float32]:
-    """A vector at the column of each of a thread's entries of a product."""
-    pairs = [load_shared(vector + 8 * (seat.lane & 3) + 32 * i, Float32, 2) for i in range(8)]
+def load_at_columns(thread: ThreadCoords, vector: Int32) -> list[Float32]:
+    """A vector at the column of each element of the fragment."""
+    pairs = [ptx.load_shared(vector + 8 * (thread.lane & 3) + 32 * i, Float32, 2) for i in range(8)]
     return [x for pair in pairs for x in pair * 2]
 
 
-def own_entries(seat: Seat, rows: Int32, step: int, dtype: Any) -> list[Float32]:
-    return unpack(load_matrices(own_rows(seat, rows, step)), dtype)
+def load_fragment(thread: ThreadCoords, rows: Int32, step: int, dtype: Any) -> list[Float32]:
+    return unpack(ptx.ldmatrix(matrix_address(thread, rows, step)), dtype)
 
 
-def store_words(seat: Seat, tiles: Int32, words: list[Int32]) -> None:
+def store_fragment(thread: ThreadCoords, tiles: Int32, words: list[Int32]) -> None:
     for step in range(len(words) // 4):
-        store_matrices(own_rows(seat, tiles, step), words[4 * step : 4 * step + 4])
+        ptx.stmatrix(matrix_address(thread, tiles, step), words[4 * step : 4 * step + 4])
 
 
-def scale_rows(product: cute.Tensor, factors: list[Float32]) -> None:
-    assign(product, [x * factors[i // 2 % 2] for i, x in enumerate(elements(product))])
+def scale_rows(acc: cute.Tensor, factors: list[Float32]) -> None:
+    assign(acc, [x * factors[i // 2 % 2] for i, x in enumerate(elements(acc))])
 
 
-def row_dots(seat: Seat, product: cute.Tensor, rows: Int32, dtype: Any) -> list[Float32]:
-    """The thread's parts, for its two rows."""
+def row_dots(thread: ThreadCoords, acc: cute.Tensor, rows: Int32, dtype: Any) -> list[Float32]:
+    """The thread's partial dot products of its two rows with those of a matrix in smem."""
     sums = [Float32(0.0)] * 4
-    for step in range(cute.size(product) // 8):
-        entries = zip(
-            elements(product, 8 * step, 8), own_entries(seat, rows, step, dtype), strict=True
-        )
-        for i, (x, y) in enumerate(entries):
+    for step in range(cute.size(acc) // 8):
+        others = load_fragment(thread, rows, step, dtype)
+        for i, (x, y) in enumerate(zip(elements(acc, 8 * step, 8), others, strict=True)):
             sums[i % 4] += x * y
     return [sums[0] + sums[1], sums[2] + sums[3]]
 

@@ -1,6 +1,6 @@
-"""Single instructions for CuTe DSL kernels that lay out their own registers and shared memory.
+"""Single instructions for CuTe DSL kernels that lay out their own registers and smem.
 
-A *word* holds two 16-bit numbers. A shared address is a 32-bit number of bytes.
+A *word* holds two 16-bit numbers. An smem address is a 32-bit number of bytes.
 """
 
 from collections.abc import Sequence
@@ -88,8 +88,8 @@ def log2(x: Float32) -> Float32:
     return asm(text, [Float32], x, pure=True)[0]
 
 
-def multiply_here(x: Float32, y: Float32) -> Float32:
-    """A plain product would sink to its first use, out of the wait that was meant to hide it."""
+def volatile_mul(x: Float32, y: Float32) -> Float32:
+    """A plain multiply would sink to its first use, out of the wait that was meant to hide it."""
     return asm("mul.f32 $0, $1, $2;", [Float32], x, y)[0]
 
 
@@ -201,14 +201,14 @@ def store_rounded(
         _store("global", Int64(address), [word], only_if, bits=16)
 
 
-def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
+def ldmatrix(address: Int32, transposed: bool = False) -> list[Int32]:
     """Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l // 8."""
     shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
     text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {vector(0, 4)}, [$4];"
     return asm(text, [Int32] * 4, Int32(address))
 
 
-def store_matrices(
+def stmatrix(
     address: Int32, words: Sequence[Int32], transposed: bool = False, only_if: Boolean | None = None
 ) -> None:
     """All lanes must agree on `only_if`."""
@@ -217,32 +217,32 @@ def store_matrices(
     _run(text, [Int32(address), *words], only_if)
 
 
-def transpose_matrix(word: Int32) -> Int32:
+def movmatrix(word: Int32) -> Int32:
     return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [Int32], word)[0]
 
 
-def warp_product(
-    a: Sequence[Int32], b: Sequence[Int32], total: Sequence[Float32], dtype: Any
+def mma_sync(
+    a: Sequence[Int32], b: Sequence[Int32], acc: Sequence[Float32], dtype: Any
 ) -> list[Float32]:
-    """`total + a @ b`, for a of 16 x 16 and b of 16 x 8."""
+    """`acc + a @ b`, for a of 16 x 16 and b of 16 x 8."""
     name = PTX_NAMES[dtype]
     operands = ", ".join(vector(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
-    return asm(text, [Float32] * 4, *a, *b, *total)
+    return asm(text, [Float32] * 4, *a, *b, *acc)
 
 
-def follow_last_kernel() -> None:
-    """Before a kernel that was launched early touches global memory. The next may then launch."""
+def wait_for_previous_grid() -> None:
+    """Under PDL, before a kernel touches global memory. The next kernel may then launch."""
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
 
 
-def sync_threads(barrier: Int32, threads: int) -> None:
+def named_barrier_sync(barrier: Int32, threads: int) -> None:
     asm(f"bar.sync $0, {threads};", [], Int32(barrier))
 
 
-def any_thread(barrier: Int32, threads: int, condition: Boolean) -> Boolean:
-    """As `sync_threads`, and tells whether the condition holds in any of them."""
+def named_barrier_any(barrier: Int32, threads: int, condition: Boolean) -> Boolean:
+    """As `named_barrier_sync`, and tells whether the condition holds in any of them."""
     text = "{.reg .pred p; setp.ne.b32 p, $2, 0; "
     text += f"bar.red.or.pred p, $1, {threads}, p; selp.b32 $0, 1, 0, p;}}"
     holds = asm(text, [Int32], Int32(barrier), select(condition, Int32(1), 0))[0]
@@ -254,8 +254,8 @@ def is_set(flag: Int32) -> Boolean:
     return cute.arch.vote_any_sync(flag != 0)
 
 
-def publish_to_async_proxy() -> None:
-    """Between a thread's shared accesses and the barrier after which TMA or wgmma follow."""
+def fence_proxy_async() -> None:
+    """Between a thread's smem accesses and the barrier after which TMA or wgmma follow."""
     asm("fence.proxy.async.shared::cta;", [])
 
 
@@ -263,31 +263,31 @@ def mbarrier(address: Int32) -> cute.Pointer:
     return cute.make_ptr(Int64, Int32(address), cutlass.AddressSpace.smem, assumed_align=8)
 
 
-def _in_one_lane(text: str, *operands: Int32 | Int64) -> None:
+def _elect_one(text: str, *operands: Int32 | Int64) -> None:
     asm(f"{{.reg .pred p; elect.sync _|p, 0xffffffff; @p {text}}}", [], *operands)
 
 
 def arrive_as_warp(barrier: cute.Pointer) -> None:
     cute.arch.sync_warp()
-    _in_one_lane("mbarrier.arrive.shared::cta.b64 _, [$0];", Int32(barrier.toint()))
+    _elect_one("mbarrier.arrive.shared::cta.b64 _, [$0];", Int32(barrier.toint()))
 
 
-def expect_bytes(barrier: cute.Pointer, count: Int32) -> None:
+def arrive_expect_tx(barrier: cute.Pointer, count: Int32) -> None:
     """One warp calls this, and so arrives once."""
     text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
-    _in_one_lane(text, Int32(barrier.toint()), count)
+    _elect_one(text, Int32(barrier.toint()), count)
 
 
-def copy_to_shared(target: Int32, source: Int64, only_if: Boolean | None = None) -> None:
-    """Start to copy 16 bytes, without registers. `await_copies` waits for the thread's own."""
+def cp_async(target: Int32, source: Int64, only_if: Boolean | None = None) -> None:
+    """Start to copy 16 bytes, without registers. `cp_async_wait_all` waits for the thread's own."""
     _run("cp.async.cg.shared.global [$0], [$1], 16;", [Int32(target), Int64(source)], only_if)
 
 
-def await_copies() -> None:
+def cp_async_wait_all() -> None:
     asm("cp.async.wait_all;", [])
 
 
-def load_bytes(target: Int32, source: Int64, count: int, barrier: Int32) -> None:
-    """One warp calls this. The bytes go to shared memory by TMA, and count towards the barrier."""
+def cp_async_bulk(target: Int32, source: Int64, count: int, barrier: Int32) -> None:
+    """One warp calls this. The bytes go to smem by TMA, and count towards the barrier."""
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-    _in_one_lane(f"{copy} [$0], [$1], {count}, [$2];", Int32(target), Int64(source), Int32(barrier))
+    _elect_one(f"{copy} [$0], [$1], {count}, [$2];", Int32(target), Int64(source), Int32(barrier))

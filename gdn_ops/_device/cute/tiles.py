@@ -1,4 +1,4 @@
-"""Swizzled 64 x 64 tiles of 16-bit numbers in shared memory, for Hopper's TMA and wgmma.
+"""Swizzled 64 x 64 tiles of 16-bit numbers in smem, for Hopper's TMA and wgmma.
 
 A tile is named by its address. A matrix of 128 columns is two tiles, one after the other. Where a
 function takes `rows`, the tiles have that many, a multiple of 8.
@@ -21,7 +21,7 @@ TILE_BYTES = SIDE * ROW_BYTES
 _SWIZZLE_128 = 1  # as a matrix descriptor names it
 
 
-def piece_offset(row: Int32, piece: Int32) -> Int32:
+def swizzled_offset(row: Int32, piece: Int32) -> Int32:
     """Where a tile keeps the 16 bytes that begin at column `8 * piece`."""
     return row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
 
@@ -31,7 +31,7 @@ def _layout(dtype: Any, columns: int, rows: int = SIDE) -> cute.ComposedLayout:
     return cute.tile_to_shape(atom, (rows, columns), (0, 1))
 
 
-def matrix_at(address: Int32, dtype: Any, columns: int = SIDE, rows: int = SIDE) -> cute.Tensor:
+def smem_tensor(address: Int32, dtype: Any, columns: int = SIDE, rows: int = SIDE) -> cute.Tensor:
     layout = _layout(dtype, columns, rows)
     pointer = cute.make_ptr(dtype, Int32(address), cutlass.AddressSpace.smem, assumed_align=1024)
     return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
@@ -67,49 +67,49 @@ def tensor_map(
     return TensorMap(atom, coordinates)
 
 
-def _ends(
-    tensor: TensorMap, corner: tuple[Any, ...], address: Int32, rows: int = SIDE
+def _partition(
+    tensor: TensorMap, coord: tuple[Any, ...], address: Int32, rows: int = SIDE
 ) -> tuple[cute.Tensor, cute.Tensor]:
-    token, *head, column = corner
+    token, *head, column = coord
     rest = cute.domain_offset((token, column), tensor.coordinates[None, None, *head])
     box = cute.local_tile(rest, (rows, SIDE), (0, 0))
-    tile = matrix_at(address, tensor.atom.value_type, rows=rows)
+    tile = smem_tensor(address, tensor.atom.value_type, rows=rows)
     grouped = (cute.group_modes(x, 0, 2) for x in (tile, box))
     return cpasync.tma_partition(tensor.atom, 0, cute.make_layout(1), *grouped)
 
 
-def load_tile(
+def tma_load(
     tensor: TensorMap,
-    corner: tuple[Any, ...],
+    coord: tuple[Any, ...],
     address: Int32,
     barrier: cute.Pointer,
     rows: int = SIDE,
 ) -> None:
-    """One whole warp calls this and the three below. `corner` is (token, head, column)."""
-    tile, box = _ends(tensor, corner, address, rows)
+    """One whole warp calls this and the three below. `coord` is (token, head, column)."""
+    tile, box = _partition(tensor, coord, address, rows)
     cute.copy(tensor.atom, box, tile, tma_bar_ptr=barrier)
 
 
 @cute.jit
-def prefetch_tile(tensor: TensorMap, corner: tuple[Any, Any, Any]) -> None:
-    with cute.arch.elect_one():  # the DSL elects a lane only for loads and sums
-        cute.prefetch(tensor.atom, _ends(tensor, corner, Int32(0))[1])
+def tma_prefetch(tensor: TensorMap, coord: tuple[Any, Any, Any]) -> None:
+    with cute.arch.elect_one():  # the DSL elects a lane only for loads and reductions
+        cute.prefetch(tensor.atom, _partition(tensor, coord, Int32(0))[1])
 
 
 @cute.jit
-def store_tile(tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32) -> None:
+def tma_store(tensor: TensorMap, coord: tuple[Any, Any, Any], address: Int32) -> None:
     with cute.arch.elect_one():
-        cute.copy(tensor.atom, *_ends(tensor, corner, address))
+        cute.copy(tensor.atom, *_partition(tensor, coord, address))
     cute.arch.cp_async_bulk_commit_group()
 
 
-def add_tile(tensor: TensorMap, corner: tuple[Any, Any, Any], address: Int32) -> None:
+def tma_reduce_add(tensor: TensorMap, coord: tuple[Any, Any, Any], address: Int32) -> None:
     """The sums are rounded to the tensor's type."""
-    cute.copy(tensor.atom, *_ends(tensor, corner, address))
+    cute.copy(tensor.atom, *_partition(tensor, coord, address))
     cute.arch.cp_async_bulk_commit_group()
 
 
-def new_product(columns: int = SIDE) -> cute.Tensor:
+def make_accumulator(columns: int = SIDE) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
@@ -134,48 +134,48 @@ def _descriptor(name: str, operand: int, offset: int, tile_bytes: int) -> str:
     return f"add.s32 x, ${operand}, {low}; mov.b64 {name}, {{x, {high}}}; "
 
 
-def _step_offset(step: int, along_rows: bool, tile_bytes: int) -> int:
-    """Of the block of 16 that a product sums over in this step."""
+def _k_step_offset(step: int, along_rows: bool, tile_bytes: int) -> int:
+    """Of the 16 elements along K that one instruction sums over."""
     return 16 * ROW_BYTES * step if along_rows else step // 4 * tile_bytes + step % 4 * 32
 
 
-def start_product(
-    total: cute.Tensor,
-    left: Sequence[Int32] | Int32,
-    right: Int32,
+def wgmma(
+    acc: cute.Tensor,
+    a: Sequence[Int32] | Int32,
+    b: Int32,
     dtype: Any,
     *,
     columns: int = SIDE,
     transposed: bool = True,
-    add: bool = False,
-    skip: int = 0,
+    accumulate: bool = False,
+    first_k_step: int = 0,
     rows: int = SIDE,
-    steps: int | None = None,
-    left_transposed: bool = False,
+    k_steps: int | None = None,
+    a_transposed: bool = False,
 ) -> None:
-    """Start `total = left @ right.T`, or `left @ right`. `right` has these `rows` and `columns`.
+    """Issue `acc = a @ b.T`, or `a @ b`. `b` has these `rows` and `columns`.
 
-    `left` is the address of a matrix of 64 rows, or of one tile to transpose, or a thread's words.
-    Those may be a part of the whole, which starts after `skip` blocks of 16 columns. With `steps`,
-    only so many of its blocks count. The caller fences before, and commits and waits after.
+    `a` is the address of a matrix of 64 rows, or of one tile to transpose, or a thread's words.
+    Those may be a part of the whole, from `first_k_step` on; a step is 16 elements along K. With
+    `k_steps`, only so many count. The caller fences before, and commits and waits after.
 
-    This is one piece of inline PTX, because `cute.gemm` takes 60 ms to compile for each block.
+    This is one piece of inline PTX, because `cute.gemm` takes 60 ms to compile for each step.
     """
     width, depth = (rows, columns) if transposed else (columns, rows)
-    in_registers, count, name = isinstance(left, Sequence), width // 2, PTX_NAMES[dtype]
-    lefts = left if isinstance(left, Sequence) else [_descriptor_base(left)]
+    in_registers, count, name = isinstance(a, Sequence), width // 2, PTX_NAMES[dtype]
+    a_operands = a if isinstance(a, Sequence) else [_descriptor_base(a)]
     text = "{.reg .b32 x; .reg .b64 a, b; .reg .pred p; "
-    for step in range(steps or (len(lefts) // 4 if in_registers else depth // 16)):
-        offset = _step_offset(skip + step, not transposed, rows * ROW_BYTES)
+    for step in range(k_steps or (len(a_operands) // 4 if in_registers else depth // 16)):
+        offset = _k_step_offset(first_k_step + step, not transposed, rows * ROW_BYTES)
         text += _descriptor("b", count, offset, rows * ROW_BYTES)
         if in_registers:
-            a, majors = vector(count + 1 + 4 * step, 4), f"{int(not transposed)}"
+            a_text, majors = vector(count + 1 + 4 * step, 4), f"{int(not transposed)}"
         else:
-            offset = _step_offset(step, left_transposed, TILE_BYTES)
+            offset = _k_step_offset(step, a_transposed, TILE_BYTES)
             text += _descriptor("a", count + 1, offset, TILE_BYTES)
-            a, majors = "a", f"{int(left_transposed)}, {int(not transposed)}"
-        text += f"setp.ne.b32 p, {int(add or step > 0)}, 0; "
+            a_text, majors = "a", f"{int(a_transposed)}, {int(not transposed)}"
+        text += f"setp.ne.b32 p, {int(accumulate or step > 0)}, 0; "
         text += f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{name}.{name} "
-        text += f"{vector(0, count)}, {a}, b, p, 1, 1, {majors}; "
-    operands = (_descriptor_base(right), *lefts)
-    assign(total, asm(text + "}", [Float32] * count, *operands, updates=elements(total)))
+        text += f"{vector(0, count)}, {a_text}, b, p, 1, 1, {majors}; "
+    operands = (_descriptor_base(b), *a_operands)
+    assign(acc, asm(text + "}", [Float32] * count, *operands, updates=elements(acc)))

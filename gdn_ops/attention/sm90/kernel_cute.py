@@ -10,39 +10,39 @@ from cutlass.cute.runtime import make_fake_stream
 
 from gdn_ops._device.cute.threads import thread_coords
 from gdn_ops._device.cute.tiles import TensorMap, tensor_map
-from gdn_ops.attention.sm90 import shared_cute as shared
-from gdn_ops.attention.sm90.attend_cute import attend
-from gdn_ops.attention.sm90.load_cute import TensorMaps, clear_stray_values, load_keys_and_values
+from gdn_ops.attention.sm90 import smem_cute as smem
+from gdn_ops.attention.sm90.consumer_cute import run_consumer
+from gdn_ops.attention.sm90.producer_cute import TensorMaps, run_producer, zero_ragged_values
+from gdn_ops.attention.sm90.scheduler_cute import work_tile
 from gdn_ops.attention.sm90.variant import Addresses, Call, Sizes, Strides, Variant
-from gdn_ops.attention.sm90.work_cute import locate_work
 
-# A block of three groups starts with 168 a thread. One of two has enough as it is.
-ATTENDER_REGISTERS, LOADER_REGISTERS = 232, 40
+# A block of three warp groups starts with 168 a thread. One of two has enough as it is.
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40
 
 
 @cute.kernel
 def _attention_kernel(variant: Constexpr, call: Call, maps: TensorMaps) -> None:
-    seat, thread, warp = thread_coords()
-    if thread == 0:
-        shared.initialise_barriers(variant, seat)
+    thread, tidx, warp = thread_coords()
+    if tidx == 0:
+        smem.init_barriers(variant, thread)
     if warp == 1:
         cpasync.prefetch_descriptor(maps.k.atom)
         cpasync.prefetch_descriptor(maps.v.atom)
-    work = locate_work(variant, call)
+    work = work_tile(variant, call)
     has_rows = work.tile * variant.rows < work.queries * variant.group
     cute.arch.sync_threads()
-    if seat.group < variant.attenders:
+    if thread.warp_group < variant.attenders:
         if cutlass.const_expr(variant.attenders > 1):
-            cute.arch.setmaxregister_increase(ATTENDER_REGISTERS)
+            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
         if has_rows:
-            attend(variant, call, seat, work)
+            run_consumer(variant, call, thread, work)
     else:
         if cutlass.const_expr(variant.attenders > 1):
-            cute.arch.setmaxregister_decrease(LOADER_REGISTERS)
-        if has_rows & (seat.warp == 0):
-            load_keys_and_values(variant, call, maps, seat, work)
-        if has_rows & (seat.warp == 1):
-            clear_stray_values(variant, seat, work)
+            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+        if has_rows & (thread.warp == 0):
+            run_producer(variant, call, maps, thread, work)
+        if has_rows & (thread.warp == 1):
+            zero_ragged_values(variant, thread, work)
 
 
 def _tensor_map(variant: Variant, sizes: Sizes, address: Int64, strides: Any) -> TensorMap:
@@ -61,8 +61,8 @@ def _launch(
     )
     _attention_kernel(variant, Call(at, sizes, strides, scale), maps).launch(
         grid=(sizes.batch * sizes.kv_heads * sizes.tiles, sizes.splits, 1),
-        block=(shared.threads(variant), 1, 1),
-        smem=shared.shared_bytes(variant),
+        block=(smem.threads(variant), 1, 1),
+        smem=smem.smem_bytes(variant),
         stream=stream,
         min_blocks_per_mp=1,
     )

@@ -1,4 +1,4 @@
-"""The online softmax, in base 2, over a thread's two rows of a product."""
+"""The online softmax, in base 2, over a thread's two accumulator rows."""
 
 import math
 import operator
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from gdn_ops._device.cute.ptx import asm, exp2, multiply_here, select
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import asm, select
 from gdn_ops._device.cute.threads import quad_reduce
 from gdn_ops._device.cute.tiles import assign, elements
 
@@ -18,9 +19,9 @@ HALVES = range(2)
 class Softmax(NamedTuple):
     """One fp32 register a row in each."""
 
-    highest: cute.Tensor  # of the scaled scores so far
-    total: cute.Tensor  # of this thread's weights alone
-    decay: cute.Tensor  # what the latest tile has done to the earlier weights
+    row_max: cute.Tensor  # of the scaled scores so far
+    row_sum: cute.Tensor  # of this thread's columns alone
+    row_scale: cute.Tensor  # by which the latest tile rescales the earlier ones
 
 
 def new_softmax() -> Softmax:
@@ -31,7 +32,7 @@ def new_softmax() -> Softmax:
 
 
 def half_of(index: int) -> int:
-    """Which of the thread's rows an element of a product is in."""
+    """Which of the thread's rows an element of an accumulator is in."""
     return index >> 1 & 1
 
 
@@ -43,8 +44,8 @@ def _reduce(values: list[Float32], combine: Callable[..., Any], chains: int = 2)
     return _reduce(results, combine, 1) if chains > 1 else results[0]
 
 
-def _exp2_here(x: Float32) -> Float32:
-    """A plain one would sink past the wait for the product that is meant to hide it."""
+def _volatile_exp2(x: Float32) -> Float32:
+    """A plain one would sink past the wait for the MMA that is meant to hide it."""
     return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], x)[0]
 
 
@@ -55,38 +56,39 @@ def mask(scores: cute.Tensor, visible: list[Int32]) -> None:
         scores[i] = select(visible[half_of(i)] > column, score, -math.inf)
 
 
-def weigh(softmax: Softmax, scores: cute.Tensor, scale: Float32) -> None:
-    """Turn a tile's scores into weights, in place."""
+def online_softmax(softmax: Softmax, scores: cute.Tensor, scale: Float32) -> None:
+    """Turn a tile's scores into unnormalised probabilities, in place."""
     entries, shifts = elements(scores), []
     for half in HALVES:
         row = [x for i, x in enumerate(entries) if half_of(i) == half]
-        (best,) = quad_reduce([_reduce(row, cute.arch.fmax)], cute.arch.fmax)
-        highest = cute.arch.fmax(softmax.highest[half], multiply_here(best, scale))
-        shifts.append(select(highest == -math.inf, Float32(0.0), highest))
-        softmax.decay[half] = exp2(softmax.highest[half] - shifts[half])
-        softmax.highest[half] = highest
-    assign(scores, [_exp2_here(x * scale - shifts[half_of(i)]) for i, x in enumerate(entries)])
+        (tile_max,) = quad_reduce([_reduce(row, cute.arch.fmax)], cute.arch.fmax)
+        row_max = cute.arch.fmax(softmax.row_max[half], ptx.volatile_mul(tile_max, scale))
+        shifts.append(select(row_max == -math.inf, Float32(0.0), row_max))
+        softmax.row_scale[half] = ptx.exp2(softmax.row_max[half] - shifts[half])
+        softmax.row_max[half] = row_max
+    assign(scores, [_volatile_exp2(x * scale - shifts[half_of(i)]) for i, x in enumerate(entries)])
     for half in HALVES:
         row = [x for i, x in enumerate(elements(scores)) if half_of(i) == half]
-        softmax.total[half] = softmax.total[half] * softmax.decay[half] + _reduce(row, operator.add)
+        earlier = softmax.row_sum[half] * softmax.row_scale[half]
+        softmax.row_sum[half] = earlier + _reduce(row, operator.add)
 
 
-def decay_output(softmax: Softmax, output: cute.Tensor) -> None:
-    decays = elements(softmax.decay)
-    assign(output, [multiply_here(x, decays[half_of(i)]) for i, x in enumerate(elements(output))])
+def rescale_output(softmax: Softmax, output: cute.Tensor) -> None:
+    scale = elements(softmax.row_scale)
+    assign(output, [ptx.volatile_mul(x, scale[half_of(i)]) for i, x in enumerate(elements(output))])
 
 
 class Row(NamedTuple):
-    is_blind: Boolean  # it has seen no key
+    is_empty: Boolean  # it has seen no key
     factor: Float32  # normalises its output
     lse: Float32
 
 
-def finish_rows(softmax: Softmax) -> list[Row]:
+def finalize(softmax: Softmax) -> list[Row]:
     rows = []
     for half in HALVES:
-        (total,) = quad_reduce([softmax.total[half]])
-        logarithm = asm("lg2.approx.ftz.f32 $0, $1;", [Float32], total, pure=True)[0]
-        lse = (softmax.highest[half] + logarithm) * math.log(2)
-        rows.append(Row(total == 0.0, cute.arch.rcp_approx(total), lse))
+        (row_sum,) = quad_reduce([softmax.row_sum[half]])
+        logarithm = asm("lg2.approx.ftz.f32 $0, $1;", [Float32], row_sum, pure=True)[0]
+        lse = (softmax.row_max[half] + logarithm) * math.log(2)
+        rows.append(Row(row_sum == 0.0, cute.arch.rcp_approx(row_sum), lse))
     return rows

@@ -48,14 +48,14 @@ def advance(
     The output is formed from the old state, so that no sum waits for another.
     """
     *products, q_dot_k, q_dot_q, k_dot_k = sums
-    recalled, answered = products[: len(v)], products[len(v) :]
+    k_state, q_state = products[: len(v)], products[len(v) :]
     q_factor = k_factor = Float32(1.0)
     if l2norm_qk:
         q_factor, k_factor = inverse_norm(q_dot_q), inverse_norm(k_dot_k)
     o = []
     for column in range(len(v)):
-        correction = (beta * k_factor) * (v[column] - (decay * k_factor) * recalled[column])
-        o.append(q_factor * (decay * answered[column] + q_dot_k * correction))
+        correction = (beta * k_factor) * (v[column] - (decay * k_factor) * k_state[column])
+        o.append(q_factor * (decay * q_state[column] + q_dot_k * correction))
         for key in range(len(k)):
             state[key, column] = decay * state[key, column] + k[key] * correction
     return o

@@ -18,13 +18,14 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr
 from cutlass.cute.runtime import make_fake_stream, nullptr
 
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, follow_last_kernel, prefetch_bulk, select
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, select
 from gdn_ops._runtime.launch import VECTOR_BYTES
 from gdn_ops.delta_rule.recurrent.step_cute import advance, gates, partial_sums, widen
 from gdn_ops.delta_rule.recurrent.variant_cute import Addresses, Geometry, Scalars, Variant
 
 
-class Place(NamedTuple):
+class WorkCoords(NamedTuple):
     """What a thread works on."""
 
     sequence: Int64
@@ -48,16 +49,16 @@ def _vectors(address: cute.Pointer, width: int, layout: cute.Layout) -> cute.Ten
     return cute.make_tensor(aligned, layout)
 
 
-def _locate(variant: Variant) -> Place:
+def _locate(variant: Variant) -> WorkCoords:
     tiling = variant.tiling
-    thread, block = Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
+    tidx, block = Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
     if variant.layout == "K":
-        key_thread, value_thread = thread % tiling.key_threads, thread // tiling.key_threads
+        key_thread, value_thread = tidx % tiling.key_threads, tidx // tiling.key_threads
     else:
-        key_thread, value_thread = thread // tiling.value_threads, thread % tiling.value_threads
+        key_thread, value_thread = tidx // tiling.value_threads, tidx % tiling.value_threads
     blocks = variant.blocks_per_head
     first_column = (block % blocks * tiling.value_threads + value_thread) * tiling.columns
-    return Place(
+    return WorkCoords(
         Int64(block // (blocks * variant.HV)),
         Int64(block // blocks % variant.HV),
         Int32(key_thread),
@@ -74,26 +75,31 @@ def _key_layout(variant: Variant, by_key: int = 1) -> tuple[tuple[int, int], tup
 
 
 def _state_tile(
-    variant: Variant, at: Addresses, geometry: Geometry, place: Place, slot: Int64
+    variant: Variant, at: Addresses, geometry: Geometry, work: WorkCoords, slot: Int64
 ) -> cute.Tensor:
     """The thread's part of the pool, as (keys, columns)."""
     by_key, by_column = (1, variant.K) if variant.layout == "K" else (variant.V, 1)
     shape, strides = _key_layout(variant, by_key)
     columns = variant.tiling.columns
-    head = at.pool + (slot * geometry.pool_by_slot + place.head * geometry.pool_by_head)
+    head = at.pool + (slot * geometry.pool_by_slot + work.head * geometry.pool_by_head)
     return _vectors(
-        head + (place.first_key * by_key + place.first_column * by_column),
+        head + (work.first_key * by_key + work.first_column * by_column),
         variant.key_run if variant.layout == "K" else columns,
         cute.make_layout((shape, columns), stride=(strides, by_column)),
     )
 
 
 def _token_inputs(
-    variant: Variant, at: Addresses, geometry: Geometry, place: Place, origin: Int64, token: Int64
+    variant: Variant,
+    at: Addresses,
+    geometry: Geometry,
+    work: WorkCoords,
+    origin: Int64,
+    token: Int64,
 ) -> list[cute.Tensor]:
     """The thread's parts of q, k, v, a and b in global memory."""
-    key_head = Int64(Uint32(place.head) // (variant.HV // variant.H))
-    heads = (key_head, key_head, place.head, place.head, place.head)
+    key_head = Int64(Uint32(work.head) // (variant.HV // variant.H))
+    heads = (key_head, key_head, work.head, work.head, work.head)
     q, k, v, a, b = (
         address + (origin * by_sequence + token * by_token + head * by_head)
         for address, head, (by_sequence, by_token, by_head) in zip(
@@ -103,9 +109,9 @@ def _token_inputs(
     shape, strides = _key_layout(variant)
     keys, columns = cute.make_layout(shape, stride=strides), variant.tiling.columns
     return [
-        _vectors(q + place.first_key, variant.key_run, keys),
-        _vectors(k + place.first_key, variant.key_run, keys),
-        _vectors(v + place.first_column, columns, cute.make_layout(columns)),
+        _vectors(q + work.first_key, variant.key_run, keys),
+        _vectors(k + work.first_key, variant.key_run, keys),
+        _vectors(v + work.first_column, columns, cute.make_layout(columns)),
         _scalar(a),
         _scalar(b),
     ]
@@ -116,8 +122,8 @@ def _fetch(sources: list[cute.Tensor], registers: list[cute.Tensor]) -> None:
         cute.autovec_copy(source, register)
 
 
-def _make_exchange(variant: Variant) -> cute.Tensor | None:
-    """Shared memory for sums that span warps: (sums, value thread, warp, parity of the token).
+def _make_reduction_buffer(variant: Variant) -> cute.Tensor | None:
+    """Smem for sums that span warps: (sums, value thread, warp, parity of the token).
 
     With a buffer for each parity, one barrier a token keeps writers from overtaking readers.
     """
@@ -133,27 +139,31 @@ def _make_exchange(variant: Variant) -> cute.Tensor | None:
 
 @cute.jit
 def _sum_across_warps(
-    variant: Constexpr, exchange: cute.Tensor, place: Place, parity: Int32, parts: list[Float32]
+    variant: Constexpr,
+    reduction_buffer: cute.Tensor,
+    work: WorkCoords,
+    parity: Int32,
+    parts: list[Float32],
 ) -> list[Float32]:
     key_threads_per_warp = WARP // variant.tiling.value_threads
-    sums = cute.make_rmem_tensor(exchange.shape[0], Float32)
+    sums = cute.make_rmem_tensor(reduction_buffer.shape[0], Float32)
     sums.fill(0.0)
     for i in cutlass.range_constexpr(len(parts)):
         sums[i] = parts[i]
-    if place.key_thread % key_threads_per_warp == 0:
-        warp = place.key_thread // key_threads_per_warp
-        cute.autovec_copy(sums, exchange[None, place.value_thread, warp, parity])
+    if work.key_thread % key_threads_per_warp == 0:
+        warp = work.key_thread // key_threads_per_warp
+        cute.autovec_copy(sums, reduction_buffer[None, work.value_thread, warp, parity])
     cute.arch.sync_threads()
-    total = exchange[None, place.value_thread, 0, parity].load()
-    for other in cutlass.range_constexpr(1, exchange.shape[2]):
-        total += exchange[None, place.value_thread, other, parity].load()
+    total = reduction_buffer[None, work.value_thread, 0, parity].load()
+    for other in cutlass.range_constexpr(1, reduction_buffer.shape[2]):
+        total += reduction_buffer[None, work.value_thread, other, parity].load()
     return [total[i] for i in range(len(parts))]
 
 
 def _sum_over_keys(
     variant: Variant,
-    exchange: cute.Tensor | None,
-    place: Place,
+    reduction_buffer: cute.Tensor | None,
+    work: WorkCoords,
     parity: Int32,
     parts: list[Float32],
 ) -> list[Float32]:
@@ -164,28 +174,28 @@ def _sum_over_keys(
     while distance < lanes:
         parts = [part + cute.arch.shuffle_sync_bfly(part, distance) for part in parts]
         distance *= 2
-    if exchange is None:
+    if reduction_buffer is None:
         return parts
-    return _sum_across_warps(variant, exchange, place, parity, parts)
+    return _sum_across_warps(variant, reduction_buffer, work, parity, parts)
 
 
 @cute.jit
 def _write_output(
-    variant: Constexpr, o: cute.Pointer, place: Place, row: Int64, values: list[Float32]
+    variant: Constexpr, o: cute.Pointer, work: WorkCoords, row: Int64, values: list[Float32]
 ) -> None:
     columns = variant.tiling.columns
     wide = cute.make_rmem_tensor(columns, Float32)
     for column in cutlass.range_constexpr(columns):
         wide[column] = values[column]
-    if place.key_thread == 0:
-        address = o + ((row * variant.HV + place.head) * variant.V + place.first_column)
+    if work.key_thread == 0:
+        address = o + ((row * variant.HV + work.head) * variant.V + work.first_column)
         _vectors(address, columns, wide.layout).store(wide.load().to(o.dtype))
 
 
-def _edge(at: Addresses, geometry: Geometry, index: Int64) -> Int64:
+def _load_cu_seqlen(at: Addresses, geometry: Geometry, index: Int64) -> Int64:
     """An entry of cu_seqlens, clamped to the tensor as in `gdn_ops._device.triton.sequences`."""
-    edge = Int64(_scalar(at.cu_seqlens + index)[0])
-    return cutlass.min(cutlass.max(edge, Int64(0)), geometry.length)
+    entry = Int64(_scalar(at.cu_seqlens + index)[0])
+    return cutlass.min(cutlass.max(entry, Int64(0)), geometry.length)
 
 
 def _span(
@@ -196,21 +206,26 @@ def _span(
         return sequence, Int32(1)
     if variant.tokens == "dense":
         return sequence * geometry.length, Int32(geometry.length)
-    start = _edge(at, geometry, sequence)
-    return start, Int32(cutlass.max(_edge(at, geometry, sequence + 1) - start, Int64(0)))
+    start = _load_cu_seqlen(at, geometry, sequence)
+    return start, Int32(cutlass.max(_load_cu_seqlen(at, geometry, sequence + 1) - start, Int64(0)))
 
 
 @cute.jit
 def _zero_unowned_rows(
-    variant: Constexpr, at: Addresses, geometry: Geometry, place: Place, first: Int64, end: Int64
+    variant: Constexpr,
+    at: Addresses,
+    geometry: Geometry,
+    work: WorkCoords,
+    first: Int64,
+    end: Int64,
 ) -> None:
     """The sequences take turns at the rows before the first of them and after the last."""
     owned = cutlass.max(end - first, Int64(0))
-    turn = place.sequence
-    while turn < geometry.length - owned:
-        row = select(turn < first, turn, turn + owned)
-        _write_output(variant, at.o, place, row, [Float32(0.0)] * variant.tiling.columns)
-        turn += geometry.sequences
+    index = work.sequence
+    while index < geometry.length - owned:
+        row = select(index < first, index, index + owned)
+        _write_output(variant, at.o, work, row, [Float32(0.0)] * variant.tiling.columns)
+        index += geometry.sequences
 
 
 @cute.jit
@@ -233,31 +248,34 @@ def _prefetch_share(
     head, part = Int64(Uint32(block) // blocks % variant.HV), Int64(Uint32(block) % blocks)
     if (cute.arch.thread_idx()[0] == 0) & (slot >= 0) & (slot < geometry.slots):
         offset = slot * geometry.pool_by_slot + head * geometry.pool_by_head + part * share
-        prefetch_bulk((at.pool + offset).toint(), share * at.pool.dtype.width // 8)
+        ptx.prefetch_bulk((at.pool + offset).toint(), share * at.pool.dtype.width // 8)
 
 
 @cute.kernel
 def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalars: Scalars) -> None:
-    place, block = _locate(variant), cute.arch.block_idx()[0]
-    exchange = _make_exchange(variant)
+    work, block = _locate(variant), cute.arch.block_idx()[0]
+    reduction_buffer = _make_reduction_buffer(variant)
     if const_expr(variant.prefetches):
         # The previous kernel may still write the index or the state; that only wastes a prefetch.
         if (cute.arch.thread_idx()[0] == 0) & (block < geometry.lookahead):
             _prefetch_share(variant, at, geometry, block, _slot_of_block(variant, at, block))
-        follow_last_kernel()
+        ptx.wait_for_previous_grid()
 
     # Everything that does not depend on the slot is requested while the slot is on its way.
-    slot = Int64(_scalar(at.indices + place.sequence)[0])
+    slot = Int64(_scalar(at.indices + work.sequence)[0])
     if const_expr(variant.prefetches):
         later_block = block + geometry.lookahead
         later_slot = _slot_of_block(variant, at, later_block)
-    start, size = _span(variant, at, geometry, place.sequence)
-    origin = place.sequence
+    start, size = _span(variant, at, geometry, work.sequence)
+    origin = work.sequence
     if const_expr(variant.tokens == "packed"):
         origin = start
-        first, end = _edge(at, geometry, Int64(0)), _edge(at, geometry, geometry.sequences)
-    A_log, dt_bias = _scalar(at.A_log + place.head)[0], _scalar(at.dt_bias + place.head)[0]
-    sources = _token_inputs(variant, at, geometry, place, origin, Int64(0))
+        first, end = (
+            _load_cu_seqlen(at, geometry, Int64(0)),
+            _load_cu_seqlen(at, geometry, geometry.sequences),
+        )
+    A_log, dt_bias = _scalar(at.A_log + work.head)[0], _scalar(at.dt_bias + work.head)[0]
+    sources = _token_inputs(variant, at, geometry, work, origin, Int64(0))
     inputs = [cute.make_fragment_like(source) for source in sources]
     if size > 0:
         _fetch(sources, inputs)
@@ -265,7 +283,7 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
 
     # An empty sequence may name a slot that another one is writing.
     live = (slot >= 0) & (slot < geometry.slots) & (size > 0)
-    tile = _state_tile(variant, at, geometry, place, slot)
+    tile = _state_tile(variant, at, geometry, work, slot)
     stored = cute.make_fragment_like(tile)
     stored.fill(0.0)
     if live:
@@ -279,18 +297,18 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
         q, k, v, (a,), (b,) = [widen(registers) for registers in inputs]
         decay, beta = gates(a + Float32(dt_bias), b, Float32(A_log), scalars)
         parts = partial_sums(state, q, k)
-        sums = _sum_over_keys(variant, exchange, place, token & 1, parts)
+        sums = _sum_over_keys(variant, reduction_buffer, work, token & 1, parts)
         o = advance(state, k, v, decay, beta, sums, variant.l2norm_qk)
         o = [select(live, x * scalars.scale, 0.0) for x in o]
-        _write_output(variant, at.o, place, start + token, o)
+        _write_output(variant, at.o, work, start + token, o)
         if token + 1 < size:
-            _fetch(_token_inputs(variant, at, geometry, place, origin, Int64(token + 1)), inputs)
+            _fetch(_token_inputs(variant, at, geometry, work, origin, Int64(token + 1)), inputs)
 
     if live:
         stored.store(state.load().to(stored.element_type))
         cute.autovec_copy(stored, tile)
     if const_expr(variant.tokens == "packed"):
-        _zero_unowned_rows(variant, at, geometry, place, first, end)
+        _zero_unowned_rows(variant, at, geometry, work, first, end)
 
 
 @cute.jit

@@ -1,4 +1,4 @@
-"""What a block works on, where that lies, and the sums that its lanes share."""
+"""What a block works on, where that lies, and its warps' reductions."""
 
 import dataclasses
 from typing import Any
@@ -7,8 +7,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
+from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.gates import inverse_norm
-from gdn_ops._device.cute.ptx import WARP, load_shared, select
+from gdn_ops._device.cute.ptx import WARP, select
 from gdn_ops.core.step.sm90.variant import DIM, Call, Variant
 
 ROW_BYTES = 4 * DIM
@@ -16,16 +17,16 @@ WHOLE_WARP = (16, 8, 4, 2, 1)
 
 
 def regions(variant: Variant) -> dict[str, int]:
-    """The bytes of each part of shared memory, which holds fp32 only."""
+    """The bytes of each part of smem, which holds fp32 only."""
     rows, group = variant.vectors + variant.ring_size, variant.group
     return {
         "rows": rows * ROW_BYTES,  # the tokens' vectors before the l2norm, then the pending keys
         "corrections": variant.ring_size * group * ROW_BYTES,  # by entry and head
         "values": group * variant.tokens * ROW_BYTES,  # by head and token; outputs replace them
         "norm_gates": group * variant.tokens * ROW_BYTES,
-        "overlaps": rows * variant.vectors * 4,  # of each row with each vector
+        "gram": rows * variant.vectors * 4,  # the dot product of each row with each vector
         "gates": group * variant.tokens * 8,  # the decay and beta
-        "fades": group * (variant.ring_size + 1) * 4,  # the decay from each pending entry on
+        "decays": group * (variant.ring_size + 1) * 4,  # the decay from each pending entry on
     }
 
 
@@ -35,8 +36,8 @@ class Block:
 
     variant: Variant
     call: Call
-    shared: Int32
-    thread: Int32
+    smem: Int32
+    tidx: Int32
     warp: Int32
     sequence: Int64
     key_head: Int32
@@ -44,7 +45,7 @@ class Block:
 
     @property
     def lane(self) -> Int32:
-        return self.thread & (WARP - 1)
+        return self.tidx & (WARP - 1)
 
     @property
     def count(self) -> Int32:
@@ -54,10 +55,10 @@ class Block:
         return self.key_head * self.variant.group + head
 
     def at(self, region: str, index: Int32 | int = 0) -> Int32:
-        """The address of a number in shared memory."""
+        """The address of a number in smem."""
         sizes = regions(self.variant)
         before = list(sizes.values())[: list(sizes).index(region)]
-        return self.shared + sum(before) + 4 * index
+        return self.smem + sum(before) + 4 * index
 
     def at_token(self, region: str, head: Int32, token: Int32 | int, column: Int32) -> Int32:
         return self.at(region, (head * self.variant.tokens + token) * DIM + column)
@@ -81,22 +82,22 @@ class Block:
     def is_live(self) -> Boolean:
         return (self.slot >= 0) & (self.slot < self.call.by.slots)
 
-    def overlaps(self, row: Int32 | int) -> list[Float32]:
+    def gram(self, row: Int32 | int) -> list[Float32]:
         vectors = self.variant.vectors
         return [
             x
             for first in range(0, vectors, 4)
-            for x in load_shared(
-                self.at("overlaps", row * vectors + first), Float32, min(vectors, 4)
+            for x in ptx.load_shared(
+                self.at("gram", row * vectors + first), Float32, min(vectors, 4)
             )
         ]
 
-    def inverse_length(self, vector: Int32 | int) -> Float32:
-        (square,) = load_shared(self.at("overlaps", vector * (self.variant.vectors + 1)), Float32)
+    def l2norm_factor(self, vector: Int32 | int) -> Float32:
+        (square,) = ptx.load_shared(self.at("gram", vector * (self.variant.vectors + 1)), Float32)
         return inverse_norm(square)
 
 
-def sum_across(
+def reduce_scatter(
     values: list[Float32], lane: Int32, distances: tuple[int, ...], kept: int = 1
 ) -> tuple[list[Float32], Any]:
     """Sum over the lanes at these distances, which share out the results in runs of `kept`.

@@ -8,22 +8,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._device.cute.ptx import (
-    WARP,
-    asm,
-    await_copies,
-    follow_last_kernel,
-    load_shared,
-    prefetch_bulk,
-    select,
-    store_rounded,
-    store_shared,
-    uniform,
-)
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import WARP, asm, select
 from gdn_ops._device.cute.threads import dynamic_smem
 from gdn_ops._device.cute.tiles import assign
 from gdn_ops.core.step.sm90 import operands_cute as operands
-from gdn_ops.core.step.sm90.block_cute import WHOLE_WARP, Block, regions, sum_across
+from gdn_ops.core.step.sm90.block_cute import WHOLE_WARP, Block, reduce_scatter, regions
 from gdn_ops.core.step.sm90.operands_cute import Channel, Cursor
 from gdn_ops.core.step.sm90.state_cute import advance_head, fetch_state
 from gdn_ops.core.step.sm90.variant import (
@@ -50,15 +40,15 @@ def _with_slot(block: Block) -> Block:
 
 @cute.jit
 def _prefetch_state(block: Constexpr, head: Int32) -> None:
-    if (block.thread == 0) & (head < block.variant.group):
-        prefetch_bulk(block.in_pool(head), DIM * DIM * block.variant.dtypes.pool.itemsize)
+    if (block.tidx == 0) & (head < block.variant.group):
+        ptx.prefetch_bulk(block.in_pool(head), DIM * DIM * block.variant.dtypes.pool.itemsize)
 
 
 def _prefetch_entry(block: Block, entry: Int32) -> None:
-    sizes = block.variant.sizes
-    prefetch_bulk(block.in_ring(entry, block.value_head(0) * DIM), 4 * block.variant.group * DIM)
-    prefetch_bulk(block.in_ring(entry, sizes.keys_at + block.key_head * DIM), 4 * DIM)
-    prefetch_bulk(block.in_ring(entry, sizes.gates_at), 4 * (sizes.inputs_at - sizes.gates_at))
+    sizes, group = block.variant.sizes, block.variant.group
+    ptx.prefetch_bulk(block.in_ring(entry, block.value_head(0) * DIM), 4 * group * DIM)
+    ptx.prefetch_bulk(block.in_ring(entry, sizes.keys_at + block.key_head * DIM), 4 * DIM)
+    ptx.prefetch_bulk(block.in_ring(entry, sizes.gates_at), 4 * (sizes.inputs_at - sizes.gates_at))
 
 
 @cute.jit
@@ -74,7 +64,7 @@ def _prefetch_start(block: Constexpr) -> None:
 
 def _fetch_values(block: Block, first_head: int) -> tuple[Int32, Channel, list[Int32]]:
     """Half of the threads take each of two heads. Past the last head, they only load."""
-    column, head = block.thread & (DIM - 1), first_head + (block.warp >> 2)
+    column, head = block.tidx & (DIM - 1), first_head + (block.warp >> 2)
     loaded = Int32(cutlass.min(head, block.variant.group - 1))
     index = (2 * block.variant.sizes.H + block.value_head(loaded)) * DIM + column
     gates = operands.fetch_norm_gates(block, loaded, column)
@@ -83,7 +73,7 @@ def _fetch_values(block: Block, first_head: int) -> tuple[Int32, Channel, list[I
 
 def _store_rows(first: Int32, step: int, values: list[Float32]) -> None:
     for row, x in enumerate(values):
-        store_shared(first + 4 * DIM * step * row, [x])
+        ptx.store_shared(first + 4 * DIM * step * row, [x])
 
 
 def _early_window(block: Block, first_head: int, channel: Channel) -> list[Int32]:
@@ -92,16 +82,15 @@ def _early_window(block: Block, first_head: int, channel: Channel) -> list[Int32
 
 
 def _convolve(block: Block, channel: Channel, window: list[Int32], cursor: Cursor) -> list[Float32]:
-    return operands.convolve(
-        block, channel, window or operands.fetch_window(block, channel), cursor
-    )
+    window = window or operands.fetch_window(block, channel)
+    return operands.convolve(block, channel, window, cursor)
 
 
 @cute.jit
-def _publish_values(
+def _store_values(
     block: Constexpr, fetched: Constexpr, window: list[Int32], cursor: Cursor
 ) -> None:
-    head, column = fetched[0], block.thread & (DIM - 1)
+    head, column = fetched[0], block.tidx & (DIM - 1)
     if head < block.variant.group:
         values = _convolve(block, fetched[1], window, cursor)
         _store_rows(block.at_token("values", head, 0, column), 1, values)
@@ -116,18 +105,18 @@ def _write_row(block: Block, row: Int32, values: list[Float32]) -> None:
     index = (block.sequence * block.count + token) * variant.sizes.HV + block.value_head(head)
     first = block.call.at.y + dtype.itemsize * (index * DIM + block.lane)
     for i, x in enumerate(values):
-        store_rounded(first + dtype.itemsize * WARP * i, x, dtype, token < block.count)
+        ptx.store_rounded(first + dtype.itemsize * WARP * i, x, dtype, token < block.count)
 
 
 def _normed_row(block: Block, row: Int32) -> list[Float32]:
     outputs, gates = (
         [
-            load_shared(block.at(region, row * DIM + block.lane + i), Float32)[0]
+            ptx.load_shared(block.at(region, row * DIM + block.lane + i), Float32)[0]
             for i in range(0, DIM, WARP)
         ]
         for region in ("values", "norm_gates")
     )
-    (squares,), _ = sum_across([sum(x * x for x in outputs)], block.lane, WHOLE_WARP)
+    (squares,), _ = reduce_scatter([sum(x * x for x in outputs)], block.lane, WHOLE_WARP)
     factor = cute.math.rsqrt(squares * (1 / DIM) + block.call.scalars.norm_eps, fastmath=True)
     return [x * factor * gate for x, gate in zip(outputs, gates, strict=True)]
 
@@ -136,7 +125,7 @@ def _normed_row(block: Block, row: Int32) -> list[Float32]:
 def _step(block: Constexpr) -> None:
     variant, rows = block.variant, block.variant.group * block.variant.tokens
     # Half of the threads convolve the key, and half the query.
-    column, is_query = block.thread & (DIM - 1), block.warp >> 2
+    column, is_query = block.tidx & (DIM - 1), block.warp >> 2
     index = (select(is_query == 0, Int32(variant.sizes.H), 0) + block.key_head) * DIM + column
     channel, values = operands.fetch_channel(block, index), _fetch_values(block, 0)
     gates = operands.fetch_gates(block)
@@ -162,20 +151,20 @@ def _advance(block: Constexpr, channel: Constexpr, values: Constexpr, gates: Con
             operands.request_entry(block, entry)
 
     vectors = operands.convolve(block, channel, windows[0], cursor)
-    _store_rows(block.at("rows", block.thread), 2, vectors)
-    _publish_values(block, values, windows[1], cursor)
+    _store_rows(block.at("rows", block.tidx), 2, vectors)
+    _store_values(block, values, windows[1], cursor)
     for head in cutlass.range_constexpr(2, block.variant.group, 2):
         more = _fetch_values(block, head)
-        _publish_values(block, more, _early_window(block, head, more[1]), cursor)
+        _store_values(block, more, _early_window(block, head, more[1]), cursor)
     if block.warp < block.variant.group:
-        operands.publish_gates(block, gates, cursor)
-    await_copies()
+        operands.store_gates(block, gates, cursor)
+    ptx.cp_async_wait_all()
     cute.arch.sync_threads()
-    operands.find_overlaps(block, cursor)
+    operands.compute_gram(block, cursor)
     cute.arch.sync_threads()
 
     if cutlass.const_expr(block.variant.ring_size > 0):
-        operands.file_keys(block, cursor)
+        operands.append_keys(block, cursor)
     for own in cutlass.range(block.variant.group, unroll=1):
         _prefetch_state(block, own + 1)
         advance_head(block, own, state, cursor)
@@ -185,17 +174,17 @@ def _advance(block: Constexpr, channel: Constexpr, values: Constexpr, gates: Con
 def _prefetch_and_step(block: Block) -> None:
     # The last kernel may still write the index or the state; that only wastes a prefetch.
     _prefetch_start(_with_slot(block))
-    follow_last_kernel()
+    ptx.wait_for_previous_grid()
     _step(_with_slot(block))
 
 
 @cute.kernel
 def _step_kernel(variant: Constexpr, call: Call) -> None:
-    thread, index = Int32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
-    warp = uniform(cute.arch.warp_idx())
-    shared = dynamic_smem(alignment=16)
+    tidx, index = Int32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
+    warp = ptx.uniform(cute.arch.warp_idx())
+    smem = dynamic_smem(alignment=16)
     sequence, key_head = Int64(index // variant.sizes.H), Int32(index % variant.sizes.H)
-    _prefetch_and_step(Block(variant, call, shared, thread, warp, sequence, key_head, Int64(0)))
+    _prefetch_and_step(Block(variant, call, smem, tidx, warp, sequence, key_head, Int64(0)))
 
 
 @cute.jit

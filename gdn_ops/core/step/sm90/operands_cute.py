@@ -1,4 +1,4 @@
-"""Fills shared memory: the conv's results, the gates, the pending entries and their overlaps.
+"""Fills smem: the conv's results, the gates, the pending entries and the Gram matrix.
 
 Each `fetch_` only requests its inputs, so that all of them travel together.
 """
@@ -9,20 +9,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
+from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.gates import exp, log1p_exp, sigmoid
-from gdn_ops._device.cute.ptx import (
-    copy_to_shared,
-    load_bits,
-    load_global,
-    load_shared,
-    select,
-    store_global,
-    store_rounded,
-    store_shared,
-    uniform,
-    widen,
-)
-from gdn_ops.core.step.sm90.block_cute import WHOLE_WARP, Block, sum_across
+from gdn_ops._device.cute.ptx import select
+from gdn_ops.core.step.sm90.block_cute import WHOLE_WARP, Block, reduce_scatter
 from gdn_ops.core.step.sm90.variant import DIM, WARPS
 
 
@@ -44,11 +34,11 @@ class Channel(NamedTuple):
 def _fetch(block: Block, name: str, index: Int32, first: Int64 | None = None) -> Int32:
     dtype = getattr(block.variant.dtypes, name)
     first = getattr(block.call.at, name) if first is None else first
-    return load_bits(first + dtype.itemsize * Int64(index), dtype)
+    return ptx.load_bits(first + dtype.itemsize * Int64(index), dtype)
 
 
 def _widen(block: Block, name: str, bits: list[Int32]) -> list[Float32]:
-    return [widen(x, getattr(block.variant.dtypes, name)) for x in bits]
+    return [ptx.widen(x, getattr(block.variant.dtypes, name)) for x in bits]
 
 
 def fetch_cursor(block: Block) -> Float32:
@@ -56,14 +46,14 @@ def fetch_cursor(block: Block) -> Float32:
     if not block.variant.ring_size:
         return Float32(0.0)
     at = block.in_ring(0, block.variant.sizes.pending_at + block.value_head(0))
-    return load_global(at, Float32)[0]
+    return ptx.load_global(at, Float32)[0]
 
 
 def read_cursor(block: Block, stored: Float32) -> Cursor:
     """One that holds garbage may give wrong numbers, but never a stray access."""
     size = block.variant.ring_size
     pending = Int32(select(stored > 0.0, Float32(cute.arch.fmin(stored, float(size))), 0.0))
-    pending = uniform(pending)
+    pending = ptx.uniform(pending)
     is_full = pending + block.count > size
     return Cursor(pending, select(is_full, Int32(0), pending), is_full)
 
@@ -86,23 +76,22 @@ def _window(block: Block, channel: Channel) -> list[Int64]:
 
 def fetch_window(block: Block, channel: Channel) -> list[Int32]:
     last = _window(block, channel)[1 - block.variant.width :]
-    return [load_bits(address, block.variant.dtypes.conv_pool) for address in last]
+    return [ptx.load_bits(address, block.variant.dtypes.conv_pool) for address in last]
 
 
 def convolve(block: Block, channel: Channel, window: list[Int32], cursor: Cursor) -> list[Float32]:
-    """Return each token's result. Move the window or, for drafts, file their inputs in the ring."""
+    """Return each token's result. Move the window or, for drafts, save their inputs in the ring."""
     variant, dtype = block.variant, block.variant.dtypes.conv_pool
     inputs = _widen(block, "qkv", channel.inputs)
     series = _widen(block, "conv_pool", window) + inputs
     if variant.drafts:
         for token, x in enumerate(inputs):
-            filed = block.in_ring(cursor.first + token, variant.sizes.inputs_at)
-            store_rounded(
-                filed + dtype.itemsize * Int64(channel.index), x, dtype, token < block.count
-            )
+            saved = block.in_ring(cursor.first + token, variant.sizes.inputs_at)
+            saved += dtype.itemsize * Int64(channel.index)
+            ptx.store_rounded(saved, x, dtype, token < block.count)
     else:
         for address, x in zip(_window(block, channel), series[-variant.columns :], strict=True):
-            store_rounded(address, x, dtype)
+            ptx.store_rounded(address, x, dtype)
     results = []
     for token in range(variant.tokens):
         total = sum(_widen(block, "conv_bias", channel.bias), Float32(0.0))
@@ -135,38 +124,39 @@ def fetch_gates(block: Block) -> list[Int32]:
     head, by = _own_head(block), block.call.by
     a = block.in_tokens("a", block.lane) + Int64(head) * by.a[2]
     b = block.in_tokens("b", block.lane) + Int64(head) * by.b[2]
-    raw = [load_bits(a, block.variant.dtypes.a), load_bits(b, block.variant.dtypes.b)]
+    raw = [ptx.load_bits(a, block.variant.dtypes.a), ptx.load_bits(b, block.variant.dtypes.b)]
     return [*raw, _fetch(block, "A_log", head), _fetch(block, "dt_bias", head)]
 
 
-def publish_gates(block: Block, fetched: list[Int32], cursor: Cursor) -> None:
+def store_gates(block: Block, fetched: list[Int32], cursor: Cursor) -> None:
     variant, lane = block.variant, block.lane
     names = ("a", "b", "A_log", "dt_bias")
     a, b, A_log, dt_bias = (_widen(block, n, [x])[0] for n, x in zip(names, fetched, strict=True))
     gate = -exp(A_log) * log1p_exp(a + dt_bias)
     own = block.at("gates", 2 * (block.warp * variant.tokens + lane))
-    store_shared(
+    ptx.store_shared(
         own, [exp(gate), block.call.scalars.beta_scale * sigmoid(b)], lane < variant.tokens
     )
     if variant.ring_size:
         index = variant.sizes.gates_at + _own_head(block)
         entry = cutlass.min(lane, cutlass.max(cursor.pending - 1, Int32(0)))
         later = select(
-            lane < cursor.pending, load_global(block.in_ring(entry, index), Float32)[0], 0.0
+            lane < cursor.pending, ptx.load_global(block.in_ring(entry, index), Float32)[0], 0.0
         )
         # Gates are only ever added: a difference of sums would lose small ones behind a huge one.
         for distance in (1, 2, 4, 8):
             later += cute.arch.shuffle_sync_down(later, distance)
-        store_shared(fade_address(block, block.warp, lane), [exp(later)], lane <= variant.ring_size)
-        store_global(block.in_ring(cursor.first + lane, index), [gate], lane < block.count)
+        address = decay_address(block, block.warp, lane)
+        ptx.store_shared(address, [exp(later)], lane <= variant.ring_size)
+        ptx.store_global(block.in_ring(cursor.first + lane, index), [gate], lane < block.count)
 
 
-def fade_address(block: Block, head: Int32, entry: Int32 | int) -> Int32:
-    return block.at("fades", head * (block.variant.ring_size + 1) + entry)
+def decay_address(block: Block, head: Int32, entry: Int32 | int) -> Int32:
+    return block.at("decays", head * (block.variant.ring_size + 1) + entry)
 
 
 def request_entry(block: Block, entry: Int32) -> None:
-    """A warp copies a pending entry's key and corrections. `await_copies` follows."""
+    """A warp copies a pending entry's key and corrections. `cp_async_wait_all` follows."""
     variant, own = block.variant, 4 * block.lane
     key = variant.sizes.keys_at + block.key_head * DIM
     copies: list[tuple[Any, Any]] = [(block.at("rows", (variant.vectors + entry) * DIM + own), key)]
@@ -174,47 +164,47 @@ def request_entry(block: Block, entry: Int32) -> None:
         target = block.at("corrections", (entry * variant.group + head) * DIM + own)
         copies.append((target, block.value_head(head) * DIM))
     for target, index in copies:
-        copy_to_shared(target, block.in_ring(entry, index + own))
+        ptx.cp_async(target, block.in_ring(entry, index + own))
 
 
 def _row(block: Block, row: Int32 | int) -> list[Float32]:
-    return load_shared(block.at("rows", row * DIM + 4 * block.lane), Float32, 4)
+    return ptx.load_shared(block.at("rows", row * DIM + 4 * block.lane), Float32, 4)
 
 
-def _overlap_row(block: Block, row: Int32) -> None:
+def _gram_row(block: Block, row: Int32) -> None:
     own, vectors = _row(block, row), block.variant.vectors
     parts = [
         sum((x * y for x, y in zip(own, _row(block, vector), strict=True)), Float32(0.0))
         for vector in range(vectors)
     ]
-    total, vector = sum_across(parts, block.lane, WHOLE_WARP)
+    total, vector = reduce_scatter(parts, block.lane, WHOLE_WARP)
     is_first = block.lane & (32 // vectors - 1) == 0
-    store_shared(block.at("overlaps", row * vectors + vector), total, is_first)
+    ptx.store_shared(block.at("gram", row * vectors + vector), total, is_first)
 
 
 @cute.jit
-def find_overlaps(block: Constexpr, cursor: Cursor) -> None:
+def compute_gram(block: Constexpr, cursor: Cursor) -> None:
     for row in cutlass.range(block.warp, block.variant.vectors + cursor.pending, WARPS, unroll=1):
-        _overlap_row(block, row)
+        _gram_row(block, row)
 
 
 @cute.jit
-def file_keys(block: Constexpr, cursor: Cursor) -> None:
-    """Warp t files the key of token t, and the first threads move their heads' cursors."""
+def append_keys(block: Constexpr, cursor: Cursor) -> None:
+    """Warp t appends the key of token t, and the first threads move their heads' cursors."""
     if block.warp < block.count:
-        _file_key(block, cursor.first + block.warp)
-    if block.thread < block.variant.group:
+        _append_key(block, cursor.first + block.warp)
+    if block.tidx < block.variant.group:
         _move_cursors(block, cursor.first)
 
 
-def _file_key(block: Block, entry: Int32) -> None:
+def _append_key(block: Block, entry: Int32) -> None:
     index = block.variant.sizes.keys_at + block.key_head * DIM + 4 * block.lane
-    factor = block.inverse_length(2 * block.warp)
-    store_global(block.in_ring(entry, index), [x * factor for x in _row(block, 2 * block.warp)])
+    factor = block.l2norm_factor(2 * block.warp)
+    ptx.store_global(block.in_ring(entry, index), [x * factor for x in _row(block, 2 * block.warp)])
 
 
 def _move_cursors(block: Block, first: Int32) -> None:
-    sizes, head = block.variant.sizes, block.value_head(block.thread)
+    sizes, head = block.variant.sizes, block.value_head(block.tidx)
     pending, drafted = (first, block.count) if block.variant.drafts else (first + 1, 0.0)
-    store_global(block.in_ring(0, sizes.pending_at + head), [Float32(pending)])
-    store_global(block.in_ring(0, sizes.drafted_at + head), [Float32(drafted)])
+    ptx.store_global(block.in_ring(0, sizes.pending_at + head), [Float32(pending)])
+    ptx.store_global(block.in_ring(0, sizes.drafted_at + head), [Float32(drafted)])

@@ -1,8 +1,8 @@
 """One head's state in a block's registers, and the recurrence on its products with the vectors.
 
 A warp has 16 columns. Eight lanes share four of them, and each of these holds four runs of four
-keys. New tokens enter through their overlaps with the vectors, and so do pending entries unless
-they are being written. Once the lanes have summed, each column goes on in one of them.
+keys. New tokens enter through the Gram matrix, and so do pending entries unless they are being
+written. Once the lanes have summed, each column goes on in one of them.
 """
 
 from typing import Any
@@ -11,19 +11,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gdn_ops._device.cute.ptx import (
-    ELEMENT_TYPES,
-    load_global,
-    load_shared,
-    pack,
-    store_global,
-    store_shared,
-    unpack,
-    widen,
-)
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, pack, unpack
 from gdn_ops._device.cute.tiles import assign, elements
-from gdn_ops.core.step.sm90.block_cute import Block, sum_across
-from gdn_ops.core.step.sm90.operands_cute import Cursor, fade_address
+from gdn_ops.core.step.sm90.block_cute import Block, reduce_scatter
+from gdn_ops.core.step.sm90.operands_cute import Cursor, decay_address
 from gdn_ops.core.step.sm90.variant import DIM
 
 RUNS = 4
@@ -36,7 +28,7 @@ def _distances(block: Block) -> tuple[int, ...]:
     return (1, 2, 4) if block.variant.layout == "K" else (4, 8, 16)
 
 
-def _corner(block: Block) -> tuple[Int32, Int32]:
+def _first_coord(block: Block) -> tuple[Int32, Int32]:
     """The thread's first key and first column."""
     lane = block.lane
     key, column = (lane & 7, lane >> 3) if block.variant.layout == "K" else (lane >> 2, lane & 3)
@@ -52,20 +44,22 @@ def _place(block: Block, element: int) -> tuple[int, int]:
 def _addresses(block: Block, head: Int32 | int) -> list[Int64]:
     """Of each four elements."""
     by_key, by_column = (1, DIM) if block.variant.layout == "K" else (DIM, 1)
-    (key, column), size = _corner(block), block.variant.dtypes.pool.itemsize
+    (key, column), size = _first_coord(block), block.variant.dtypes.pool.itemsize
     first = block.in_pool(head) + Int64(size * (key * by_key + column * by_column))
     return [first + size * (32 * run * by_key + i * DIM) for run in range(RUNS) for i in range(4)]
 
 
 def fetch_state(block: Block, head: Int32 | int) -> list[Int32]:
     words = block.variant.dtypes.pool.itemsize
-    return [x for address in _addresses(block, head) for x in load_global(address, Int32, words)]
+    return [
+        x for address in _addresses(block, head) for x in ptx.load_global(address, Int32, words)
+    ]
 
 
 def _widened(block: Block, words: list[Int32]) -> list[Float32]:
     dtype = block.variant.dtypes.pool
     if dtype.itemsize == 4:
-        return [widen(word, dtype) for word in words]
+        return [ptx.widen(word, dtype) for word in words]
     return unpack(words, ELEMENT_TYPES[dtype])
 
 
@@ -73,11 +67,12 @@ def _store_state(block: Block, head: Int32, state: list[Float32]) -> None:
     dtype = block.variant.dtypes.pool
     for i, address in enumerate(_addresses(block, head)):
         four = state[4 * i : 4 * i + 4]
-        store_global(address, four if dtype.itemsize == 4 else pack(four, ELEMENT_TYPES[dtype]))
+        ptx.store_global(address, four if dtype.itemsize == 4 else pack(four, ELEMENT_TYPES[dtype]))
 
 
 def _own_keys(block: Block, row: Int32 | int, run: int) -> list[Float32]:
-    return load_shared(block.at("rows", row * DIM + 32 * run + _corner(block)[0]), Float32, 4)
+    address = block.at("rows", row * DIM + 32 * run + _first_coord(block)[0])
+    return ptx.load_shared(address, Float32, 4)
 
 
 def _multiply(block: Block, state: list[Float32]) -> tuple[list[Float32], Int32]:
@@ -92,9 +87,9 @@ def _multiply(block: Block, state: list[Float32]) -> tuple[list[Float32], Int32]
                     key, column = _place(block, element)
                     term, index = state[element] * keys[key], column * count + vector
                     sums[index] = term if sums[index] is None else sums[index] + term
-        totals, own = sum_across(sums, block.lane, _distances(block), count)
+        totals, own = reduce_scatter(sums, block.lane, _distances(block), count)
         products += totals
-    return products, _corner(block)[1] + own
+    return products, _first_coord(block)[1] + own
 
 
 def _add_outer(
@@ -109,25 +104,25 @@ def _scaled(values: list[Float32], factor: Float32) -> list[Float32]:
     return [x * factor for x in values]
 
 
-def _fade(block: Block, head: Int32, entry: Int32 | int) -> Float32:
-    return load_shared(fade_address(block, head, entry), Float32)[0]
+def _decay_since(block: Block, head: Int32, entry: Int32 | int) -> Float32:
+    return ptx.load_shared(decay_address(block, head, entry), Float32)[0]
 
 
-def _faded(block: Block, head: Int32, entry: Int32, column: Int32, count: int) -> list[Float32]:
+def _decayed(block: Block, head: Int32, entry: Int32, column: Int32, count: int) -> list[Float32]:
     """A pending entry's corrections, after the gates that follow it."""
     address = block.at("corrections", (entry * block.variant.group + head) * DIM + column)
-    return _scaled(load_shared(address, Float32, count), _fade(block, head, entry + 1))
+    return _scaled(ptx.load_shared(address, Float32, count), _decay_since(block, head, entry + 1))
 
 
-def _plus(products: list[Float32], overlaps: list[Float32], correction: Float32) -> list[Float32]:
-    return [x + overlap * correction for x, overlap in zip(products, overlaps, strict=True)]
+def _plus(products: list[Float32], gram: list[Float32], correction: Float32) -> list[Float32]:
+    return [x + dot * correction for x, dot in zip(products, gram, strict=True)]
 
 
 @cute.jit
 def _write_pending(block: Constexpr, head: Int32, state: cute.Tensor, pending: Int32) -> None:
-    assign(state, _scaled(elements(state), _fade(block, head, 0)))
+    assign(state, _scaled(elements(state), _decay_since(block, head, 0)))
     for entry in cutlass.range(pending, unroll=1):
-        columns = _faded(block, head, entry, _corner(block)[1], 4)
+        columns = _decayed(block, head, entry, _first_coord(block)[1], 4)
         assign(state, _add_outer(block, elements(state), block.variant.vectors + entry, columns))
     _store_state(block, head, elements(state))
 
@@ -138,12 +133,10 @@ def _after_pending(
 ) -> list[Float32]:
     products = cute.make_rmem_tensor(len(stored), Float32)
     applied = cursor.pending - cursor.first
-    assign(products, _scaled(stored, _fade(block, head, applied)))
+    assign(products, _scaled(stored, _decay_since(block, head, applied)))
     for entry in cutlass.range(applied, cursor.pending, unroll=2):
-        overlaps = block.overlaps(block.variant.vectors + entry)
-        assign(
-            products, _plus(elements(products), overlaps, *_faded(block, head, entry, column, 1))
-        )
+        gram = block.gram(block.variant.vectors + entry)
+        assign(products, _plus(elements(products), gram, *_decayed(block, head, entry, column, 1)))
     return elements(products)
 
 
@@ -157,19 +150,18 @@ def _recur(
     variant, is_first = block.variant, (block.lane & _distances(block)[-1]) == 0
     for token in range(variant.tokens):
         place = block.at_token("values", head, token, column)
-        decay, beta = load_shared(
-            block.at("gates", 2 * (head * variant.tokens + token)), Float32, 2
-        )
-        key_factor, query_factor = (block.inverse_length(2 * token + i) for i in range(2))
-        recalled, *products = _scaled(products, decay)
-        correction = beta * (load_shared(place, Float32)[0] - key_factor * recalled)
-        overlaps = block.overlaps(2 * token)[2 * token + 1 :]
-        answer, *products = _plus(products, overlaps, correction * key_factor)
+        gates = block.at("gates", 2 * (head * variant.tokens + token))
+        decay, beta = ptx.load_shared(gates, Float32, 2)
+        key_factor, query_factor = (block.l2norm_factor(2 * token + i) for i in range(2))
+        k_state, *products = _scaled(products, decay)
+        correction = beta * (ptx.load_shared(place, Float32)[0] - key_factor * k_state)
+        gram = block.gram(2 * token)[2 * token + 1 :]
+        q_state, *products = _plus(products, gram, correction * key_factor)
         cute.arch.sync_warp()  # a second lane has the same column
-        store_shared(place, [answer * (query_factor * block.call.scalars.scale)], is_first)
+        ptx.store_shared(place, [q_state * (query_factor * block.call.scalars.scale)], is_first)
         if variant.ring_size:
             entry = block.in_ring(cursor.first + token, block.value_head(head) * DIM + column)
-            store_global(entry, [correction], is_first & (token < block.count))
+            ptx.store_global(entry, [correction], is_first & (token < block.count))
     return decay, correction * key_factor
 
 

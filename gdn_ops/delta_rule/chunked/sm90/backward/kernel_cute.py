@@ -19,9 +19,10 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._device.cute.ptx import follow_last_kernel, select, uniform
-from gdn_ops._device.cute.threads import Seat, afresh, thread_coords
-from gdn_ops._device.cute.tiles import assign, new_product, tensor_map
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import select
+from gdn_ops._device.cute.threads import ThreadCoords, rematerialize, thread_coords
+from gdn_ops._device.cute.tiles import assign, make_accumulator, tensor_map
 from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import Job, Task, load_task, state_at
 from gdn_ops.delta_rule.chunked.sm90.backward.scan_cute import (
     begin_backwards,
@@ -29,11 +30,11 @@ from gdn_ops.delta_rule.chunked.sm90.backward.scan_cute import (
     scan_backwards,
     scan_forwards,
 )
-from gdn_ops.delta_rule.chunked.sm90.backward.shared_cute import (
-    SHARED_BYTES,
+from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import (
+    SMEM_BYTES,
     THREADS,
     TensorMaps,
-    initialise_barriers,
+    init_barriers,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
     FIND_D_OFFSET,
@@ -52,18 +53,18 @@ from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
 from gdn_ops.delta_rule.chunked.sm90.forward import states_cute as states
 from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import (
     Chain,
+    chain_prologue,
     launch_chain,
-    open_chain,
     run_chain,
 )
-from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import chunks_of
+from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import chunks_of
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, STATE_BYTES
 
 
 @cute.jit
 def _load_state(
     call: Call,
-    seat: Seat,
+    thread: ThreadCoords,
     job: Job,
     record: Int32,
     is_reversed: Boolean,
@@ -74,18 +75,18 @@ def _load_state(
     is_outermost = task.place == select(is_reversed, task.number - 1, 0)
     given = select(is_reversed, at.d_final, at.initial_state)
     if is_outermost & (given != 0):
-        assign(state, states.load_dense(seat, state_at(call, given, task.sequence, job.head)))
-    elif is_outermost | (job.is_silent & (call.sizes.in_turn == 0)):
-        assign(state, states.identity_times(seat, select(is_transition, Float32(1.0), 0.0)))
+        assign(state, states.load_dense(thread, state_at(call, given, task.sequence, job.head)))
+    elif is_outermost | (job.is_state_only & (call.sizes.in_turn == 0)):
+        assign(state, states.identity_times(thread, select(is_transition, Float32(1.0), 0.0)))
     else:
         chained = select(is_reversed, at.d_leaving, at.entering)
-        assign(state, states.load_scratch(seat, state_at(call, chained, record, job.head)))
+        assign(state, states.load_scratch(thread, state_at(call, chained, record, job.head)))
 
 
 @cute.jit
 def _store_state(
     call: Call,
-    seat: Seat,
+    thread: ThreadCoords,
     job: Job,
     record: Int32,
     is_reversed: Boolean,
@@ -93,15 +94,17 @@ def _store_state(
     state: cute.Tensor,
 ) -> None:
     at, task = call.at, job.task
-    if job.is_silent:
+    if job.is_state_only:
         target = select(is_reversed, at.d_leaving, select(is_transition, at.snapshots, at.entering))
         index = record + select(is_reversed, Int32(-1), select(is_transition, Int32(0), 1))
-        states.store_scratch(seat, state_at(call, target, index, job.head), state)
+        states.store_scratch(thread, state_at(call, target, index, job.head), state)
     elif is_reversed & (task.place == 0) & (at.d_initial != 0):
-        states.store_dense(seat, state_at(call, at.d_initial, task.sequence, job.head), state)
+        states.store_dense(thread, state_at(call, at.d_initial, task.sequence, job.head), state)
 
 
-def _silent_rounds(call: Call, task: Task, is_reversed: Boolean, is_transition: Boolean) -> Int32:
+def _segments_to_scan(
+    call: Call, task: Task, is_reversed: Boolean, is_transition: Boolean
+) -> Int32:
     """How many segments a block of the first pass takes, from this one on."""
     is_first, is_last = task.place == 0, task.place == task.number - 1
     is_outermost = select(is_reversed, is_last, is_first)
@@ -113,47 +116,49 @@ def _silent_rounds(call: Call, task: Task, is_reversed: Boolean, is_transition: 
 @cute.kernel
 def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, which: Int32) -> None:
     block, sizes = Uint32(cute.arch.block_idx()[0]), call.sizes
-    seat, thread, _ = thread_coords()
-    if thread == 0:
-        initialise_barriers(seat.shared)
+    thread, tidx, _ = thread_coords()
+    if tidx == 0:
+        init_barriers(thread.smem)
     cute.arch.sync_threads()
 
-    is_silent, group = which == MAPS, Uint32(sizes.value_heads) // Uint32(sizes.key_heads)
+    is_state_only, group = which == MAPS, Uint32(sizes.value_heads) // Uint32(sizes.key_heads)
     heads = Uint32(select(which == GRADIENTS, sizes.key_heads, sizes.value_heads))
-    value_heads = select(which == GRADIENTS, uniform(group), 1)
-    head, item = uniform(block % heads) * value_heads, block // heads
-    key_head = uniform(Uint32(head) // group)
-    record = select(is_silent, uniform(item // FINDINGS), uniform(item))
-    finding = select(is_silent, uniform(item % FINDINGS), -1)
+    value_heads = select(which == GRADIENTS, ptx.uniform(group), 1)
+    head, item = ptx.uniform(block % heads) * value_heads, block // heads
+    key_head = ptx.uniform(Uint32(head) // group)
+    record = select(is_state_only, ptx.uniform(item // FINDINGS), ptx.uniform(item))
+    finding = select(is_state_only, ptx.uniform(item % FINDINGS), -1)
     is_reversed = (which == GRADIENTS) | (finding == FIND_D_OFFSET)
     is_transition = finding == FIND_TRANSITION
-    follow_last_kernel()
-    first, turn = load_task(call, record), Int32(0)
-    rounds = select(is_silent, _silent_rounds(call, first, is_reversed, is_transition), value_heads)
+    ptx.wait_for_previous_grid()
+    first, iteration = load_task(call, record), Int32(0)
+    segments = _segments_to_scan(call, first, is_reversed, is_transition)
+    jobs = select(is_state_only, segments, value_heads)
 
-    for round in cutlass.range(select(first.number > 0, rounds, 0), unroll=1):
-        task, state = load_task(call, record), new_product(DIM)
-        job = Job(task, head, key_head, select(is_transition, sizes.value_heads, head), is_silent)
+    for index in cutlass.range(select(first.number > 0, jobs, 0), unroll=1):
+        task, state = load_task(call, record), make_accumulator(DIM)
+        value_head = select(is_transition, sizes.value_heads, head)
+        job = Job(task, head, key_head, value_head, is_state_only)
         if is_reversed:
-            begin_backwards(call, maps, seat, job, turn)
+            begin_backwards(call, maps, thread, job, iteration)
         else:
-            begin_forwards(call, maps, seat, job, turn)
-        _load_state(call, afresh(seat), job, record, is_reversed, is_transition, state)
+            begin_forwards(call, maps, thread, job, iteration)
+        _load_state(call, rematerialize(thread), job, record, is_reversed, is_transition, state)
         if is_reversed:
-            scan_backwards(variant, call, maps, seat, job, turn, round > 0, state)
+            scan_backwards(variant, call, maps, thread, job, iteration, index > 0, state)
         else:
-            scan_forwards(variant, call, maps, seat, job, turn, state)
-        _store_state(call, afresh(seat), job, record, is_reversed, is_transition, state)
-        turn += chunks_of(task.tokens)
-        head += select(is_silent, Int32(0), 1)
-        record += select(is_silent, select(is_reversed, Int32(-1), 1), 0)
+            scan_forwards(variant, call, maps, thread, job, iteration, state)
+        _store_state(call, rematerialize(thread), job, record, is_reversed, is_transition, state)
+        iteration += chunks_of(task.tokens)
+        head += select(is_state_only, Int32(0), 1)
+        record += select(is_state_only, select(is_reversed, Int32(-1), 1), 0)
 
 
 @cute.kernel
 def _chain_kernel(call: Call) -> None:
     """Even blocks along z chain a sequence's states, and odd ones their gradients."""
     block, head, item = cute.arch.block_idx()
-    shared, at, first = open_chain(), call.at, Int32(0)
+    smem, at, first = chain_prologue(), call.at, Int32(0)
     for _ in cutlass.range(item >> 1, unroll=1):
         first += load_task(call, first).number
     steps, stride = load_task(call, first).number - 2, Int64(call.sizes.value_heads) * STATE_BYTES
@@ -161,11 +166,11 @@ def _chain_kernel(call: Call) -> None:
         if (item & 1) == 0:
             states = state_at(call, at.entering, first + 1, head)
             chain = Chain(states, state_at(call, at.snapshots, first, head), stride, steps)
-            run_chain(shared, chain, block, False)
+            run_chain(smem, chain, block, False)
         else:
             d_states = state_at(call, at.d_leaving, first + steps, head)
             last = state_at(call, at.snapshots, first + steps + 1, head)
-            run_chain(shared, Chain(d_states, last, -stride, steps), block, True)
+            run_chain(smem, Chain(d_states, last, -stride, steps), block, True)
 
 
 def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
@@ -207,7 +212,7 @@ def _launch(
         _scan_kernel(variant, call, maps, which).launch(
             grid=(items * heads, 1, 1),
             block=(THREADS, 1, 1),
-            smem=SHARED_BYTES,
+            smem=SMEM_BYTES,
             stream=stream,
             min_blocks_per_mp=1,
             use_pdl=True,

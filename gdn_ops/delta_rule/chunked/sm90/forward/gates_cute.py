@@ -1,7 +1,7 @@
-"""A chunk's vectors: its gates and the l2norm's factors, as the products and the scan use them.
+"""A chunk's vectors: its gates and the l2norm's factors, as the triangles and the scan use them.
 
 Every warp works out all the gates, lane l those of tokens 2 l and 2 l + 1, so that no warp waits
-for another's sums. It then publishes the vectors of its own 16 tokens.
+for another's sums. It then stores the vectors of its own 16 tokens.
 """
 
 from typing import Any, NamedTuple
@@ -12,28 +12,14 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
-from gdn_ops._device.cute.fragments import own_entries, own_rows, times
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.fragments import load_fragment, matrix_address, times
 from gdn_ops._device.cute.gates import LOG2_E, exp, inverse_norm, log1p_exp, sigmoid
-from gdn_ops._device.cute.ptx import (
-    ELEMENT_TYPES,
-    WARP,
-    asm,
-    exp2,
-    load_bits,
-    load_matrices,
-    log2,
-    opaque,
-    pack,
-    publish_to_async_proxy,
-    select,
-    store_matrices,
-    store_shared,
-    widen,
-)
-from gdn_ops._device.cute.threads import WARPS, Seat, quad_reduce
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, asm, pack, select
+from gdn_ops._device.cute.threads import WARPS, ThreadCoords, quad_reduce
 from gdn_ops._device.cute.tiles import elements
 from gdn_ops._device.triton import gates
-from gdn_ops.delta_rule.chunked.sm90.forward import shared_cute as shared
+from gdn_ops.delta_rule.chunked.sm90.forward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, Call, Variant
 
 LOWEST_GATE = gates.LOWEST_GATE.value
@@ -42,11 +28,11 @@ LOWEST_GATE = gates.LOWEST_GATE.value
 class Gates(NamedTuple):
     """Each but the last for the lane's two tokens."""
 
-    running: list[Float32]  # the sum of g in base 2
+    g_cumsum: list[Float32]  # in base 2
     from_start: list[Float32]
     to_end: list[Float32]
-    strength: list[Float32]
-    across: Float32
+    beta: list[Float32]
+    chunk_decay: Float32
 
 
 def head_parameters(variant: Variant, call: Call, head: Int32) -> tuple[Float32, ...]:
@@ -54,7 +40,7 @@ def head_parameters(variant: Variant, call: Call, head: Int32) -> tuple[Float32,
     A_log, dt_bias = (
         Float32(0.0)
         if dtype is None
-        else widen(load_bits(first + dtype.itemsize * head, dtype), dtype)
+        else ptx.widen(ptx.load_bits(first + dtype.itemsize * head, dtype), dtype)
         for first, dtype in ((call.at.A_log, variant.A_log), (call.at.dt_bias, variant.dt_bias))
     )
     return exp(A_log), dt_bias
@@ -66,7 +52,7 @@ def fetch_gates(
     """The bits of g and of beta. Tokens from `end` on repeat the one before it."""
     rows = [Uint32(cutlass.min(top + 2 * lane + i, end - 1)) for i in range(2)]
     return [
-        load_bits(
+        ptx.load_bits(
             first + dtype.itemsize * head + Int64(row) * Int64(Uint32(stride * dtype.itemsize)),
             dtype,
         )
@@ -78,7 +64,7 @@ def fetch_gates(
     ]
 
 
-def _running_sums(pair: list[Float32], lane: Int32) -> tuple[list[Float32], Float32]:
+def _cumsum(pair: list[Float32], lane: Int32) -> tuple[list[Float32], Float32]:
     total = pair[0] + pair[1]
     for level in range(5):
         earlier = cute.arch.shuffle_sync_up(total, 1 << level, mask_and_clamp=0)
@@ -95,9 +81,9 @@ def chunk_gates(
     tokens: Int32,
 ) -> Gates:
     """As `gdn_ops.delta_rule.chunked.gates_triton`, with its coarse and fine sums."""
-    coarse, fine, strength = [], [], []
+    coarse, fine, betas = [], [], []
     for i in range(2):
-        g, beta = widen(fetched[i], variant.g), widen(fetched[2 + i], variant.beta)
+        g, beta = ptx.widen(fetched[i], variant.g), ptx.widen(fetched[2 + i], variant.beta)
         if variant.A_log is not None:
             g = -parameters[0] * log1p_exp(g + parameters[1])
         valid = 2 * lane + i < tokens
@@ -106,32 +92,35 @@ def chunk_gates(
         coarse.append(rounded)
         fine.append(g - rounded)
         beta = sigmoid(beta) if variant.sigmoid_beta else beta
-        strength.append(select(valid, beta * call.beta_scale, 0.0))
-    (coarse, all_coarse), (fine, all_fine) = _running_sums(coarse, lane), _running_sums(fine, lane)
-    running = [coarse[i] + fine[i] for i in range(2)]
-    to_end = [exp2((all_coarse - coarse[i]) + (all_fine - fine[i])) for i in range(2)]
-    return Gates(running, [exp2(x) for x in running], to_end, strength, exp2(all_coarse + all_fine))
+        betas.append(select(valid, beta * call.beta_scale, 0.0))
+    (coarse, all_coarse), (fine, all_fine) = _cumsum(coarse, lane), _cumsum(fine, lane)
+    g_cumsum = [coarse[i] + fine[i] for i in range(2)]
+    to_end = [ptx.exp2((all_coarse - coarse[i]) + (all_fine - fine[i])) for i in range(2)]
+    from_start = [ptx.exp2(x) for x in g_cumsum]
+    return Gates(g_cumsum, from_start, to_end, betas, ptx.exp2(all_coarse + all_fine))
 
 
-def _inverse_lengths(seat: Seat, matrix: Int32, dtype: Any) -> list[Float32]:
-    """Not on tensor cores, where every dependent product queues behind the scanners'."""
+def _inverse_norms(thread: ThreadCoords, matrix: Int32, dtype: Any) -> list[Float32]:
+    """Not on tensor cores, where every dependent MMA queues behind the consumers'."""
     squares = [Float32(0.0)] * 4
     for step in range(DIM // 16):
-        for i, x in enumerate(own_entries(seat, matrix, step, dtype)):
+        for i, x in enumerate(load_fragment(thread, matrix, step, dtype)):
             squares[i % 4] += x * x
     sums = quad_reduce([squares[0] + squares[1], squares[2] + squares[3]])
     return [inverse_norm(x) for x in sums]
 
 
-def key_factors_from(seat: Seat, product: cute.Tensor) -> tuple[Float32, Float32]:
-    """Await `k k.T`, and read them off its diagonal. Only its lanes get them right."""
+def key_factors_from(thread: ThreadCoords, acc: cute.Tensor) -> tuple[Float32, Float32]:
+    """Wait for `k k.T`, and read them off its diagonal. Only its lanes get them right."""
     warpgroup.wait_group(0)
-    squares = [elements(product, 6 * half, 2) for half in range(2)]
+    squares = [elements(acc, 6 * half, 2) for half in range(2)]
     for warp in range(1, WARPS):
         for half, pair in enumerate(squares):
-            others = elements(product, 8 * warp + 6 * half, 2)
-            pair[:] = [select(seat.warp == warp, *both) for both in zip(others, pair, strict=True)]
-    first, second = (inverse_norm(select((seat.lane & 4) == 0, *pair)) for pair in squares)
+            others = elements(acc, 8 * warp + 6 * half, 2)
+            pair[:] = [
+                select(thread.warp == warp, *both) for both in zip(others, pair, strict=True)
+            ]
+    first, second = (inverse_norm(select((thread.lane & 4) == 0, *pair)) for pair in squares)
     return first, second
 
 
@@ -142,16 +131,16 @@ def power_of_two(factor: Float32) -> Float32:
     return select((factor > 16.0) | (factor < 1 / 256), Float32(power), 1.0)
 
 
-def _scale_rows(seat: Seat, matrix: Int32, powers: list[Float32]) -> None:
+def _scale_rows(thread: ThreadCoords, matrix: Int32, powers: list[Float32]) -> None:
     scales = [pack([power, power], cutlass.Float16)[0] for power in powers]
     for step in range(DIM // 16):
-        address = own_rows(seat, matrix, step)
+        address = matrix_address(thread, matrix, step)
         words = [
             asm("mul.f16x2 $0, $1, $2;", [Int32], word, scales[i % 2], pure=True)[0]
-            for i, word in enumerate(load_matrices(address))
+            for i, word in enumerate(ptx.ldmatrix(address))
         ]
-        store_matrices(address, words)
-    publish_to_async_proxy()
+        ptx.stmatrix(address, words)
+    ptx.fence_proxy_async()
 
 
 def rescales_rows(variant: Variant) -> bool:
@@ -159,19 +148,21 @@ def rescales_rows(variant: Variant) -> bool:
 
 
 @cute.jit
-def row_factors(variant: Constexpr, seat: Seat, matrix: Int32) -> tuple[Float32, Float32]:
-    """What the l2norm multiplies the thread's two rows of a product by.
+def l2norm_factors(
+    variant: Constexpr, thread: ThreadCoords, matrix: Int32
+) -> tuple[Float32, Float32]:
+    """What the l2norm multiplies the thread's two accumulator rows by.
 
     An extreme factor would take operands out of fp16's range, so most of it goes into the rows.
     """
     first, second = Float32(1.0), Float32(1.0)
     if cutlass.const_expr(variant.l2norm_qk):
         dtype = ELEMENT_TYPES[variant.dtype]
-        first, second = _inverse_lengths(seat, matrix, dtype)
+        first, second = _inverse_norms(thread, matrix, dtype)
         if cutlass.const_expr(rescales_rows(variant)):
             powers = [power_of_two(first), power_of_two(second)]
             if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):
-                _scale_rows(seat, matrix, powers)
+                _scale_rows(thread, matrix, powers)
                 first, second = first / powers[0], second / powers[1]
     return first, second
 
@@ -187,9 +178,9 @@ def _by_token(variant: Variant, factors: tuple[Float32, Float32], lane: Int32) -
     return [select((lane & 4) == 0, *pair) for pair in pairs]
 
 
-def publish_vectors(
+def store_vectors(
     variant: Variant,
-    seat: Seat,
+    thread: ThreadCoords,
     vectors: Int32,
     gates: Gates,
     key_factors: tuple[Float32, Float32],
@@ -197,25 +188,27 @@ def publish_vectors(
     scale: Float32,
 ) -> None:
     """The exponents hold magnitudes. The triangles restore the signs of beta and the scale."""
-    lane = seat.lane
+    lane = thread.lane
     keys, queries = _by_token(variant, key_factors, lane), _by_token(variant, query_factors, lane)
-    writes, queries = times(keys, gates.strength), times(queries, [scale] * 2)
+    writes, queries = times(keys, gates.beta), times(queries, [scale] * 2)
 
     def exponents(factors: list[Float32], sign: float) -> list[Float32]:
-        return [x + sign * log2(factor) for x, factor in zip(gates.running, factors, strict=True)]
+        return [
+            x + sign * ptx.log2(factor) for x, factor in zip(gates.g_cumsum, factors, strict=True)
+        ]
 
     pairs = {
-        shared.KEY_GAIN: times(keys, gates.from_start),
-        shared.QUERY_GAIN: times(queries, gates.from_start),
-        shared.CARRY_GAIN: times(writes, gates.to_end),
-        shared.COLUMN_EXPONENT: exponents(writes, -1.0),
-        shared.KEY_EXPONENT: exponents(keys, 1.0) if variant.l2norm_qk else gates.running,
-        shared.QUERY_EXPONENT: exponents(queries, 1.0),
+        smem.KEY_GAIN: times(keys, gates.from_start),
+        smem.QUERY_GAIN: times(queries, gates.from_start),
+        smem.CARRY_GAIN: times(writes, gates.to_end),
+        smem.COLUMN_EXPONENT: exponents(writes, -1.0),
+        smem.KEY_EXPONENT: exponents(keys, 1.0) if variant.l2norm_qk else gates.g_cumsum,
+        smem.QUERY_EXPONENT: exponents(queries, 1.0),
     }
     # Predicated stores would get a branch each, so the lanes of other warps' tokens store aside.
-    is_own = lane >> 3 == seat.warp
-    first = select(is_own, vectors + shared.token_offset(2 * lane), shared.spare_pair(seat))
-    step = opaque(select(is_own, Int32(1), 0))
+    is_own = lane >> 3 == thread.warp
+    first = select(is_own, vectors + smem.token_offset(2 * lane), smem.spare_pair(thread))
+    step = ptx.opaque(select(is_own, Int32(1), 0))
     for vector, pair in pairs.items():
-        store_shared(first + step * vector, pair)
-    store_shared(vectors + shared.STATE_GAIN, [gates.across], only_if=shared.leads(seat))
+        ptx.store_shared(first + step * vector, pair)
+    ptx.store_shared(vectors + smem.STATE_GAIN, [gates.chunk_decay], only_if=smem.is_leader(thread))

@@ -2,10 +2,10 @@
 
 Warp w owns row w of the blocks. It inverts its diagonal block by doubling, as
 `_device.triton.triangular` does, and after one barrier finds its row by substitution. That is at
-most 24 warp-level products of 16 x 8 x 16, where doubling whole tiles takes 320.
+most 24 warp-level MMAs of 16 x 8 x 16, where doubling whole tiles takes 320.
 
-Operands are fp16, as lists of one part or two. In shared memory a block is its four 8 x 8 matrices
-in the order of a left operand: top left, bottom left, top right, bottom right.
+Operands are fp16, as lists of one part or two. In smem a block is its four 8 x 8 matrices, in the
+order of an A operand: top left, bottom left, top right, bottom right.
 """
 
 import functools
@@ -14,39 +14,32 @@ from collections.abc import Iterator
 import cutlass.cute as cute
 from cutlass import Float16, Float32, Int32
 
-from gdn_ops._device.cute.ptx import (
-    Parts,
-    load_matrices,
-    part_pairs,
-    select,
-    split,
-    store_matrices,
-    transpose_matrix,
-    unpack,
-    warp_product,
-)
-from gdn_ops._device.cute.threads import Seat
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import BLOCK_BYTES
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import Parts, select, split, unpack
+from gdn_ops._device.cute.threads import ThreadCoords
+from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import BLOCK_BYTES
 
 
-def block_address(seat: Seat, triangle: Int32, row: Int32 | int, column: Int32 | int) -> Int32:
-    return triangle + (((row * (row + 1)) >> 1) + column) * BLOCK_BYTES + 16 * seat.lane
+def block_address(
+    thread: ThreadCoords, triangle: Int32, row: Int32 | int, column: Int32 | int
+) -> Int32:
+    return triangle + (((row * (row + 1)) >> 1) + column) * BLOCK_BYTES + 16 * thread.lane
 
 
-def _multiply(a: Parts, b: Parts, total: list[Float32]) -> list[Float32]:
-    for i, j in part_pairs(len(a)):
-        total = warp_product(a[i], b[j], total, Float16)
-    return total
+def _mma(a: Parts, b: Parts, acc: list[Float32]) -> list[Float32]:
+    for i, j in ptx.part_pairs(len(a)):
+        acc = ptx.mma_sync(a[i], b[j], acc, Float16)
+    return acc
 
 
-def _multiply_pairs(a: list[Float32], b: Parts, total: list[Float32]) -> list[Float32]:
-    """Two 8 x 8 products at once, as one with a block-diagonal left operand."""
+def _mma_pairs(a: list[Float32], b: Parts, acc: list[Float32]) -> list[Float32]:
+    """Two 8 x 8 products at once, as one MMA with a block-diagonal A operand."""
     zero = Int32(0)
-    return _multiply([[x, zero, zero, y] for x, y in split(a, Float16, len(b))], b, total)
+    return _mma([[x, zero, zero, y] for x, y in split(a, Float16, len(b))], b, acc)
 
 
-def _as_right_operand(pair: list[Float32], parts: int) -> Parts:
-    return [[transpose_matrix(word) for word in part] for part in split(pair, Float16, parts)]
+def _as_b_operand(pair: list[Float32], parts: int) -> Parts:
+    return [[ptx.movmatrix(word) for word in part] for part in split(pair, Float16, parts)]
 
 
 def _identity(lane: Int32) -> list[Float32]:
@@ -54,13 +47,13 @@ def _identity(lane: Int32) -> list[Float32]:
     return [select(lane >> 2 == 2 * (lane & 3) + i, Float32(1.0), 0.0) for i in range(2)]
 
 
-def invert_diagonal_block(seat: Seat, triangles: list[Int32]) -> None:
+def invert_diagonal_block(thread: ThreadCoords, triangles: list[Int32]) -> None:
     """Replace the warp's own block of N by that of the inverse. Its diagonal is not read."""
-    lane, parts, zeros = seat.lane, len(triangles), [Float32(0.0)] * 4
-    addresses = [block_address(seat, triangle, seat.warp, seat.warp) for triangle in triangles]
+    lane, parts, zeros = thread.lane, len(triangles), [Float32(0.0)] * 4
+    addresses = [block_address(thread, x, thread.warp, thread.warp) for x in triangles]
     cute.arch.sync_warp()
-    block = [unpack(load_matrices(address)[::3], Float16) for address in addresses]
-    joins = [load_matrices(address, transposed=True) for address in addresses]
+    block = [unpack(ptx.ldmatrix(address)[::3], Float16) for address in addresses]
+    joins = [ptx.ldmatrix(address, transposed=True) for address in addresses]
 
     distance = (lane >> 3) ^ (lane & 3)  # of the thread's 2 x 2 block from the diagonal
     one, is_below = _identity(lane), (distance == 0) & ((lane & 4) != 0)
@@ -68,19 +61,21 @@ def invert_diagonal_block(seat: Seat, triangles: list[Int32]) -> None:
     pair = [x for entry in below for x in (select(is_below, entry, one[0]), one[1])]
     for level in range(2):
         chosen = [[select(distance >> level == 1, x, 0) for x in part[::3]] for part in joins]
-        step = _multiply_pairs(pair, chosen, zeros)
-        pair = _multiply_pairs(step, _as_right_operand(pair, parts), pair)
+        step = _mma_pairs(pair, chosen, zeros)
+        pair = _mma_pairs(step, _as_b_operand(pair, parts), pair)
 
-    step = _multiply_pairs(pair[2:] + zeros[:2], [[part[1], Int32(0)] for part in joins], zeros)
-    first = [[word, Int32(0)] for (word,) in _as_right_operand(pair[:2], parts)]
-    corner = _multiply_pairs(step[:2] + zeros[:2], first, zeros)[:2]
+    step = _mma_pairs(pair[2:] + zeros[:2], [[part[1], Int32(0)] for part in joins], zeros)
+    first = [[word, Int32(0)] for (word,) in _as_b_operand(pair[:2], parts)]
+    corner = _mma_pairs(step[:2] + zeros[:2], first, zeros)[:2]
     inverse = split(pair[:2] + corner + zeros[:2] + pair[2:], Float16, parts)
     cute.arch.sync_warp()
     for address, words in zip(addresses, inverse, strict=True):
-        store_matrices(address, words)
+        ptx.stmatrix(address, words)
 
 
-def substitute(seat: Seat, triangles: list[Int32], row: int) -> Iterator[tuple[int, list[Float32]]]:
+def substitute(
+    thread: ThreadCoords, triangles: list[Int32], row: int
+) -> Iterator[tuple[int, list[Float32]]]:
     """The blocks of a row of the inverse X, with their columns, from the diagonal to the left.
 
     With D the inverted diagonal blocks, `X[w, j] = (sum over m > j of X[w, m] N[m, j]) D[j]`.
@@ -88,29 +83,29 @@ def substitute(seat: Seat, triangles: list[Int32], row: int) -> Iterator[tuple[i
 
     @functools.cache
     def load(row: int, column: int) -> Parts:
-        return [load_matrices(block_address(seat, x, row, column), True) for x in triangles]
+        return [ptx.ldmatrix(block_address(thread, x, row, column), True) for x in triangles]
 
     def load_column(column: int) -> None:
         if len(triangles) == 1 and column >= 0:  # there are registers to load it ahead
             for below in range(row, column - 1, -1):
                 load(below, column)
 
-    def times_block(a: Parts, row: int, column: int, total: list[Float32]) -> list[Float32]:
+    def times_block(a: Parts, row: int, column: int, acc: list[Float32]) -> list[Float32]:
         b = load(row, column)
-        left = _multiply(a, [part[:2] for part in b], total[:4])
-        return left + _multiply(a, [part[2:] for part in b], total[4:])
+        left = _mma(a, [part[:2] for part in b], acc[:4])
+        return left + _mma(a, [part[2:] for part in b], acc[4:])
 
     zeros = [Float32(0.0)] * 8
-    found = {row: [load_matrices(block_address(seat, x, row, row)) for x in triangles]}
+    found = {row: [ptx.ldmatrix(block_address(thread, x, row, row)) for x in triangles]}
     load_column(row - 1)
     parts = [unpack(words, Float16) for words in found[row]]
     latest = row, [sum(entries[1:], entries[0]) for entries in zip(*parts, strict=True)]
     for column in reversed(range(row)):
         load_column(column - 1)
-        total = zeros
+        acc = zeros
         for middle, block in found.items():
-            total = times_block(block, middle, column, total)
-        yield latest  # the caller stores it while those products run
-        total = times_block(split(total, Float16, len(triangles)), column, column, zeros)
-        found[column], latest = split(total, Float16, len(triangles)), (column, total)
+            acc = times_block(block, middle, column, acc)
+        yield latest  # the caller stores it while those MMAs run
+        acc = times_block(split(acc, Float16, len(triangles)), column, column, zeros)
+        found[column], latest = split(acc, Float16, len(triangles)), (column, acc)
     yield latest

@@ -8,19 +8,20 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._device.cute.ptx import follow_last_kernel, select
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import select
 from gdn_ops._device.cute.threads import thread_coords
 from gdn_ops._device.cute.tiles import tensor_map
 from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import chain_kernel, launch_chain
+from gdn_ops.delta_rule.chunked.sm90.forward.consumer_cute import run_consumer
 from gdn_ops.delta_rule.chunked.sm90.forward.plan_cute import PLAN_THREADS, plan_kernel
-from gdn_ops.delta_rule.chunked.sm90.forward.prepare_cute import run_preparer
-from gdn_ops.delta_rule.chunked.sm90.forward.scan_cute import run_scanner
-from gdn_ops.delta_rule.chunked.sm90.forward.shared_cute import (
-    SCANNERS,
-    SHARED_BYTES,
+from gdn_ops.delta_rule.chunked.sm90.forward.producer_cute import run_producer
+from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import (
+    CONSUMERS,
+    SMEM_BYTES,
     THREADS,
     TensorMaps,
-    initialise_barriers,
+    init_barriers,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     DIM,
@@ -33,27 +34,27 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     Widths,
 )
 
-# The block starts with 128 a thread. Both kinds of group use all they get.
-SCANNER_REGISTERS = 184
-PREPARER_REGISTERS = 256 - SCANNER_REGISTERS
+# The block starts with 128 a thread. Producers and consumers use all they get.
+CONSUMER_REGISTERS = 184
+PRODUCER_REGISTERS = 256 - CONSUMER_REGISTERS
 
 
 @cute.kernel
 def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64) -> None:
-    seat, thread, warp = thread_coords()
-    if thread == 0:
-        initialise_barriers(seat.shared)
+    thread, tidx, warp = thread_coords()
+    if tidx == 0:
+        init_barriers(thread.smem)
     if warp == 1:
         for i in cutlass.range_constexpr(len(maps)):
             cpasync.prefetch_descriptor(maps[i].atom)
     cute.arch.sync_threads()
-    follow_last_kernel()
-    if seat.group < SCANNERS:
-        cute.arch.setmaxregister_increase(SCANNER_REGISTERS)
-        run_scanner(variant, call, maps, table, seat)
+    ptx.wait_for_previous_grid()
+    if thread.warp_group < CONSUMERS:
+        cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+        run_consumer(variant, call, maps, table, thread)
     else:
-        cute.arch.setmaxregister_decrease(PREPARER_REGISTERS)
-        run_preparer(variant, call, maps, table, seat)
+        cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+        run_producer(variant, call, maps, table, thread)
 
 
 def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
@@ -95,7 +96,7 @@ def _launch(
         _scan_kernel(variant, call, maps, table).launch(
             grid=(sizes.blocks, 1, 1),
             block=(THREADS, 1, 1),
-            smem=SHARED_BYTES,
+            smem=SMEM_BYTES,
             stream=stream,
             min_blocks_per_mp=1,
             use_pdl=True,

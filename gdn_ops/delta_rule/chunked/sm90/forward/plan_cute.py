@@ -5,7 +5,7 @@ A sequence's share of the tokens earns each of its heads a share of the SMs, whi
     under 2 SMs   one task
     from 2        a task for each half of V
     from 3        segments, if they are allowed and the sequence is long
-    from 4        else the halves in two parts, the later of which runs silently through the earlier
+    from 4        else the halves in two parts, the later of which runs the earlier with no output
 
 Only segments change the result's bits. With p SMs, a sequence is a *lead* and then p segments. A
 segment maps its entering state S to `M S + B`. While one SM runs the lead, each of the others finds
@@ -21,21 +21,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
-from gdn_ops._device.cute.ptx import (
-    asm,
-    follow_last_kernel,
-    load_shared,
-    select,
-    store_global,
-    store_shared,
-)
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import asm, select
 from gdn_ops.delta_rule.chunked.sm90.forward.routes_cute import (
     checkpoints_until,
     sort_checkpoints,
     source_of,
     target_of,
 )
-from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
+from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     BOTH_HALVES,
     EARLIER_PART,
     IDENTITY,
@@ -44,7 +38,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
     Task,
     chunks_of,
     load_checkpoint,
-    packed_edge,
+    load_cu_seqlen,
     record_address,
     scratch_state,
     span_of,
@@ -64,13 +58,13 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
 
 PLAN_THREADS = 256
 RANKS = 64  # of cost; tasks of one rank are in no particular order
-COST_OF_SILENCE = 0.72  # a chunk without output, against one with
-EARLIER_SHARE = 1 / (2 - COST_OF_SILENCE)  # of the chunks, so that both parts end together
-LEAD = 2 * COST_OF_SILENCE  # in segments, so that it ends with the maps
+COST_OF_STATE_ONLY = 0.72  # a chunk without output, against one with
+EARLIER_SHARE = 1 / (2 - COST_OF_STATE_ONLY)  # of the chunks, so that both parts end together
+LEAD = 2 * COST_OF_STATE_ONLY  # in segments, so that it ends with the maps
 COST_OF_A_HALF = 0.7
 SHORTEST_IN_PARTS = 8  # chunks
 
-# Counters in shared memory, in bytes.
+# Counters in smem, in bytes.
 _TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS, _MAPS = 0, 8, 12, 16, 20
 _LOW_BITS = 22  # the total is two counters, since a 64-bit atomic is a slow loop
 _RANK_SIZES = 32
@@ -111,17 +105,17 @@ def _whole(variant: Variant, call: Call, sequence: Int32) -> tuple[Task, Boolean
 
 def _write_steps(call: Call, sequence: Int32, whole: Task, is_stepped: Boolean) -> None:
     record = [whole.start, select(is_stepped, whole.tokens, -1), whole.source, whole.target]
-    store_global(call.at.steps + Int64(sequence) * STEP_BYTES, record)
+    ptx.store_global(call.at.steps + Int64(sequence) * STEP_BYTES, record)
 
 
-def _claim(counter: Int32, count: Int32) -> Int32:
+def _atomic_add(counter: Int32, count: Int32) -> Int32:
     return asm("atom.shared.add.s32 $0, [$1], $2;", [Int32], Int32(counter), Int32(count))[0]
 
 
 def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Division:
     """A sequence's tasks beyond the first are at most twice its SMs, which bounds the tables."""
     sizes, chunks = call.sizes, chunks_of(whole.tokens)
-    low, high = load_shared(counters + _TOTAL_CHUNKS, Int32, 2)
+    low, high = ptx.load_shared(counters + _TOTAL_CHUNKS, Int32, 2)
     total = cutlass.max((Int64(high) << _LOW_BITS) + Int64(low), Int64(1))
     quarters = Int32(Int64(chunks) * (4 * sizes.blocks) // (total * sizes.value_heads))
     segments = cutlass.min(quarters >> 2, chunks // SHORTEST_SEGMENT)
@@ -134,11 +128,11 @@ def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Divis
     tasks = select(whole.halves != 0, select(in_parts, Int32(4), tasks), 0)
     cost = Float32(chunks) * select(tasks > 1, Float32(COST_OF_A_HALF), 1.0)
     cost = select(segments > 0, _lead_chunks(chunks, segments), cost)
-    longest = Float32(load_shared(counters + _LONGEST, Int32)[0] + 1)
+    longest = Float32(ptx.load_shared(counters + _LONGEST, Int32)[0] + 1)
     rank, map_rank = (
         cutlass.max(RANKS - 1 - Int32(x * RANKS / longest), Int32(0)) for x in (cost, cost / 2)
     )
-    rank = select(in_parts & (segments == 0), Int32(0), rank)  # for `meet_other_part`
+    rank = select(in_parts & (segments == 0), Int32(0), rank)  # for `sync_with_other_part`
     maps = cutlass.max(2 * segments - 2, Int32(0))
     return Division(segments, select(segments > 0, Int32(1), tasks), rank, maps, map_rank)
 
@@ -154,7 +148,7 @@ def _earlier_part(variant: Variant, call: Call, sequence: Int32, whole: Task) ->
     if variant.pool is None:
         return part
     last = load_checkpoint(call, part.first_checkpoint + part.checkpoints - 1, part.checkpoints > 0)
-    before = select(part.checkpoints > 0, last.edge - whole.start, 0)
+    before = select(part.checkpoints > 0, last.boundary - whole.start, 0)
     return part._replace(tokens=before + ((tokens - before) & -CHUNK))
 
 
@@ -196,10 +190,10 @@ def _write_segments(
     whole: Task,
 ) -> None:
     at, count, chunks = call.at, division.segments, chunks_of(whole.tokens)
-    first_segment = _claim(counters + _SEGMENTS, count)
-    first_map = _claim(counters + _RANK_CURSORS + 4 * division.map_rank, division.maps)
-    chain = record_address(at.chains, _claim(counters + _CHAINS, Int32(1)))
-    store_global(chain, [first_segment, count])
+    first_segment = _atomic_add(counters + _SEGMENTS, count)
+    first_map = _atomic_add(counters + _RANK_CURSORS + 4 * division.map_rank, division.maps)
+    chain = record_address(at.chains, _atomic_add(counters + _CHAINS, Int32(1)))
+    ptx.store_global(chain, [first_segment, count])
 
     leading = Int32(_lead_chunks(chunks, count))
     top, each = leading * CHUNK, (chunks - leading) // count
@@ -222,9 +216,9 @@ def _write_segments(
 
 
 @cute.jit
-def _count_tasks(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
+def _count_tasks(variant: Constexpr, call: Call, tidx: Int32, counters: Int32) -> None:
     sequences, total = call.sizes.sequences, Int64(0)
-    for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
+    for sequence in cutlass.range(tidx, sequences, PLAN_THREADS, unroll=1):
         whole, is_stepped = _whole(variant, call, sequence)
         chunks = chunks_of(whole.tokens)
         total += Int64(chunks)
@@ -232,79 +226,79 @@ def _count_tasks(variant: Constexpr, call: Call, thread: Int32, counters: Int32)
         if cutlass.const_expr(variant.pool is not None):
             _write_steps(call, sequence, whole, is_stepped)
     if total > 0:
-        _claim(counters + _TOTAL_CHUNKS, Int32(total & (2**_LOW_BITS - 1)))
-        _claim(counters + _TOTAL_CHUNKS + 4, Int32(total >> _LOW_BITS))
+        _atomic_add(counters + _TOTAL_CHUNKS, Int32(total & (2**_LOW_BITS - 1)))
+        _atomic_add(counters + _TOTAL_CHUNKS + 4, Int32(total >> _LOW_BITS))
     cute.arch.sync_threads()
-    for sequence in cutlass.range(thread, sequences, PLAN_THREADS, unroll=1):
+    for sequence in cutlass.range(tidx, sequences, PLAN_THREADS, unroll=1):
         division = _divide(variant, call, counters, _whole(variant, call, sequence)[0])
-        _claim(counters + _RANK_SIZES + 4 * division.rank, division.tasks)
-        _claim(counters + _RANK_SIZES + 4 * division.map_rank, division.maps)
-        _claim(counters + _MAPS, division.maps)
+        _atomic_add(counters + _RANK_SIZES + 4 * division.rank, division.tasks)
+        _atomic_add(counters + _RANK_SIZES + 4 * division.map_rank, division.maps)
+        _atomic_add(counters + _MAPS, division.maps)
     cute.arch.sync_threads()
 
 
 @cute.jit
-def _plan(variant: Constexpr, call: Call, thread: Int32, counters: Int32) -> None:
+def _plan(variant: Constexpr, call: Call, tidx: Int32, counters: Int32) -> None:
     at = call.at
-    if thread < _COUNTER_BYTES // 4:
-        store_shared(counters + 4 * thread, [Int32(0)])
+    if tidx < _COUNTER_BYTES // 4:
+        ptx.store_shared(counters + 4 * tidx, [Int32(0)])
     if cutlass.const_expr(variant.pool is not None):
-        for offset in cutlass.range(16 * thread, call.sizes.blocks * FLAG_BYTES, 16 * PLAN_THREADS):
-            store_global(at.flags + Int64(offset), [Int32(0)] * 4)
+        for offset in cutlass.range(16 * tidx, call.sizes.blocks * FLAG_BYTES, 16 * PLAN_THREADS):
+            ptx.store_global(at.flags + Int64(offset), [Int32(0)] * 4)
         if call.sizes.checkpoints > 0:
-            sort_checkpoints(call, thread, PLAN_THREADS)
+            sort_checkpoints(call, tidx, PLAN_THREADS)
     cute.arch.sync_threads()
-    _count_tasks(variant, call, thread, counters)
+    _count_tasks(variant, call, tidx, counters)
 
     # Tasks that need only one of two passes take the second, which the steps' kernel can overlap.
-    waits = (call.sizes.segments > 0) & (load_shared(counters + _MAPS, Int32)[0] == 0)
+    waits = (call.sizes.segments > 0) & (ptx.load_shared(counters + _MAPS, Int32)[0] == 0)
     table = select(waits, at.later_tasks, at.tasks)
-    if thread <= RANKS:
+    if tidx <= RANKS:
         before = Int32(0)
         for four in cutlass.range_constexpr(0, RANKS, 4):
-            ranks = load_shared(counters + _RANK_SIZES + 4 * four, Int32, 4)
+            ranks = ptx.load_shared(counters + _RANK_SIZES + 4 * four, Int32, 4)
             for i in cutlass.range_constexpr(4):
-                before += select(four + i < thread, ranks[i], 0)
-        if thread < RANKS:
-            store_shared(counters + _RANK_CURSORS + 4 * thread, [before])
+                before += select(four + i < tidx, ranks[i], 0)
+        if tidx < RANKS:
+            ptx.store_shared(counters + _RANK_CURSORS + 4 * tidx, [before])
         else:
-            store_global(table, [before])
+            ptx.store_global(table, [before])
     cute.arch.sync_threads()
 
-    for sequence in cutlass.range(thread, call.sizes.sequences, PLAN_THREADS, unroll=1):
+    for sequence in cutlass.range(tidx, call.sizes.sequences, PLAN_THREADS, unroll=1):
         whole = _whole(variant, call, sequence)[0]
         division = _divide(variant, call, counters, whole)
-        first = _claim(counters + _RANK_CURSORS + 4 * division.rank, division.tasks)
+        first = _atomic_add(counters + _RANK_CURSORS + 4 * division.rank, division.tasks)
         if division.segments > 0:
             _write_segments(variant, call, counters, first, division, sequence, whole)
         else:
             _write_halves(variant, call, (table, first), division.tasks, sequence, whole)
     cute.arch.sync_threads()
-    if thread == 0:
+    if tidx == 0:
         other = select(waits, at.tasks, at.later_tasks)
-        store_global(other, load_shared(counters + _SEGMENTS, Int32))
-        store_global(at.chains, load_shared(counters + _CHAINS, Int32))
+        ptx.store_global(other, ptx.load_shared(counters + _SEGMENTS, Int32))
+        ptx.store_global(at.chains, ptx.load_shared(counters + _CHAINS, Int32))
 
 
 @cute.jit
-def _zero_unowned_rows(call: Call, thread: Int32, block: Int32) -> None:
+def _zero_unowned_rows(call: Call, tidx: Int32, block: Int32) -> None:
     """The blocks take turns at the output's rows before the first sequence and after the last."""
     sizes = call.sizes
-    first = packed_edge(call, Int32(0))
-    owned = cutlass.max(packed_edge(call, sizes.sequences) - first, Int32(0))
+    first = load_cu_seqlen(call, Int32(0))
+    owned = cutlass.max(load_cu_seqlen(call, sizes.sequences) - first, Int32(0))
     row_bytes = 2 * DIM * sizes.value_heads
     for index in cutlass.range(block, sizes.length - owned, sizes.blocks, unroll=1):
         row = call.at.output + Int64(select(index < first, index, index + owned)) * row_bytes
-        for offset in cutlass.range(16 * thread, row_bytes, 16 * PLAN_THREADS, unroll=1):
-            store_global(row + offset, [Int32(0)] * 4)
+        for offset in cutlass.range(16 * tidx, row_bytes, 16 * PLAN_THREADS, unroll=1):
+            ptx.store_global(row + offset, [Int32(0)] * 4)
 
 
 @cute.kernel
 def plan_kernel(variant: Constexpr, call: Call) -> None:
-    thread, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
+    tidx, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
     counters = Int32(cute.arch.alloc_smem(Int32, _COUNTER_BYTES // 4, 16).toint())
-    follow_last_kernel()
+    ptx.wait_for_previous_grid()
     if block == 0:
-        _plan(variant, call, thread, counters)
+        _plan(variant, call, tidx, counters)
     if call.at.cu_seqlens != 0:
-        _zero_unowned_rows(call, thread, block)
+        _zero_unowned_rows(call, tidx, block)

@@ -1,4 +1,4 @@
-"""Moves a scanning group's half of a state between its registers and global memory."""
+"""Moves a consumer's half of a state between its registers and global memory."""
 
 from collections.abc import Iterator
 
@@ -7,23 +7,11 @@ import cutlass.cute as cute
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gdn_ops._device.cute.ptx import (
-    ELEMENT_TYPES,
-    WARP,
-    load_bits,
-    load_global,
-    opaque,
-    pack,
-    prefetch_line,
-    select,
-    store_global,
-    store_rounded,
-    unpack,
-    widen,
-)
-from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, Seat
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, pack, select, unpack
+from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, ThreadCoords
 from gdn_ops._device.cute.tiles import SIDE, assign, elements
-from gdn_ops.delta_rule.chunked.sm90.forward.tasks_cute import (
+from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     IDENTITY,
     NO_STATE,
     scratch_address,
@@ -37,20 +25,24 @@ _ENTRIES = [(8 * (i // 4) + i % 2, 8 * (i // 2 % 2)) for i in range(DIM // 2)]
 _LINE_BYTES = 128
 
 
-def first_entry(seat: Seat) -> tuple[Int32, Int32]:
-    return 2 * (seat.lane & 3), SIDE * seat.group + 16 * seat.warp + (seat.lane >> 2)
+def first_entry(thread: ThreadCoords) -> tuple[Int32, Int32]:
+    return 2 * (thread.lane & 3), SIDE * thread.warp_group + 16 * thread.warp + (thread.lane >> 2)
 
 
 def _addresses(
-    seat: Seat, matrix: Int64, by_key: Int64 | int, by_column: Int64 | int, itemsize: int = 4
+    thread: ThreadCoords,
+    matrix: Int64,
+    by_key: Int64 | int,
+    by_column: Int64 | int,
+    itemsize: int = 4,
 ) -> Iterator[Int64]:
-    key, column = first_entry(seat)
+    key, column = first_entry(thread)
     first = matrix + itemsize * (Int64(key) * by_key + Int64(column) * by_column)
     for index, (key, column) in enumerate(_ENTRIES):
         if index > 0 and index % 4 == 0:
             first += itemsize * 8 * by_key
             if not isinstance(by_key, int):  # or 64 offsets would crowd the uniform registers
-                first = opaque(first)
+                first = ptx.opaque(first)
         yield first + itemsize * (key % 8 * by_key + column * by_column)
 
 
@@ -60,113 +52,128 @@ def _given(call: Call, index: Int32, head: Int32, itemsize: int) -> Int64:
     return call.at.initial_state + itemsize * (index * by_index + head * by_head)
 
 
-def _scratch_addresses(seat: Seat, matrix: Int64) -> list[Int64]:
+def _scratch_addresses(thread: ThreadCoords, matrix: Int64) -> list[Int64]:
     """Of each four entries."""
-    columns = WARPS * seat.group + seat.warp
-    firsts = [matrix + Int64(scratch_offset(columns, keys, seat.lane)) for keys in range(2)]
+    columns = WARPS * thread.warp_group + thread.warp
+    firsts = [matrix + Int64(scratch_offset(columns, keys, thread.lane)) for keys in range(2)]
     return [first + 16 * WARP * keys for keys in range(0, DIM // 8, 2) for first in firsts]
 
 
 def _inner_strides(call: Call) -> list[Int64]:
     """Opaque, or their multiples would be held in registers through every task."""
-    return [opaque(stride) for stride in call.strides.initial_state[2:]]
+    return [ptx.opaque(stride) for stride in call.strides.initial_state[2:]]
 
 
-def _pair_addresses(seat: Seat, matrix: Int64, itemsize: int, layout: str) -> list[Int64]:
+def _pair_addresses(thread: ThreadCoords, matrix: Int64, itemsize: int, layout: str) -> list[Int64]:
     """In a dense matrix a thread moves two neighbours at once, which halves the cache's lookups."""
     if layout == "K":
-        return list(_addresses(seat, matrix, 1, DIM, itemsize))[::2]
-    key, column = first_entry(seat)
+        return list(_addresses(thread, matrix, 1, DIM, itemsize))[::2]
+    key, column = first_entry(thread)
     first = matrix + Int64(itemsize * (key * DIM + column + 7 * (column & 1)))
     return [first + itemsize * DIM * (8 * (i // 2) + i % 2) for i in range(DIM // 4)]
 
 
-def _trade_columns(seat: Seat, x: Float32, y: Float32) -> list[Float32]:
+def _swap_columns(thread: ThreadCoords, x: Float32, y: Float32) -> list[Float32]:
     """From a key's entries in columns c and c + 8 to two neighbours, or back."""
-    is_odd = (seat.lane & 4) != 0
+    is_odd = (thread.lane & 4) != 0
     other = Float32(cute.arch.shuffle_sync_bfly(select(is_odd, x, y), 4))
     return [select(is_odd, other, x), select(is_odd, y, other)]
 
 
-def _load_pairs(seat: Seat, matrix: Int64, dtype: torch.dtype, layout: str) -> list[Float32]:
-    addresses = _pair_addresses(seat, matrix, dtype.itemsize, layout)
+def _load_pairs(
+    thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str
+) -> list[Float32]:
+    addresses = _pair_addresses(thread, matrix, dtype.itemsize, layout)
     if dtype == torch.float32:
-        pairs = [load_global(address, Float32, 2) for address in addresses]
+        pairs = [ptx.load_global(address, Float32, 2) for address in addresses]
     else:
-        words = [load_global(address, Int32) for address in addresses]
+        words = [ptx.load_global(address, Int32) for address in addresses]
         pairs = [unpack(word, ELEMENT_TYPES[dtype]) for word in words]
     if layout == "K":
         return [x for pair in pairs for x in pair]
-    by_key = [_trade_columns(seat, *pair) for pair in pairs]
+    by_key = [_swap_columns(thread, *pair) for pair in pairs]
     return [by_key[2 * (i // 4) + i % 2][i // 2 % 2] for i in range(DIM // 2)]
 
 
 def _store_pairs(
-    seat: Seat, matrix: Int64, dtype: torch.dtype, layout: str, state: cute.Tensor
+    thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str, state: cute.Tensor
 ) -> None:
-    for i, address in enumerate(_pair_addresses(seat, matrix, dtype.itemsize, layout)):
+    for i, address in enumerate(_pair_addresses(thread, matrix, dtype.itemsize, layout)):
         if layout == "K":
             pair = elements(state, 2 * i, 2)
         else:
-            pair = _trade_columns(seat, *elements(state, 4 * (i // 2) + i % 2, 3)[::2])
-        store_global(address, pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype]))
+            pair = _swap_columns(thread, *elements(state, 4 * (i // 2) + i % 2, 3)[::2])
+        ptx.store_global(address, pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype]))
 
 
 def _load_given(
-    call: Call, seat: Seat, matrix: Int64, dtype: torch.dtype, layout: str
+    call: Call, thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str
 ) -> list[Float32]:
     if layout != "strided":
-        return _load_pairs(seat, matrix, dtype, layout)
+        return _load_pairs(thread, matrix, dtype, layout)
     by_key, by_column = _inner_strides(call)
-    addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
-    return [widen(bits, dtype) for bits in [load_bits(address, dtype) for address in addresses]]
+    addresses = _addresses(thread, matrix, by_key, by_column, dtype.itemsize)
+    loaded = [ptx.load_bits(address, dtype) for address in addresses]
+    return [ptx.widen(bits, dtype) for bits in loaded]
 
 
-def prefetch_state(variant: Variant, call: Call, seat: Seat, source: Int32, head: Int32) -> None:
-    """Two groups call this, some chunks before the scanners load a given state that is dense."""
+def prefetch_state(
+    variant: Variant, call: Call, thread: ThreadCoords, source: Int32, head: Int32
+) -> None:
+    """Both producers call this, some chunks before the consumers load a dense given state."""
     itemsize = variant.state_dtype.itemsize
     by_key, by_column = call.strides.initial_state[2:]
-    thread = ((seat.group & 1) * WARPS + seat.warp) * WARP + seat.lane
-    first = _given(call, source, head, itemsize) + Int64(thread * _LINE_BYTES)
+    tidx = ((thread.warp_group & 1) * WARPS + thread.warp) * WARP + thread.lane
+    first = _given(call, source, head, itemsize) + Int64(tidx * _LINE_BYTES)
     is_wanted = (source >= 0) & (by_key * by_column == DIM) & (by_key + by_column == DIM + 1)
     for offset in range(0, DIM * DIM * itemsize, 2 * WARP_GROUP * _LINE_BYTES):
-        prefetch_line(first + offset, "L2", is_wanted)
+        ptx.prefetch_line(first + offset, "L2", is_wanted)
 
 
-def load_dense(seat: Seat, matrix: Int64) -> list[Float32]:
-    return [load_global(address, Float32)[0] for address in _addresses(seat, matrix, DIM, 1)]
+def load_dense(thread: ThreadCoords, matrix: Int64) -> list[Float32]:
+    return [ptx.load_global(address, Float32)[0] for address in _addresses(thread, matrix, DIM, 1)]
 
 
-def load_scratch(seat: Seat, matrix: Int64) -> list[Float32]:
-    addresses = _scratch_addresses(seat, matrix)
-    return [x for address in addresses for x in load_global(address, Float32, 4)]
+def load_scratch(thread: ThreadCoords, matrix: Int64) -> list[Float32]:
+    addresses = _scratch_addresses(thread, matrix)
+    return [x for address in addresses for x in ptx.load_global(address, Float32, 4)]
 
 
-def identity_times(seat: Seat, factor: Float32) -> list[Float32]:
-    key, column = first_entry(seat)
+def identity_times(thread: ThreadCoords, factor: Float32) -> list[Float32]:
+    key, column = first_entry(thread)
     return [select(column - key == i - j, factor, 0.0) for i, j in _ENTRIES]
 
 
 @cute.jit
 def load_state(
-    variant: Constexpr, call: Call, seat: Seat, source: Int32, head: Int32, state: cute.Tensor
+    variant: Constexpr,
+    call: Call,
+    thread: ThreadCoords,
+    source: Int32,
+    head: Int32,
+    state: cute.Tensor,
 ) -> None:
     dtype, (by_key, by_column) = variant.state_dtype, call.strides.initial_state[2:]
     matrix = _given(call, source, head, dtype.itemsize)
     if source < IDENTITY:
-        assign(state, load_scratch(seat, scratch_address(call, scratch_state(source), head)))
+        assign(state, load_scratch(thread, scratch_address(call, scratch_state(source), head)))
     elif source < 0:
-        assign(state, identity_times(seat, select(source == IDENTITY, Float32(1.0), 0.0)))
+        assign(state, identity_times(thread, select(source == IDENTITY, Float32(1.0), 0.0)))
     elif cutlass.const_expr(variant.pool is not None):
-        assign(state, _load_given(call, seat, matrix, dtype, variant.pool_layout))
+        assign(state, _load_given(call, thread, matrix, dtype, variant.pool_layout))
     elif (by_key == DIM) & (by_column == 1) & (matrix & 7 == 0):
-        assign(state, _load_given(call, seat, matrix, dtype, "V"))
+        assign(state, _load_given(call, thread, matrix, dtype, "V"))
     else:
-        assign(state, _load_given(call, seat, matrix, dtype, "strided"))
+        assign(state, _load_given(call, thread, matrix, dtype, "strided"))
 
 
 def _store_final(
-    variant: Variant, call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor
+    variant: Variant,
+    call: Call,
+    thread: ThreadCoords,
+    target: Int32,
+    head: Int32,
+    state: cute.Tensor,
 ) -> None:
     dtype = variant.state_dtype
     if variant.pool is None:
@@ -174,29 +181,34 @@ def _store_final(
     else:
         matrix = _given(call, target, head, dtype.itemsize)
     if variant.pool_layout != "strided":
-        _store_pairs(seat, matrix, dtype, variant.pool_layout, state)
+        _store_pairs(thread, matrix, dtype, variant.pool_layout, state)
         return
     by_key, by_column = _inner_strides(call)
-    addresses = _addresses(seat, matrix, by_key, by_column, dtype.itemsize)
+    addresses = _addresses(thread, matrix, by_key, by_column, dtype.itemsize)
     for address, entry in zip(addresses, elements(state), strict=True):
-        store_rounded(address, entry, dtype)
+        ptx.store_rounded(address, entry, dtype)
 
 
-def store_dense(seat: Seat, matrix: Int64, state: cute.Tensor) -> None:
-    for address, entry in zip(_addresses(seat, matrix, DIM, 1), elements(state), strict=True):
-        store_global(address, [entry])
+def store_dense(thread: ThreadCoords, matrix: Int64, state: cute.Tensor) -> None:
+    for address, entry in zip(_addresses(thread, matrix, DIM, 1), elements(state), strict=True):
+        ptx.store_global(address, [entry])
 
 
-def store_scratch(seat: Seat, matrix: Int64, state: cute.Tensor) -> None:
-    for i, address in enumerate(_scratch_addresses(seat, matrix)):
-        store_global(address, elements(state, 4 * i, 4))
+def store_scratch(thread: ThreadCoords, matrix: Int64, state: cute.Tensor) -> None:
+    for i, address in enumerate(_scratch_addresses(thread, matrix)):
+        ptx.store_global(address, elements(state, 4 * i, 4))
 
 
 @cute.jit
 def store_state(
-    variant: Constexpr, call: Call, seat: Seat, target: Int32, head: Int32, state: cute.Tensor
+    variant: Constexpr,
+    call: Call,
+    thread: ThreadCoords,
+    target: Int32,
+    head: Int32,
+    state: cute.Tensor,
 ) -> None:
     if target >= 0:
-        _store_final(variant, call, seat, target, head, state)
+        _store_final(variant, call, thread, target, head, state)
     elif target != NO_STATE:
-        store_scratch(seat, scratch_address(call, scratch_state(target), head), state)
+        store_scratch(thread, scratch_address(call, scratch_state(target), head), state)

@@ -1,4 +1,4 @@
-"""Which rows and keys a block takes. Packed tiles are numbered as in `forward_triton`."""
+"""The tile scheduler: a block's rows and keys. Tiles are numbered as in `forward_triton`."""
 
 from typing import Any, NamedTuple
 
@@ -6,14 +6,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gdn_ops._device.cute.ptx import asm, select, uniform
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import asm, select
 from gdn_ops.attention.sm90.variant import Call, Variant
 
 INDEX_TENSORS = ("cu_seqlens", "key_starts", "key_ends", "page_table")
 
 
-class Work(NamedTuple):
-    entry: Int32  # of q's batch
+class WorkTile(NamedTuple):
+    batch_index: Int32  # in q
     kv_head: Int32
     sequence: Int32
     start: Int32  # its first query
@@ -23,9 +24,9 @@ class Work(NamedTuple):
     first_key: Int32
     length: Int32  # its keys; 0 if this block has none to see
     reach: Int32  # how many of them its first query sees, before clamping to 0 and the length
-    last: Int32  # the first turn's tile of keys
-    turns: Int32  # at least 1
-    masked_turns: Int32  # at least 1
+    last_key_tile: Int32  # the first iteration's
+    iterations: Int32  # at least 1
+    masked_iterations: Int32  # at least 1
 
 
 def clamped(x: Any, high: Any) -> Any:
@@ -50,7 +51,7 @@ def load_index(
     return Int32(clamped(value, Int64(high)))
 
 
-def _padded_edge(call: Call, n: Int32) -> Int32:
+def _padded_cu_seqlen(call: Call, n: Int32) -> Int32:
     """Entry n of `[0, *cu_seqlens, tokens]`."""
     tokens, is_inside = call.sizes.tokens, (n > 0) & (n <= call.sizes.sequences + 1)
     return load_index(call, "cu_seqlens", n - 1, tokens, select(n > 0, tokens, 0), is_inside)
@@ -58,18 +59,19 @@ def _padded_edge(call: Call, n: Int32) -> Int32:
 
 @cute.jit
 def _locate_rows(
-    variant: Constexpr, call: Call, entry: Int32, slot: Int32
+    variant: Constexpr, call: Call, batch_index: Int32, tile_index: Int32
 ) -> tuple[Int32, Int32, Int32, Int32]:
-    sequence, start, queries, tile = entry, Int32(0), call.sizes.tokens, slot
+    sequence, start, queries, tile = batch_index, Int32(0), call.sizes.tokens, tile_index
     if call.at.cu_seqlens != 0:
         n, beyond = Int32(0), call.sizes.sequences + 2
         while beyond - n > 1:
             middle = (n + beyond) >> 1
-            first = quotient(_padded_edge(call, middle) * variant.group, variant.rows) + middle
-            n, beyond = select(first <= slot, middle, n), select(first <= slot, beyond, middle)
-        sequence, start = n - 1, _padded_edge(call, n)
-        queries = _padded_edge(call, n + 1) - start
-        tile = slot - quotient(start * variant.group, variant.rows) - n
+            first = quotient(_padded_cu_seqlen(call, middle) * variant.group, variant.rows) + middle
+            n = select(first <= tile_index, middle, n)
+            beyond = select(first <= tile_index, beyond, middle)
+        sequence, start = n - 1, _padded_cu_seqlen(call, n)
+        queries = _padded_cu_seqlen(call, n + 1) - start
+        tile = tile_index - quotient(start * variant.group, variant.rows) - n
     return sequence, start, queries, tile
 
 
@@ -80,15 +82,15 @@ def _place_in_grid(call: Call) -> tuple[Int32, Int32, Int32]:
     first = quotient(index, sizes.together * sizes.tiles) * sizes.together
     index -= first * sizes.tiles
     width = cutlass.min(sizes.together, sizes.batch * sizes.kv_heads - first)
-    slot = quotient(index, width)
-    head = first + index - slot * width
-    entry = quotient(head, sizes.kv_heads)
-    return entry, head - entry * sizes.kv_heads, slot
+    tile_index = quotient(index, width)
+    head = first + index - tile_index * width
+    batch_index = quotient(head, sizes.kv_heads)
+    return batch_index, head - batch_index * sizes.kv_heads, tile_index
 
 
-def locate_work(variant: Variant, call: Call) -> Work:
-    sizes, (entry, kv_head, slot) = call.sizes, _place_in_grid(call)
-    sequence, start, queries, tile = _locate_rows(variant, call, entry, slot)
+def work_tile(variant: Variant, call: Call) -> WorkTile:
+    sizes, (batch_index, kv_head, tile_index) = call.sizes, _place_in_grid(call)
+    sequence, start, queries, tile = _locate_rows(variant, call, batch_index, tile_index)
     is_real, room = (sequence >= 0) & (sequence < sizes.sequences), sizes.key_tokens * sizes.pages
     first_key = load_index(call, "key_starts", sequence, room, 0, is_real)
     end_key = load_index(call, "key_ends", sequence, room, room, is_real)
@@ -104,11 +106,12 @@ def locate_work(variant: Variant, call: Call) -> Work:
     share = quotient(key_tiles + sizes.splits - 1, sizes.splits)
     first = Int32(cute.arch.block_idx()[1]) * share
     end = cutlass.min(first + share, key_tiles)
-    # A block with no keys takes one turn in which everything is masked.
-    has_keys, turns = end > first, cutlass.max(end - first, 1)
-    masked_turns = cutlass.max(cutlass.min(end - quotient(seen_by_all, variant.keys), turns), 1)
-    length, last = select(has_keys, length, 0), select(has_keys, end - 1, 0)
-    rows = (entry, kv_head, sequence, start, queries, tile)
-    keys = (key_row, first_key, length, reach, last, turns, masked_turns)
+    # A block with no keys takes one iteration, in which everything is masked.
+    has_keys, iterations = end > first, cutlass.max(end - first, 1)
+    masked = end - quotient(seen_by_all, variant.keys)
+    masked_iterations = cutlass.max(cutlass.min(masked, iterations), 1)
+    length, last_key_tile = select(has_keys, length, 0), select(has_keys, end - 1, 0)
+    rows = (batch_index, kv_head, sequence, start, queries, tile)
+    keys = (key_row, first_key, length, reach, last_key_tile, iterations, masked_iterations)
     # The compiler cannot see that lanes agree on what they have loaded.
-    return Work(*map(uniform, (*rows, *keys)))
+    return WorkTile(*map(ptx.uniform, (*rows, *keys)))

@@ -1,4 +1,7 @@
-"""A task is a stretch of one sequence. Every value head does it, each on some block."""
+"""The persistent tile scheduler, which deals out the planning kernel's tasks in waves.
+
+A task is a stretch of one sequence. With a value head it makes a work tile, for one block.
+"""
 
 from typing import NamedTuple
 
@@ -6,18 +9,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32
 
-from gdn_ops._device.cute.ptx import (
-    WARP,
-    asm,
-    is_set,
-    load_global,
-    load_global_or_zero,
-    load_integer,
-    prefetch_line,
-    select,
-    store_global,
-    uniform,
-)
+from gdn_ops._device.cute import ptx
+from gdn_ops._device.cute.ptx import WARP, asm, select
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHECKPOINT_BYTES,
     CHUNK,
@@ -39,7 +32,7 @@ EARLIER_PART, LATER_PART = 0b100, 0b1000  # further bits of a task's halves
 class Task(NamedTuple):
     start: Int32
     tokens: Int32
-    silent: Int32  # how many of its first tokens only advance the state
+    state_only: Int32  # how many of its first tokens only advance the state
     halves: Int32  # of V, as bits
     source: Int32
     target: Int32
@@ -49,7 +42,7 @@ class Task(NamedTuple):
 
 class Checkpoint(NamedTuple):
     sequence: Int32
-    edge: Int32  # the token before which the state is stored
+    boundary: Int32  # the token before which the state is stored
     slot: Int32
 
 
@@ -58,7 +51,7 @@ class Leg(NamedTuple):
 
     start: Int32
     tokens: Int32
-    silent: Int32  # chunks
+    state_only: Int32  # chunks
     target: Int32
 
 
@@ -72,7 +65,7 @@ def scratch_address(call: Call, index: Int32, head: Int32) -> Int64:
 
 
 def scratch_offset(columns: Int32 | int, keys: Int32 | int, lane: Int32) -> Int32:
-    """A scratch state lies as a scanner's registers do: by 16 columns, then 8 keys, then lane.
+    """A scratch state lies as a consumer's registers do: by 16 columns, then 8 keys, then lane.
 
     Lanes trade places within a cache line, which spares the chain kernel bank conflicts.
     """
@@ -83,16 +76,17 @@ def chunks_of(tokens: Int32) -> Int32:
     return Int32((Uint32(tokens) + (CHUNK - 1)) // CHUNK)
 
 
-def packed_edge(call: Call, index: Int32) -> Int32:
+def load_cu_seqlen(call: Call, index: Int32) -> Int32:
     """Clamped to the tensor, as in `gdn_ops._device.triton.sequences`."""
-    edge = load_integer(call.at.cu_seqlens, index, call.widths.cu_seqlens, call.at.cu_seqlens != 0)
-    return Int32(cutlass.min(cutlass.max(edge, Int64(0)), Int64(call.sizes.length)))
+    cu_seqlens = call.at.cu_seqlens
+    entry = ptx.load_integer(cu_seqlens, index, call.widths.cu_seqlens, cu_seqlens != 0)
+    return Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(call.sizes.length)))
 
 
 def span_of(call: Call, sequence: Int32) -> tuple[Int32, Int32]:
     """Its first token, and how many it has."""
     is_packed, length = call.at.cu_seqlens != 0, call.sizes.length
-    start, end = (packed_edge(call, sequence + i) for i in range(2))
+    start, end = (load_cu_seqlen(call, sequence + i) for i in range(2))
     tokens = cutlass.max(end - start, Int32(0))
     return select(is_packed, start, sequence * length), select(is_packed, tokens, length)
 
@@ -102,7 +96,7 @@ def checkpoint_address(call: Call, index: Int32) -> Int64:
 
 
 def load_checkpoint(call: Call, index: Int32, only_if: Boolean) -> Checkpoint:
-    return Checkpoint(*load_global_or_zero(checkpoint_address(call, index), only_if)[:3])
+    return Checkpoint(*ptx.load_global_or_zero(checkpoint_address(call, index), only_if)[:3])
 
 
 def record_address(table: Int64, index: Int32) -> Int64:
@@ -111,12 +105,12 @@ def record_address(table: Int64, index: Int32) -> Int64:
 
 def write_task(table: Int64, index: Int32, task: Task) -> None:
     fields = [Int32(field) for field in task]
-    store_global(record_address(table, index), fields[:4])
-    store_global(record_address(table, index) + 16, fields[4:])
+    ptx.store_global(record_address(table, index), fields[:4])
+    ptx.store_global(record_address(table, index) + 16, fields[4:])
 
 
 def load_uniform(address: Int64, count: int) -> list[Int32]:
-    return [uniform(x) for x in load_global(address, Int32, count)]
+    return [ptx.uniform(x) for x in ptx.load_global(address, Int32, count)]
 
 
 def legs_of(variant: Variant, task: Task) -> Int32 | int:
@@ -125,25 +119,25 @@ def legs_of(variant: Variant, task: Task) -> Int32 | int:
 
 def leg_of(variant: Variant, call: Call, task: Task, index: Int32) -> Leg:
     if variant.pool is None:
-        return Leg(task.start, task.tokens, chunks_of(task.silent), task.target)
-    is_last, silent_until = index == task.checkpoints, task.start + task.silent
+        return Leg(task.start, task.tokens, chunks_of(task.state_only), task.target)
+    is_last, silent_until = index == task.checkpoints, task.start + task.state_only
     before = load_checkpoint(call, task.first_checkpoint + index - 1, index > 0)
     after = load_checkpoint(call, task.first_checkpoint + index, ~is_last)
-    start = select(index > 0, before.edge, task.start)
-    end = select(is_last, task.start + task.tokens, after.edge)
-    silent = cutlass.max(cutlass.min(silent_until, end) - start, Int32(0))
-    # Another task has the output of the silent tokens, and stores the checkpoints among them.
+    start = select(index > 0, before.boundary, task.start)
+    end = select(is_last, task.start + task.tokens, after.boundary)
+    state_only = cutlass.max(cutlass.min(silent_until, end) - start, Int32(0))
+    # Another task has the output of the state-only tokens, and stores the checkpoints among them.
     target = select(is_last, task.target, select(end > silent_until, after.slot, NO_STATE))
-    fields = (start, end - start, chunks_of(silent), target)
-    return Leg(*map(uniform, fields))
+    fields = (start, end - start, chunks_of(state_only), target)
+    return Leg(*map(ptx.uniform, fields))
 
 
 @cute.jit
-def meet_other_part(call: Call, task: Task, warp: Int32) -> None:
+def sync_with_other_part(call: Call, task: Task, warp: Int32) -> None:
     """After loading a slot. The later part may overwrite it, so it waits until the earlier has.
 
     The same warp of both holds the same entries. Parts are the costliest tasks and no more than
-    the blocks, so they all begin the first round, the earlier ones on blocks that start earlier.
+    the blocks, so they all begin the first wave, the earlier ones on blocks that start earlier.
     """
     block = Int32(cute.arch.block_idx()[0])
     flag = call.at.flags + Int64(block * FLAG_BYTES + 4 * warp)
@@ -153,26 +147,26 @@ def meet_other_part(call: Call, task: Task, warp: Int32) -> None:
     flag -= Int64(2 * call.sizes.value_heads * FLAG_BYTES)
     waits = task.halves & LATER_PART != 0
     while waits:
-        waits = is_set(asm("ld.acquire.gpu.global.b32 $0, [$1];", [Int32], flag)[0] ^ 1)
+        waits = ptx.is_set(asm("ld.acquire.gpu.global.b32 $0, [$1];", [Int32], flag)[0] ^ 1)
 
 
-def rounds_of_block(call: Call, table: Int64) -> Int32:
-    first = Uint32(_item(call, Int32(0))) // Uint32(call.sizes.value_heads)
-    prefetch_line(record_address(table, Int32(first)), "L1")  # while the count is on its way
-    blocks, items = call.sizes.blocks, load_uniform(table, 1)[0] * call.sizes.value_heads
-    whole = Int32(Uint32(items) // Uint32(blocks))
-    return whole + select(_item(call, whole) < items, Int32(1), 0)
+def waves_of_block(call: Call, table: Int64) -> Int32:
+    first = Uint32(_work_index(call, Int32(0))) // Uint32(call.sizes.value_heads)
+    ptx.prefetch_line(record_address(table, Int32(first)), "L1")  # while the count is on its way
+    blocks, work_tiles = call.sizes.blocks, load_uniform(table, 1)[0] * call.sizes.value_heads
+    whole = Int32(Uint32(work_tiles) // Uint32(blocks))
+    return whole + select(_work_index(call, whole) < work_tiles, Int32(1), 0)
 
 
-def _item(call: Call, round: Int32) -> Int32:
+def _work_index(call: Call, wave: Int32) -> Int32:
     """Tasks are sorted by cost, so dealing them forwards and backwards in turn evens the load."""
     block, blocks = Int32(cute.arch.block_idx()[0]), call.sizes.blocks
-    return round * blocks + select((round & 1) == 0, block, blocks - 1 - block)
+    return wave * blocks + select((wave & 1) == 0, block, blocks - 1 - block)
 
 
-def task_of_round(call: Call, table: Int64, round: Int32) -> tuple[Task, Int32]:
+def task_of_wave(call: Call, table: Int64, wave: Int32) -> tuple[Task, Int32]:
     """The block's task and value head."""
-    item, heads = Uint32(_item(call, round)), Uint32(call.sizes.value_heads)
-    record = record_address(table, Int32(item // heads))
+    work_index, heads = Uint32(_work_index(call, wave)), Uint32(call.sizes.value_heads)
+    record = record_address(table, Int32(work_index // heads))
     task = Task(*load_uniform(record, 4), *load_uniform(record + 16, 4))
-    return task, uniform(item % heads)
+    return task, ptx.uniform(work_index % heads)
