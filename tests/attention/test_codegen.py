@@ -16,8 +16,8 @@ from tests.attention.support import make_attention
 from tests.harness.offline import compile_only, disassemble
 
 VARIANTS = [
-    Variant(torch.bfloat16, dim, 6, attenders, *tiling, 0)
-    for (attenders, dim), tiling in TILINGS.items()
+    Variant(torch.bfloat16, dim, 6, consumers, *tiling, 0)
+    for (consumers, dim), tiling in TILINGS.items()
 ]
 VARIANTS += [
     Variant(torch.float16, 256, 8, 2, 64, 2, 16),
@@ -26,7 +26,7 @@ VARIANTS += [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: f"{x.attenders}x{x.dim}-{x.page_box}")
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: f"{x.consumers}x{x.dim}-{x.page_box}")
 def test_nothing_spills_and_mmas_overlap(variant, tmp_path):
     compile_forward(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")
     (cubin,) = (path.read_bytes() for path in tmp_path.glob("*.cubin"))
@@ -34,7 +34,7 @@ def test_nothing_spills_and_mmas_overlap(variant, tmp_path):
     sass = disassemble(cubin)
     # The first QK MMA, the last PV MMA, and both of them in each of two loops.
     assert sass.count("WARPGROUP.DEPBAR") == 6 and "UTMALDG" in sass
-    assert ("USETMAXREG" in sass) == (variant.attenders > 1)
+    assert ("USETMAXREG" in sass) == (variant.consumers > 1)
 
 
 def test_every_hopper_block_fits_in_shared_memory():

@@ -38,12 +38,12 @@ class Registers(NamedTuple):
 
 
 def _pingpong_wait(variant: Variant, thread: ThreadCoords) -> None:
-    if variant.attenders > 1:
+    if variant.consumers > 1:
         ptx.named_barrier_sync(smem.pingpong_barrier(thread.warp_group), 2 * WARP_GROUP)
 
 
 def _pingpong_arrive(variant: Variant, thread: ThreadCoords) -> None:
-    if variant.attenders > 1:
+    if variant.consumers > 1:
         asm(f"bar.arrive $0, {2 * WARP_GROUP};", [], smem.pingpong_barrier(thread.warp_group ^ 1))
 
 

@@ -35,7 +35,7 @@ def packed_row(variant: Variant, thread: ThreadCoords, work: WorkTile, half: int
 
 
 def _block(variant: Variant, thread: ThreadCoords, work: WorkTile) -> Int32:
-    return work.tile * variant.attenders + thread.warp_group
+    return work.tile * variant.consumers + thread.warp_group
 
 
 def _packing(variant: Variant) -> PackGQA:

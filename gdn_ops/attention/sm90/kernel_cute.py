@@ -31,13 +31,13 @@ def _attention_kernel(variant: Constexpr, call: Call, maps: TensorMaps) -> None:
     work = work_tile(variant, call)
     has_rows = work.tile * variant.rows < work.queries * variant.group
     cute.arch.sync_threads()
-    if thread.warp_group < variant.attenders:
-        if cutlass.const_expr(variant.attenders > 1):
+    if thread.warp_group < variant.consumers:
+        if cutlass.const_expr(variant.consumers > 1):
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
         if has_rows:
             run_consumer(variant, call, thread, work)
     else:
-        if cutlass.const_expr(variant.attenders > 1):
+        if cutlass.const_expr(variant.consumers > 1):
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if has_rows & (thread.warp == 0):
             run_producer(variant, call, maps, thread, work)

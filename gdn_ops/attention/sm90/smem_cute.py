@@ -26,7 +26,7 @@ class Stage(NamedTuple):
 
 
 def threads(variant: Variant) -> int:
-    return (variant.attenders + 1) * WARP_GROUP
+    return (variant.consumers + 1) * WARP_GROUP
 
 
 def tile_bytes(variant: Variant) -> int:
@@ -73,6 +73,6 @@ def init_barriers(variant: Variant, thread: ThreadCoords) -> None:
         for iteration in range(variant.stages):
             stage = stage_of(variant, thread, kind, iteration)
             cute.arch.mbarrier_init(stage.full, 1)
-            cute.arch.mbarrier_init(stage.empty, variant.attenders * WARPS)
+            cute.arch.mbarrier_init(stage.empty, variant.consumers * WARPS)
     cute.arch.mbarrier_init(ragged_values_full(variant, thread), 1)
     cute.arch.mbarrier_init_fence()

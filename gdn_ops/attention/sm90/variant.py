@@ -7,7 +7,7 @@ import torch
 
 from gdn_ops._runtime.launch import next_power_of_2
 
-GROUP_ROWS = 64  # the packed rows of one attending warp group
+GROUP_ROWS = 64  # the packed rows of one consumer warp group
 SMALLEST_BOX = 8  # TMA fills a swizzled tile in multiples of this many rows
 
 
@@ -16,7 +16,7 @@ class Variant:
     dtype: torch.dtype
     dim: int
     group: int  # the query heads of a KV head
-    attenders: int  # warp groups: 1 or 2
+    consumers: int  # warp groups: 1 or 2
     keys: int  # of a tile
     stages: int
     page_box: int  # the keys that one copy takes from a page; 0 if no sequence spans pages
@@ -27,7 +27,7 @@ class Variant:
 
     @property
     def rows(self) -> int:
-        return self.attenders * GROUP_ROWS
+        return self.consumers * GROUP_ROWS
 
 
 def padded_dim(dim: int) -> int:
