@@ -78,7 +78,7 @@ def state_at(call: Call, states: Int64, index: Int32, head: Int32) -> Int64:
 
 def flat_chunk_index(call: Call, job: Job, chunk: Int32) -> Int64:
     """In the tensors that are laid out `[HV, max_chunks, ...]`."""
-    return Int64(job.head) * call.sizes.slots + (job.task.chunk_index + chunk)
+    return Int64(job.head) * call.sizes.max_chunks + (job.task.chunk_index + chunk)
 
 
 def top_of(job: Job, chunk: Int32) -> Int32:

@@ -22,7 +22,7 @@ from gdn_ops.delta_rule.chunked.tiles_triton import zero_rows
 
 SHORTEST_SEGMENT = tl.constexpr(4)  # chunks; shorter ones cost more to chain than they save
 
-# A task's int32 fields: its first token, its tokens, its first chunk slot, its sequence, its place
+# A task's int32 fields: its first token, its tokens, its first chunk index, its sequence, its place
 # among that sequence's tasks, and their number, which is 0 in an unused record.
 TASK_FIELDS = tl.constexpr(8)
 COUNT = tl.constexpr(5)
@@ -92,11 +92,11 @@ def plan_backward_kernel(
         used += tl.sum(counts)
 
     each, count = divide(chunks, total, segments)
-    slot = first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
+    chunk_index = first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
     index = tl.arange(0, BLOCK)
     record, top = tasks + (place + index) * TASK_FIELDS, index * each * CHUNK
     tokens = tl.minimum(size - top, each * CHUNK)
-    fields = (start + top, tokens, slot + index * each, sequence, index, count)
+    fields = (start + top, tokens, chunk_index + index * each, sequence, index, count)
     for field in tl.static_range(COUNT + 1):
         tl.store(record + field, fields[field], index < count)
     if sequence == 0:
@@ -106,8 +106,8 @@ def plan_backward_kernel(
 
 def segments_for(sequences: Sequences, plan: Plan, sm_count: int) -> int:
     """How many there may be: one for each SM of a key head, or none."""
-    slots = sequences.max_chunks(plan.chunk)
-    most = min(sm_count // plan.key_heads, slots // SHORTEST_SEGMENT.value, BLOCK.value)
+    max_chunks = sequences.max_chunks(plan.chunk)
+    most = min(sm_count // plan.key_heads, max_chunks // SHORTEST_SEGMENT.value, BLOCK.value)
     shared_by = sequences.number if sequences.cu_seqlens is None else 1
     return most if most >= 2 * shared_by else 0
 
