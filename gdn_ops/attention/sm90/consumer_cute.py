@@ -1,7 +1,7 @@
 """A consumer warp group's mainloop: 64 packed rows against the block's keys.
 
-The schedule is FlashAttention-3's (Shah et al., 2024). An iteration's softmax runs under the PV MMA
-of the one before, and two consumers ping-pong, so that it also runs under the other's MMAs.
+As in FlashAttention-3, an iteration's softmax runs under the PV MMA of the one before, and two
+consumers ping-pong at the tensor cores, so that the softmax also runs under the other's MMAs.
 """
 
 from typing import Any, NamedTuple

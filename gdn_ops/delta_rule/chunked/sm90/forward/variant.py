@@ -60,7 +60,7 @@ class Addresses(NamedTuple):
     tasks: Any  # the tables that the planning kernel fills, for the first pass ...
     later_tasks: Any  # ... and for the second
     chains: Any
-    flags: Any  # see `tasks_cute.meet_other_part`
+    flags: Any  # see `scheduler_cute.sync_with_other_part`
     sorted_checkpoints: Any
     steps: Any  # as `gdn_ops._pools.table_triton.Table.steps`
 
