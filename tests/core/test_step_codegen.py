@@ -3,11 +3,17 @@
 import re
 
 import pytest
+import triton
+from packaging.version import Version
 
 from tests.core.step_support import launching_with_pdl, make_round, run_round
 from tests.harness.offline import compile_only, disassemble, instructions, resources
 
 MODEL = {"heads": (16, 32), "dims": (128, 128), "batch": 1, "slots": 1}
+# Triton 3.9 assembles with ptxas 13.4 and --regAllocOptLevel=2. The kernels with a register cap
+# spill more with that option, and nothing without it. A launch should not override it, since it is
+# Triton's workaround for a bug in that ptxas.
+SPILLS_MORE = Version(triton.__version__).release >= (3, 9)
 
 
 def compile_round(**options):
@@ -20,11 +26,11 @@ def compile_round(**options):
 def test_tiles_move_in_whole_vectors_and_several_fit_on_an_sm(layout):
     _, verify, _, _, deferred, _, flush, step, _ = compile_round(layout=layout, **MODEL)
     narrow = 4 if layout == "K" else 16
-    for kernel, vectors, registers in [
-        (step, narrow, 96 if layout == "K" else 168),
-        (deferred, 16, 128),
-        (verify, 16, 168),
-        (flush, 16, 255),
+    for kernel, vectors, registers, spilled_bytes in [
+        (step, narrow, 96 if layout == "K" else 168, 16),
+        (deferred, 16, 128, 24 if SPILLS_MORE else 16),
+        (verify, 16, 168, 56 if SPILLS_MORE else 16),
+        (flush, 16, 255, 16),
     ]:
         opcodes, usage = instructions(kernel), resources(kernel)
         for access in ("LDG", "STG"):
@@ -32,7 +38,7 @@ def test_tiles_move_in_whole_vectors_and_several_fit_on_an_sm(layout):
                 sum(n for op, n in opcodes.items() if op.startswith(f"{access}.E.128")) >= vectors
             )
         # A cap on the registers may cost a few spilled ones.
-        assert usage.registers <= registers and usage.stack <= 16, kernel.name
+        assert usage.registers <= registers and usage.stack <= spilled_bytes, kernel.name
     for kernel in (step, deferred):
         # More would mean that threads repeat each other's conv.
         assert instructions(kernel)["LDG.E.U16"] * kernel.metadata.num_warps <= 128
