@@ -4,7 +4,7 @@ They read metadata only, so they cost no host sync and say the same when traced.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ def check_optional_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor or None, got {type(value).__name__}")
 
 
-def check_no_grad(op: str, instead: str, names: Sequence[str], values: Sequence[object]) -> None:
+def check_no_grad(op: str, instead: str, names: Iterable[str], values: Iterable[object]) -> None:
     """For an op that mutates, before the dispatcher: its body always sees grad mode off."""
     if torch.is_grad_enabled():
         for name, value in zip(names, values, strict=True):

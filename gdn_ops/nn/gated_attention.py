@@ -283,4 +283,5 @@ class GatedAttention(nn.Module):
         check_same_device(
             "the layer", self._parameter(), slots=slots, start_positions=starts, **stored
         )
-        check_no_grad(f"GatedAttention.{method}", "GatedAttention.forward", x=x, **stored)
+        named = {"x": x, **stored}
+        check_no_grad(f"GatedAttention.{method}", "GatedAttention.forward", named, named.values())

@@ -368,9 +368,10 @@ class GatedDeltaNet(nn.Module):
         check_pool(pool, self._heads(), self.conv_width)
         if slots is not None or method != "flush":
             check_slots(slots)
-        states = {f"pool.{name}": tensor for name, tensor in pool._tensors().items()}
-        check_same_device("the layer", self.A_log, **inputs, slots=slots, **states)
-        check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", **inputs, **states)
+        named = {**inputs, "slots": slots}
+        named.update({f"pool.{name}": tensor for name, tensor in pool._tensors().items()})
+        check_same_device("the layer", self.A_log, **named)
+        check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", named, named.values())
 
     def _rule_backend(self, x: Tensor) -> Backend:
         """A "cute" layer may have sizes that the Hopper kernels do not take."""

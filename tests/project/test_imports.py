@@ -160,6 +160,8 @@ def pasted_methods(source):
 
     for node in ast.walk(source.tree):
         match node:
+            case ast.ClassDef(bases=[ast.Name("NamedTuple")]):
+                pass  # its assignments are its fields' defaults
             case ast.ClassDef(body=body):
                 for line in body:
                     if isinstance(line, ast.Assign | ast.AnnAssign) and names_a_function(

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from gdn_ops import rms_norm
 from gdn_ops.adapters.transformers._subclass import Patched
-from gdn_ops.norm import rms_norm
 
 
 class ZeroCenteredNorm(Patched):
