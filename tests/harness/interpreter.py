@@ -1,8 +1,8 @@
 """Runs the real Triton kernels on CPU tensors, in this process and through the public ops.
 
 `TRITON_INTERPRET=1` is read at import and rules out tracing and compiling in the same process, so
-`interpreted()` reroutes launches instead. It also mends the interpreter's comparisons, and its bf16,
-which multiplies raw bits and truncates. All of this leans on Triton's private names.
+`interpreted()` reroutes launches instead. It also mends the interpreter's comparisons, and its
+bf16, which multiplies raw bits and truncates. All of this leans on Triton's private names.
 """
 
 import contextlib
