@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 import torch
 
+from gdn_ops._runtime import replay
 from tests.harness.targets import INTERPRETER, REFERENCE, TRITON
 
 pytest_plugins = ["tests.harness.fresh_caches"]
@@ -62,3 +63,9 @@ def target(request):
 def _seeded_torch():
     """A test's parameter of the same name would silently replace this."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_recordings():
+    """A test may change how a launch is planned."""
+    replay.forget()

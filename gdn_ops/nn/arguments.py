@@ -6,7 +6,7 @@ The ops check too, but by their own names, and the second would do so after the 
 import torch
 from torch import Tensor
 
-from gdn_ops._pools.indices import check_slots
+from gdn_ops._pools import indices
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
@@ -96,4 +96,4 @@ def is_debugging(slots: Tensor) -> bool:
 
 def check_slot_values(pool: StatePool, slots: Tensor) -> None:
     if is_debugging(slots):
-        check_slots(slots, pool.recurrent.shape[0], name="slots")
+        indices.check_slots(slots, pool.recurrent.shape[0], name="slots")

@@ -1,6 +1,6 @@
 import torch
 
-from gdn_ops.attention.arguments import DIFFERENTIABLE, Attention
+from gdn_ops.attention.arguments import DIFFERENTIABLE
 from tests.attention.support import make_attention
 from tests.every_op.case import Case
 
@@ -11,12 +11,8 @@ def _packed(device):
     return arguments | {"cu_seqlens": torch.tensor([0, 5, 15], device=device)}
 
 
-def _spelled_out(device):
-    return dict.fromkeys(Attention._fields) | _packed(device)
-
-
 def _backward(device):
-    arguments = _spelled_out(device) | {"gate": None, "backend": "auto"}
+    arguments = _packed(device) | {"gate": None}
     q = arguments["q"]
     lse = torch.full((1, q.shape[2], q.shape[1]), 6.0, device=device)
     return {"d_output": torch.randn_like(q), "output": torch.randn_like(q), "lse": lse} | arguments
@@ -31,8 +27,6 @@ CASES = [
         ("cuda",),
         launches=2,
     ),
-    Case("_gqa_attention_hopper", "packed-paged", _spelled_out, ("cuda",), launches=0),
-    Case("_gqa_attention_reference", "packed-paged", _spelled_out, ("cpu",), launches=0),
     # On a GPU it adds with atomics, so the generic tests would not get the same bits twice.
     Case("_gqa_attention_backward", "packed-paged", _backward, ("cpu",), launches=0),
 ]

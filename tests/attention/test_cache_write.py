@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gdn_ops.attention.cache_write import gather_slots, scatter_slots
+from gdn_ops.attention.cache_write import Scatter, scatter_op
 from tests.delta_rule.recurrent_support import (
     POOL_LAYOUTS,
     STRIDED_LAYOUTS,
@@ -17,23 +17,17 @@ from tests.nn.support import integers
 
 @given(
     layout=st.sampled_from(POOL_LAYOUTS + STRIDED_LAYOUTS),
-    has_heads=st.booleans(),
     slots=st.lists(st.integers(-2, 5), unique=True, max_size=5),
 )
-def test_copies_move_the_named_slots_and_nothing_else(target, layout, has_heads, slots):
-    pool = make_pool((4, 2, 80, 48), layout, torch.bfloat16, target.device)
-    pool = pool if has_heads else pool[:, 1]
+def test_it_writes_the_named_slots_and_nothing_else(target, layout, slots):
+    pool = make_pool((4, 2, 80, 48), layout, torch.bfloat16, target.device)[:, 1]
     indices, live = integers(slots, target.device), [slot for slot in slots if 0 <= slot < 4]
 
-    states = gather_slots(pool, indices, indices == 1, target.backend)
-    for state, slot in zip(states, slots, strict=True):
-        assert_same_bits(state, pool[slot] if slot in live and slot != 1 else 0 * pool[0])
-
-    states, want = torch.randn(states.shape, device=target.device), whole_memory(pool).clone()
+    states, want = torch.randn(len(slots), 80, 48, device=target.device), whole_memory(pool).clone()
     for slot in live:
         view = want.as_strided(pool.shape, pool.stride(), pool.storage_offset())
         view[slot] = states[slots.index(slot)]
-    scatter_slots(states, pool, indices, target.backend)
+    scatter_op(Scatter(states, pool, indices, target.backend))
     assert_same_bits(whole_memory(pool), want)
 
 
@@ -41,9 +35,8 @@ def test_copies_move_the_named_slots_and_nothing_else(target, layout, has_heads,
 def test_a_slot_beyond_32_bit_offsets(target):
     if torch.cuda.mem_get_info()[0] < 6 * 2**30:
         pytest.skip("needs 6 GiB of GPU memory")
-    pool = torch.zeros(4097, 32, 128, 128, dtype=torch.bfloat16, device="cuda")
+    pool = torch.zeros(4097, 4096, 128, dtype=torch.bfloat16, device="cuda")
     states, slots = torch.ones_like(pool[:1]), integers([4096], "cuda")
-    scatter_slots(states, pool, slots)
+    scatter_op(Scatter(states, pool, slots))
     assert_same_bits(pool[4096:], states)
-    assert_same_bits(gather_slots(pool, slots), states)
     assert pool[:4096].amax() == 0

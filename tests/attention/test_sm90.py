@@ -12,13 +12,6 @@ from tests.harness.interpreter import interpreted
 from tests.harness.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
 
 
-@pytest.fixture(autouse=True)
-def no_remembered_launches():
-    """Some tests change how a launch is planned."""
-    with mock.patch.object(launch, "_launches", {}):
-        yield
-
-
 @on(EMULATED, CUTE)
 def test_a_launch_is_repeated_only_for_the_same_metadata(target):
     def draw():

@@ -31,4 +31,4 @@ def test_auto_picks_the_hopper_kernel_as_one_opaque_node_for_every_size():
         compiled(**make_attention("meta", "packed-cache", queries, keys))
     (graph,) = graphs.fw_graphs
     (node,) = (node for node in graph.graph.nodes if "gdn" in str(node.target))
-    assert node.target == torch.ops.gdn._gqa_attention_hopper.default
+    assert node.target == torch.ops.gdn._opaque_gqa_attention.default

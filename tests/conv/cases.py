@@ -46,47 +46,11 @@ def update(device):
     }
 
 
-def _update_reference(device):
-    arguments = update(device)
-    pool = arguments["pool"]
-    return {
-        "x": arguments["x"].transpose(0, 1),
-        "base": pool,
-        "offset": 0,
-        "shape": list(pool.shape),
-        "strides": list(pool.stride()),
-        **{name: arguments[name] for name in ("indices", "weight", "bias")},
-        "silu": True,
-    }
-
-
 CASES = [
     Case("causal_conv1d", "dense", dense, differentiable=("x", "weight")),
     Case(
         "causal_conv1d", "packed", packed, differentiable=("x", "weight", "bias", "initial_state")
     ),
-    Case(
-        "_causal_conv1d_backward",
-        "packed",
-        lambda device: _gradient_inputs(device) | {"activation": "silu", "backend": "auto"},
-        launches=2,
-    ),
+    Case("_causal_conv1d_backward", "packed", _gradient_inputs, launches=2),
     Case("causal_conv1d_update", "padded", update),
-    Case(
-        "_causal_conv1d_reference",
-        "packed",
-        lambda device: _packed_inputs(device) | {"silu": True, "final_width": 3},
-        devices=("cpu",),
-        launches=0,
-    ),
-    Case(
-        "_causal_conv1d_backward_reference",
-        "packed",
-        lambda device: _gradient_inputs(device) | {"silu": True},
-        devices=("cpu",),
-        launches=0,
-    ),
-    Case(
-        "_causal_conv1d_update_reference", "padded", _update_reference, devices=("cpu",), launches=0
-    ),
 ]

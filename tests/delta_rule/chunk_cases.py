@@ -4,26 +4,16 @@ import torch
 
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE
 from tests.delta_rule.chunk_support import draw_cotangents, make_chunk
-from tests.every_op.case import Case, portable
+from tests.every_op.case import Case, on_hopper, portable
 
 _packed = functools.partial(make_chunk, rows=(1, 70), edges=(0, 3, 3, 68), fused=True)
 _dense = functools.partial(make_chunk, rows=(2, 5), heads=(2, 2), dims=(16, 48), dtype=torch.half)
 
 
-def _spelled_out(device):
-    return _packed(device) | {"scale": None}
-
-
-def _backward_reference(device):
-    arguments = _spelled_out(device)
-    d_output, d_final = draw_cotangents(arguments)
-    return {"d_output": d_output, "d_final": d_final} | arguments
-
-
 def _backward(device):
-    arguments = _backward_reference(device) | {"backend": "auto"} | portable(device)
-    del arguments["output_final_state"]
-    return arguments
+    arguments = _packed(device)
+    d_output, d_final = draw_cotangents(arguments)
+    return {"d_output": d_output, "d_final": d_final} | arguments | portable(device)
 
 
 CASES = [
@@ -41,21 +31,7 @@ CASES = [
         differentiable=DIFFERENTIABLE[:5],
         launches=2,
     ),
-    Case(
-        "_chunk_gated_delta_rule_hopper",
-        "packed",
-        lambda device: _spelled_out(device) | {"batch_invariant": False},
-        ("cuda",),
-        launches=0,
-    ),
-    Case("_chunk_gated_delta_rule_reference", "packed", _spelled_out, ("cpu",), launches=0),
-    Case("_delta_rule_backward", "packed", _backward, launches=6),
-    Case(
-        "_delta_rule_backward_hopper",
-        "packed",
-        lambda device: _backward_reference(device) | {"batch_invariant": False},
-        ("cuda",),
-        launches=0,
-    ),
-    Case("_delta_rule_backward_reference", "packed", _backward_reference, ("cpu",), launches=0),
+    on_hopper("chunk_gated_delta_rule", _packed),
+    Case("_chunk_gated_delta_rule_backward", "packed", _backward, launches=6),
+    on_hopper("_chunk_gated_delta_rule_backward", _backward),
 ]

@@ -131,5 +131,5 @@ def make_recurrent(
 
 def cute_variant(arch, **options):
     """What the CuTe DSL kernel would be compiled for, given `make_update(**options)`."""
-    update = Update(**{"cu_seqlens": None} | make_update("meta", **options))
-    return variant_for(update, True, KNOWN_GPUS[arch])
+    call = Update(**make_update("meta", **options))
+    return variant_for(call.steps(), call.pool, call.indices, True, KNOWN_GPUS[arch])

@@ -7,16 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.sm90.backward import compiling
 from tests.delta_rule.chunk_support import draw_cotangents, make_chunk
 from tests.harness.offline import wanted_kernels
-
-DEFAULTS = dict.fromkeys(("scale", "A_log", "dt_bias")) | {
-    "l2norm_qk": False,
-    "sigmoid_beta": False,
-    "beta_scale": 1.0,
-}
 
 
 @contextlib.contextmanager
@@ -31,9 +24,8 @@ def first_call(cached_kernel):
 
 
 def backward(arguments):
-    call = DeltaRule(**DEFAULTS | arguments)
-    d_output, d_final = draw_cotangents(arguments)
-    torch.ops.gdn._delta_rule_backward(d_output, d_final, *call[:10], *call[11:], "cute")
+    cotangents = draw_cotangents(arguments)
+    torch.ops.gdn._chunk_gated_delta_rule_backward(*cotangents, **arguments, backend="cute")
 
 
 def test_the_thread_compiles_what_the_call_goes_on_to_launch():

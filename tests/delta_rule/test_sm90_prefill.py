@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gdn_ops.prefill import functions
+from gdn_ops.delta_rule.pool_ops import prefill_op
 from tests.delta_rule.prefill_support import assert_prefill_is_right, make_delta_rule, prefill
 from tests.harness.compare import assert_same_bits
 from tests.harness.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
@@ -112,8 +112,8 @@ def test_a_repeated_launch_skips_the_op_and_reads_its_own_tensors(target):
     def calls_of_the_op(**changes):
         arguments = make_delta_rule("cuda", layout="K", **ONE_HEAD)
         arguments |= {name: change(arguments[name]) for name, change in changes.items()}
-        op, version = functions.delta_rule_prefill_op, arguments["pool"]._version
-        with mock.patch.object(functions, "delta_rule_prefill_op", side_effect=op) as spy:
+        op, version = prefill_op.overload, arguments["pool"]._version
+        with mock.patch.object(prefill_op, "overload", side_effect=op) as spy:
             assert_prefill_is_right(arguments, "cute")
         assert arguments["pool"]._version > version
         return spy.call_count

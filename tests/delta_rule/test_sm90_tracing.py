@@ -20,7 +20,7 @@ def test_one_graph_serves_every_length_and_batch():
         compiled(**arguments, backend="cute", batch_invariant=True)
     (graph,) = graphs.fw_graphs
     (node,) = (node for node in graph.graph.nodes if "gdn" in str(node.target))
-    assert node.target == torch.ops.gdn._chunk_gated_delta_rule_hopper.default
+    assert node.target == torch.ops.gdn._opaque_chunk_gated_delta_rule.default
     assert node.args[-1] is True
 
 
@@ -40,7 +40,7 @@ def gdn_nodes_of_the_backward(heads, **options):
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_so_does_one_backward_graph(batch_invariant):
     (node,) = gdn_nodes_of_the_backward((5, 10), batch_invariant=batch_invariant)
-    assert node.target == torch.ops.gdn._delta_rule_backward_hopper.default
+    assert node.target == torch.ops.gdn._opaque_chunk_gated_delta_rule_backward.default
     assert node.args[-1] is batch_invariant
 
 

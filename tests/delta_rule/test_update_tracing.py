@@ -11,7 +11,7 @@ from tests.delta_rule.recurrent_support import make_update
 from tests.every_op.calls import launches_in, trace_kernel_path
 from tests.harness.offline import compile_only
 
-OPAQUE = "_gated_delta_rule_update_opaque"
+OPAQUE = "_opaque_gated_delta_rule_update"
 
 
 class Decode(torch.nn.Module):

@@ -33,10 +33,6 @@ def maker(*names, packed=True, **constants):
     return make
 
 
-def _reference(op, *names, **constants):
-    return Case(op, "packed", maker(*names, **constants), devices=("cpu",), launches=0)
-
-
 CASES = [
     Case("chunk_gate_cumsum", "packed", maker("g"), differentiable=("g",)),
     Case("wy_inverse", "packed", maker(*KEYED, chunk_size=CHUNK), differentiable=KEYED),
@@ -45,13 +41,8 @@ CASES = [
     Case(
         "_chunk_gate_cumsum_backward",
         "packed",
-        maker("d_sums", "g", chunk_size=64, backend="auto"),
+        maker("d_sums", "g", chunk_size=64),
     ),
-    Case("_wy_inverse_backward", "packed", maker("dA", "A", *KEYED, backend="auto")),
-    Case("_recompute_w_u_backward", "packed", maker("dw", "du", *RECOMPUTED, backend="auto")),
-    _reference("_gate_cumsum_reference", "g", "d_sums", chunk_size=CHUNK),
-    _reference("_wy_inverse_reference", *KEYED, chunk_size=CHUNK, out_dtype=torch.float32),
-    _reference("_wy_inverse_backward_reference", "dA", "A", *KEYED),
-    _reference("_recompute_w_u_reference", *RECOMPUTED),
-    _reference("_recompute_w_u_backward_reference", "dw", "du", *RECOMPUTED),
+    Case("_wy_inverse_backward", "packed", maker("dA", "A", *KEYED, chunk_size=CHUNK)),
+    Case("_recompute_w_u_backward", "packed", maker("dw", "du", *RECOMPUTED)),
 ]

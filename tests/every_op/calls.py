@@ -13,11 +13,12 @@ from tests.every_op.case import all_cases
 from tests.harness.offline import compile_only
 
 
-def registered_ops():
+def registered_ops(twins=False):
+    """The ops that have cases, or else their opaque twins, which tracing those cases reaches."""
     import gdn_ops  # noqa: F401
 
-    names = torch._C._dispatch_get_all_op_names()
-    return sorted(name.removeprefix("gdn::") for name in names if name.startswith("gdn::"))
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gdn::")]
+    return sorted(name[5:] for name in names if name.startswith("gdn::_opaque_") == twins)
 
 
 def op_of(case):

@@ -30,6 +30,13 @@ def portable(device):
     return {"backend": "auto" if device == "cpu" else "triton"}
 
 
+def on_hopper(op, make):
+    """A case of the op's CuTe DSL kernel, which a traced graph holds as the op's opaque twin."""
+    return Case(
+        op, "hopper", lambda device: make(device) | {"backend": "cute"}, ("cuda",), launches=0
+    )
+
+
 def all_cases():
     paths = sorted(Path(__file__).parents[1].glob("*/*cases.py"))
     modules = [importlib.import_module(f"tests.{path.parent.name}.{path.stem}") for path in paths]

@@ -1,12 +1,15 @@
 """What torch.library asks of every op, checked on its cases."""
 
+import inspect
 import re
+from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 import gdn_ops
+from gdn_ops._runtime.schema import Schema
 from tests.every_op.calls import (
     arguments_of,
     as_function,
@@ -68,3 +71,19 @@ def test_errors_say_the_same_when_traced(case):
         compiled = torch.compile(call, backend="eager", fullgraph=True, dynamic=True)
         with pytest.raises(Exception, match=re.escape(str(eager.value))):
             compiled(**tensors | {name: tensor})
+
+
+@pytest.mark.parametrize("name", [name for name in registered_ops() if not name.startswith("_")])
+def test_a_function_hands_each_argument_to_the_field_of_its_name(name):
+    """Functions build their NamedTuple by position, which is several times as fast."""
+    function, schema = getattr(gdn_ops, name), getattr(torch.ops.gdn, name).default._schema
+    names = set(inspect.signature(function).parameters) - {"stochastic_rounding"}
+    assert names == {x.name for x in schema.arguments} - {"seed"}
+    marks = {name: -1.0 - n for n, name in enumerate(names)}
+    with (
+        mock.patch.object(Schema, "check_types", side_effect=InterruptedError) as check,
+        pytest.raises(InterruptedError),
+    ):
+        function(**marks)
+    (call,) = check.call_args.args
+    assert {name: getattr(call, name) for name in names} == marks

@@ -5,8 +5,6 @@ import torch
 
 import gdn_ops
 from gdn_ops._runtime import debug
-from gdn_ops.delta_rule.pool_arguments import Update
-from gdn_ops.delta_rule.recurrent import repeat
 from tests.delta_rule.prefill_support import MAKERS, as_routing, make_conv, prefill
 from tests.delta_rule.recurrent_support import make_update
 
@@ -92,19 +90,6 @@ def test_an_empty_sequence_may_name_any_slot():
     with gdn_ops.debug_indices():
         assert gdn_ops.gated_delta_rule_update(**arguments)[:, 0].any()
         assert gdn_ops.gated_delta_rule_prefill(**arguments)[:, 0].any()
-
-
-def test_a_repeated_update_is_checked_too(monkeypatch):
-    """The remembered launch is a recorder, so no GPU is needed."""
-    arguments, launches = make_update("cpu", indices=(1, 1, 1)), []
-    for name, value in {"_relaunches": {}, "_guarded": {}}.items():
-        monkeypatch.setattr(repeat, name, value)
-    monkeypatch.setattr(repeat, "_launch", lambda _, v, addresses: launches.append(addresses) or v)
-    repeat.remember(Update(**arguments, cu_seqlens=None), (None, True, 1.0, 1.0, 20.0), "auto", id)
-    for _ in range(2):
-        gdn_ops.gated_delta_rule_update(**arguments)
-    assert_is_named("both write slot 1", gdn_ops.gated_delta_rule_update, arguments)
-    assert len(launches) == 2
 
 
 def test_the_switch_is_set_by_a_call_and_restored_by_a_with_statement():

@@ -46,6 +46,12 @@ def test_schema_and_fake_outputs(name):
     assert_snapshot(f"ops/{name}.txt", lines)
 
 
+def test_schemas_of_the_opaque_twins():
+    """AOTInductor packages call them by name, so one whose schema changes needs a new name."""
+    ops = (getattr(torch.ops.gdn, name).default for name in registered_ops(twins=True))
+    assert_snapshot("opaque_ops.txt", [str(op._schema) for op in ops])
+
+
 @pytest.mark.parametrize("method", ["forward", "prefill", "routed_prefill", "decode"])
 def test_exported_layer(method):
     with FakeTensorMode(), torch.no_grad():

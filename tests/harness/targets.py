@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from gdn_ops._runtime import replay
 from gdn_ops._runtime.device import KNOWN_GPUS, simulate
 from tests.harness.emulator import emulate
 from tests.harness.interpreter import interpreted
@@ -16,7 +17,9 @@ def card_of(sm_count):
     """A few SMs bring out, on small input, the schedules of a large one."""
     card = KNOWN_GPUS[90]._replace(sm_count=sm_count)
     with mock.patch.dict(KNOWN_GPUS, {90: card}), simulate(90):
+        replay.forget()  # what is recorded was planned for another card
         yield
+        replay.forget()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Target:
                 stack.enter_context(interpreted())
             if self.name == "emulator":
                 stack.enter_context(emulate())
+                stack.enter_context(mock.patch.object(replay, "DEVICE_TYPES", ("cpu",)))
                 stack.enter_context(card_of(8))  # even an idle block takes time
             yield
 

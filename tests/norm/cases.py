@@ -49,7 +49,7 @@ def _add_rms_backward(device):
         **dict.fromkeys(("dy1", "x", "x1", "weight1", "rowscale", "seed")),
         **{name: _randn(device, 2, 9, 256) for name in ("dy", "dsummed", "summed")},
         "weight": _randn(device, 256),
-        "center": False,
+        "kind": "rms",
         "eps": 1e-6,
         "dropout_p": 0.0,
         "zero_centered_weight": False,
@@ -92,16 +92,4 @@ CASES = [
         differentiable=("x", "x1", "residual", "weight", "bias", "weight1", "bias1", "rowscale"),
     ),
     Case("_layer_norm_backward", "residual", _add_rms_backward, launches=2),
-    Case(
-        "_dropout_mask",
-        "odd",
-        lambda d: {
-            "seed": _seed(d),
-            "rows": 5,
-            "width": 30,
-            "dropout_p": 0.25,
-            "stream": 1,
-        },
-        launches=0,
-    ),
 ]

@@ -254,7 +254,7 @@ def test_frozen_inputs(target, name, trained):
 @pytest.mark.parametrize(("rows", "width"), [(150, 128), (9, 8200), (9, 16392)])
 def test_programs_that_walk_many_tiles(target, monkeypatch, rows, width):
     one_sm = KNOWN_GPUS[90]._replace(sm_count=1)
-    monkeypatch.setattr("gdn_ops.norm.execute.gpu_of", lambda device: one_sm)
+    monkeypatch.setattr("gdn_ops.norm.ops.gpu_of", lambda device: one_sm)
     tensors = draw(USUAL_TENSORS["layer_norm"], (rows, width), FP32, target)
     assert_matches_fp64(bind("layer_norm", target), exact("layer_norm"), tensors)
 

@@ -34,7 +34,7 @@ def draw(rows, columns, row_major=True, dtype=torch.bfloat16):
     ids=["packed", "one token"],
 )
 def test_the_cute_decode_kernel(options, monkeypatch):
-    monkeypatch.setattr("gdn_ops.delta_rule.pool_ops.cute_obstacle", lambda pool: None)
+    monkeypatch.setattr("gdn_ops.delta_rule.pool_ops.unsupported_reason", lambda pool: None)
     with emulate() as launches:
         assert_update_is_right(
             lambda **arguments: gdn_ops.gated_delta_rule_update(**arguments, backend="cute"),
