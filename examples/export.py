@@ -5,6 +5,7 @@ With --package it goes through an AOTInductor package instead, which takes longe
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -45,6 +46,7 @@ def main() -> None:
     program = torch.export.export(model, model.random_inputs(3, 8), dynamic_shapes=shapes)
     print("Ops:", [str(node.target) for node in program.graph.nodes if "gdn" in str(node.target)])
 
+    loaded: Callable[..., Tensor]
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "decode.pt2")
         if options.package:
