@@ -33,7 +33,7 @@ class Log:
 
         def place(value):
             for x in self.allocations if type(value) is int and value > LOWEST_ADDRESS else ():
-                if 0 <= (offset := value - x.data_ptr()) < max(x.nbytes, 1):
+                if 0 <= (offset := value - x.data_ptr()) <= x.nbytes:
                     return order.setdefault(id(x), len(order)), x.nbytes, offset
             return value
 

@@ -22,6 +22,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, STATE_BYTES, Ca
 
 # The key and the column of each of a thread's entries, from those of its first.
 _ENTRIES = [(8 * (i // 4) + i % 2, 8 * (i // 2 % 2)) for i in range(DIM // 2)]
+_DENSE_STRIDES = {"V": (DIM, 1), "K": (1, DIM)}
 _LINE_BYTES = 128
 
 
@@ -59,62 +60,31 @@ def _scratch_addresses(thread: ThreadCoords, matrix: Int64) -> list[Int64]:
     return [first + 16 * WARP * keys for keys in range(0, DIM // 8, 2) for first in firsts]
 
 
-def _inner_strides(call: Call) -> list[Int64]:
-    """Opaque, or their multiples would be held in registers through every task."""
-    return [ptx.opaque(stride) for stride in call.strides.initial_state[2:]]
+def _given_addresses(
+    call: Call, thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str
+) -> list[Int64]:
+    """Of each entry, or of each pair if the matrix is K-contiguous.
 
-
-def _pair_addresses(thread: ThreadCoords, matrix: Int64, itemsize: int, layout: str) -> list[Int64]:
-    """In a dense matrix a thread moves two neighbours at once, which halves the cache's lookups."""
-    if layout == "K":
-        return list(_addresses(thread, matrix, 1, DIM, itemsize))[::2]
-    key, column = first_entry(thread)
-    first = matrix + Int64(itemsize * (key * DIM + column + 7 * (column & 1)))
-    return [first + itemsize * DIM * (8 * (i // 2) + i % 2) for i in range(DIM // 4)]
-
-
-def _swap_columns(thread: ThreadCoords, x: Float32, y: Float32) -> list[Float32]:
-    """From a key's entries in columns c and c + 8 to two neighbours, or back."""
-    is_odd = (thread.lane & 4) != 0
-    other = Float32(cute.arch.shuffle_sync_bfly(select(is_odd, x, y), 4))
-    return [select(is_odd, other, x), select(is_odd, y, other)]
-
-
-def _load_pairs(
-    thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str
-) -> list[Float32]:
-    addresses = _pair_addresses(thread, matrix, dtype.itemsize, layout)
-    if dtype == torch.float32:
-        pairs = [ptx.load_global(address, Float32, 2) for address in addresses]
-    else:
-        words = [ptx.load_global(address, Int32) for address in addresses]
-        pairs = [unpack(word, ELEMENT_TYPES[dtype]) for word in words]
-    if layout == "K":
-        return [x for pair in pairs for x in pair]
-    by_key = [_swap_columns(thread, *pair) for pair in pairs]
-    return [by_key[2 * (i // 4) + i % 2][i // 2 % 2] for i in range(DIM // 2)]
-
-
-def _store_pairs(
-    thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str, state: cute.Tensor
-) -> None:
-    for i, address in enumerate(_pair_addresses(thread, matrix, dtype.itemsize, layout)):
-        if layout == "K":
-            pair = elements(state, 2 * i, 2)
-        else:
-            pair = _swap_columns(thread, *elements(state, 4 * (i // 2) + i % 2, 3)[::2])
-        ptx.store_global(address, pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype]))
+    With constant strides, no access waits for the register of another's address. Other strides are
+    opaque, or their multiples would be held in registers through every task. Pairing neighbours
+    along V through shuffles is slower, since each half of a warp would then move half sectors.
+    """
+    strides = _DENSE_STRIDES.get(layout) or map(ptx.opaque, call.strides.initial_state[2:])
+    by_key, by_column = strides
+    addresses = list(_addresses(thread, matrix, by_key, by_column, dtype.itemsize))
+    return addresses[::2] if layout == "K" else addresses
 
 
 def _load_given(
     call: Call, thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str
 ) -> list[Float32]:
-    if layout != "strided":
-        return _load_pairs(thread, matrix, dtype, layout)
-    by_key, by_column = _inner_strides(call)
-    addresses = _addresses(thread, matrix, by_key, by_column, dtype.itemsize)
-    loaded = [ptx.load_bits(address, dtype) for address in addresses]
-    return [ptx.widen(bits, dtype) for bits in loaded]
+    addresses = _given_addresses(call, thread, matrix, dtype, layout)
+    if layout != "K":
+        loaded = [ptx.load_bits(address, dtype) for address in addresses]
+        return [ptx.widen(bits, dtype) for bits in loaded]
+    if dtype == torch.float32:
+        return [x for pair in addresses for x in ptx.load_global(pair, Float32, 2)]
+    return unpack([ptx.load_global(pair, Int32)[0] for pair in addresses], ELEMENT_TYPES[dtype])
 
 
 def prefetch_state(
@@ -161,7 +131,7 @@ def load_state(
         assign(state, identity_times(thread, select(source == IDENTITY, Float32(1.0), 0.0)))
     elif cutlass.const_expr(variant.pool is not None):
         assign(state, _load_given(call, thread, matrix, dtype, variant.pool_layout))
-    elif (by_key == DIM) & (by_column == 1) & (matrix & 7 == 0):
+    elif (by_key == DIM) & (by_column == 1):
         assign(state, _load_given(call, thread, matrix, dtype, "V"))
     else:
         assign(state, _load_given(call, thread, matrix, dtype, "strided"))
@@ -180,13 +150,13 @@ def _store_final(
         matrix = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
     else:
         matrix = _given(call, target, head, dtype.itemsize)
-    if variant.pool_layout != "strided":
-        _store_pairs(thread, matrix, dtype, variant.pool_layout, state)
-        return
-    by_key, by_column = _inner_strides(call)
-    addresses = _addresses(thread, matrix, by_key, by_column, dtype.itemsize)
-    for address, entry in zip(addresses, elements(state), strict=True):
-        ptx.store_rounded(address, entry, dtype)
+    for i, address in enumerate(_given_addresses(call, thread, matrix, dtype, variant.pool_layout)):
+        if variant.pool_layout != "K":
+            ptx.store_rounded(address, state[i], dtype)
+        else:
+            pair = elements(state, 2 * i, 2)
+            words = pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype])
+            ptx.store_global(address, words)
 
 
 def store_dense(thread: ThreadCoords, matrix: Int64, state: cute.Tensor) -> None:
