@@ -94,9 +94,9 @@ def functional_collectives() -> Any:
     return torch.ops._c10d_functional
 
 
-def check(condition: bool, message: Callable[[], str] | None = None) -> None:
+def check(condition: bool) -> None:
     """Asserts a condition on sizes, and tells a tracer that it holds."""
-    torch._check(condition, message)
+    torch._check(condition)
 
 
 def flash_attention_backward(*arguments: Any, scale: float) -> list[Tensor]:
