@@ -7,7 +7,7 @@ import torch
 from gdn_ops._runtime import replay
 from tests.harness.targets import INTERPRETER, REFERENCE, TRITON
 
-pytest_plugins = ["tests.harness.fresh_caches"]
+pytest_plugins = ["tests.harness.fresh_caches", "tests.harness.slow"]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -21,15 +21,8 @@ hypothesis.settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption(
-        "--leave-out",
-        default="",
-        help="skip these targets and architectures, as in interpreter,sm_80",
-    )
+# Workers inherit this before they load numpy, whose idle threads would spin on each other's cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_generate_tests(metafunc):
@@ -44,12 +37,6 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
-        pytest.skip("needs --slow")
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    names = {getattr(parameters.get("target"), "name", None), f"sm_{parameters.get('arch')}"}
-    if names & set(item.config.getoption("leave_out").split(",")):
-        pytest.skip("named by --leave-out")
 
 
 @pytest.fixture

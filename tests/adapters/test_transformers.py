@@ -27,12 +27,7 @@ from tests.harness.interpreter import interpreted
 
 LIMIT = 2e-5
 GRADIENT_LIMIT = 2e-4  # those of A_log and dt_bias are sums that mostly cancel
-slow = pytest.mark.slow
-# The other two have the mixers of the dense Qwen3.5.
-DISTINCT = ("qwen3_5", "qwen3_next", "olmo_hybrid")
-every_family = pytest.mark.parametrize(
-    "family", [name if name in DISTINCT else pytest.param(name, marks=slow) for name in FAMILIES]
-)
+every_family = pytest.mark.parametrize("family", FAMILIES)
 GENERATE = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -63,7 +58,8 @@ def ops_called(run):
     return {name.removeprefix("gdn::") for name in names if name.startswith("gdn::")}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.quick
+@every_family
 def test_logits_and_gradients(family):
     stock, patched = stock_and_patched(family)
     ids = draw_tokens(2, 70)
@@ -115,12 +111,13 @@ def test_padded_training(mask):
 
 
 @every_family
-@pytest.mark.parametrize("beams", [pytest.param(1, marks=slow), 3])
+@pytest.mark.parametrize("beams", [1, 3])
 def test_generate_from_a_left_padded_batch(family, beams):
     stock, patched = stock_and_patched(family)
     assert_generates_alike(patched, stock, **left_padded([9, 2, 5]), num_beams=beams)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("mask", ["none", "left", "holes"])
 def test_generate_with_any_padding_and_cache(mask, cache):
@@ -161,7 +158,6 @@ def test_a_padded_cache_is_continued_by_several_tokens(mask, cache):
     assert_within(torch.cat(got, 1)[mask.bool()], want[mask.bool()], LIMIT, per=0)
 
 
-@slow
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_the_triton_kernels_read_transformers_layouts(cache):
     """In fp16, since attention has no fp32 kernel."""
@@ -222,7 +218,7 @@ def test_an_image_in_the_prompt():
     "family, rows",
     [
         ("qwen3_5", [[66, 1, 3], [2, 68]]),
-        *(pytest.param(family, [[5, 1, 9]], marks=slow) for family in FAMILIES),
+        *((family, [[5, 1, 9]]) for family in FAMILIES),
     ],
 )
 def test_packed_samples_are_as_if_alone(family, rows, mark):
@@ -304,9 +300,7 @@ def test_gradient_checkpointing_and_autocast():
     assert_same_bits(logits_and_gradients(patched, run, **inputs), want)
 
 
-@pytest.mark.parametrize(
-    "family", [FAMILIES[0], *(pytest.param(name, marks=slow) for name in FAMILIES[1:])]
-)
+@every_family
 def test_it_is_saved_as_the_stock_model_is(family, tmp_path):
     stock, patched = stock_and_patched(family)
     assert list(patched.state_dict()) == list(stock.state_dict())
@@ -339,7 +333,7 @@ def test_weights_that_accelerate_offloads():
 
 @pytest.mark.parametrize(
     "family, patch_first",
-    [("qwen3_5", True), ("qwen3_next", False), pytest.param("olmo_hybrid", False, marks=slow)],
+    [("qwen3_5", True), ("qwen3_next", False), ("olmo_hybrid", False)],
 )
 def test_lora(family, patch_first):
     peft = pytest.importorskip("peft")

@@ -22,7 +22,6 @@ from tests.harness.compare import assert_within
 from tests.harness.offline import compile_only
 
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-slow = pytest.mark.slow
 
 
 def batch_of(kind, rows=([4, 5], [6, 1, 2])):
@@ -36,11 +35,8 @@ def batch_of(kind, rows=([4, 5], [6, 1, 2])):
     "kind, backend",
     [
         ("position_ids", "aot_eager"),
-        *[
-            pytest.param(kind, "aot_eager", marks=slow)
-            for kind in ("plain", "padded", "cu_seq_lens_q", "seq_idx")
-        ],
-        pytest.param("position_ids", "inductor", marks=slow),
+        *[(kind, "aot_eager") for kind in ("plain", "padded", "cu_seq_lens_q", "seq_idx")],
+        ("position_ids", "inductor"),
     ],
 )
 def test_forward_and_backward_compile_whole(kind, backend):
@@ -56,7 +52,6 @@ def test_forward_and_backward_compile_whole(kind, backend):
     assert counter.frame_count == 1
 
 
-@slow
 @pytest.mark.parametrize("kind", ["plain", "padded", "position_ids"])
 def test_forward_and_backward_compile_whole_on_the_kernel_path(kind):
     model = patch(stock_model("qwen3_5", **TWO_LAYERS)).to("meta", torch.bfloat16).train()
@@ -72,7 +67,6 @@ def test_forward_and_backward_compile_whole_on_the_kernel_path(kind):
     assert launches_in(forward.graph) and launches_in(backward.graph)
 
 
-@slow
 @pytest.mark.parametrize("lengths", [[6, 6], [6, 2]], ids=["plain", "padded"])
 def test_generate_compiles_one_decode_step_for_a_static_cache(lengths):
     stock = stock_model("qwen3_5", **TWO_LAYERS)
@@ -86,7 +80,7 @@ def test_generate_compiles_one_decode_step_for_a_static_cache(lengths):
     assert_within(torch.stack(got.logits), torch.stack(want.logits), 2e-5, per=0)
 
 
-@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_model_holds_our_ops_and_runs_at_other_sizes(strict):
     model, file = patch(stock_model("qwen3_5", **TWO_LAYERS)), io.BytesIO()
     options = {"use_cache": False}

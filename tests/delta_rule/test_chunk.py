@@ -44,6 +44,7 @@ def assert_matches_fp64(target, arguments, cotangents=None):
         assert_same_bits(everything(target, arguments, cotangents), got)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("dtype", "heads", "dims", "fused"),
     [
@@ -219,6 +220,7 @@ def test_the_gate_of_a_zero_state_has_no_gradient_among_repeated_keys(target):
     assert (d_g[[0, 128]].abs() <= 2e-4 * d_g.square().mean(0).sqrt()).all()
 
 
+@pytest.mark.quick
 def test_one_key_repeated_across_two_calls(target):
     arguments = repeat_one_key(target.device, 0.8, edges=(0, 128))
     state = in_fp64(**arguments | {"initial_state": None})[1].float()

@@ -21,9 +21,9 @@ def compile_both_passes(arch, dims, dtype=torch.bfloat16):
 @pytest.mark.parametrize(
     ("arch", "dims", "dtype"),
     [
-        pytest.param(89, (128, 256), torch.float16, marks=pytest.mark.slow),
+        (89, (128, 256), torch.float16),
         (89, (256, 256), torch.float16),
-        pytest.param(120, (128, 256), torch.float32, marks=pytest.mark.slow),
+        (120, (128, 256), torch.float32),
         (120, (256, 256), torch.float32),
     ],
     ids=str,

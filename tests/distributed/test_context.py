@@ -101,7 +101,7 @@ def test_layer(cut):
     assert_step_matches(*context_layers(mesh, beta_scale=2.0), lengths, edges, mesh)
 
 
-@pytest.mark.parametrize("draws", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draws", [8, 200])
 @on_ranks
 def test_random_cuts(draws):
     draw = random.Random(draws)
@@ -191,7 +191,6 @@ def test_autocast_and_checkpointing():
     assert_step_matches(layer, parallel, [8] * 4, [0, 3, 32], mesh, call, limit=2e-2)
 
 
-@pytest.mark.slow
 @on_ranks
 def test_one_graph_serves_every_length():
     """Ranks 1 and 2 run eagerly, which saves time and shows that the collectives are the same."""

@@ -59,7 +59,6 @@ def test_ranks_that_share_a_gpu():
         ranks.stop()
 
 
-@pytest.mark.slow
 def test_the_same_on_the_cpu(ranks):
     ranks.run(check_heads_and_context, device="cpu", backend="reference")
 

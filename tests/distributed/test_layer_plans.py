@@ -206,7 +206,6 @@ def test_fsdp2_takes_the_step_of_the_whole_batch(plan):
         assert_within(change, gradients[name], limit, name=name)
 
 
-@pytest.mark.slow
 @on_ranks
 def test_heads_and_context_compile_with_inductor():
     layer, context = long_memory_layer(), grid()["outer"]
@@ -217,7 +216,6 @@ def test_heads_and_context_compile_with_inductor():
     assert_step_matches(layer, parallel, [26, 26], [0, 4, 52], context, compiled)
 
 
-@pytest.mark.slow
 @on_ranks
 def test_heads_compile_whole():
     layer, parallel = head_layers(line(4))

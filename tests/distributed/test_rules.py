@@ -117,7 +117,6 @@ def test_by_batch_and_by_head_nothing_moves(name):
     assert_same_sharded(name, grid(), ["batch", "heads"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 @on_ranks
 def test_on_one_dimension(name):
@@ -198,7 +197,6 @@ def test_an_unused_result_needs_no_gradient(name, used):
     assert_same_sharded(name, line(2), ["heads"], wrap=one_result)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "causal_conv1d", "gated_rms_norm"])
 @on_ranks
 def test_compiled(name):

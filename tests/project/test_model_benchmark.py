@@ -12,7 +12,7 @@ from tests.adapters.transformers_models import TINY
 from tests.harness.compare import assert_within
 
 
-@pytest.mark.parametrize("mode", ["", pytest.param(" compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["", " compiled"])
 @pytest.mark.parametrize("row", model.TASKS)
 def test_patched_and_stock_do_the_same_work(row, mode, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
