@@ -5,6 +5,7 @@ which reads its indices on the host, nor into CuTe DSL. For those backends a tra
 twin `gdn::_opaque_<name>`, a `custom_op` that does at run time what the eager op does.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -60,7 +61,7 @@ class Op(Generic[Arguments]):
         self.written = replay.select([schema.all_names.index(pool) for pool in mutates])
 
         body = _with_signature(self._body, signature_of(schema.fields, results))
-        self.definition = torch.library.triton_op(f"gdn::{name}", body, mutates_args=mutates)
+        self.definition: Any = torch.library.triton_op(f"gdn::{name}", body, mutates_args=mutates)
         self.overload = getattr(torch.ops.gdn, name).default
 
         fields = [Field(field.name, field.annotation) for field in schema.fields]
@@ -74,16 +75,14 @@ class Op(Generic[Arguments]):
     def __call__(self, call: Arguments) -> Any:
         schema = self.schema
         values = call if schema.inner is None else schema.flatten(call)
-        if not (is_compiling() or torch_private.is_observed()) and (
-            found := replay.find(self.name, values, True)
-        ):
-            recording, inputs, addresses = found
-            if not (torch.is_grad_enabled() and torch_private.any_requires_grad(*inputs)):
+        if not is_compiling() and (found := replay.find_unobserved(self.name, values)):
+            recording, addresses, requires_grad = found
+            if not (requires_grad and torch.is_grad_enabled()):
                 if self.mutates:
                     increment_version(self.written(values))
-                return recording.run(inputs, addresses)
+                return recording.run(addresses)
             if self.formula is not None:
-                return self.formula.apply(call, lambda: recording.run(inputs, addresses))
+                return self.formula.apply(call, functools.partial(recording.run, addresses))
         if not torch.compiler.is_dynamo_compiling():  # where each check would become a guard
             schema.check_types(values)
         if self.trains_with is not None:
@@ -137,9 +136,9 @@ class Op(Generic[Arguments]):
 
     def _run_eagerly(self, call: Arguments) -> Any:
         values = self.schema.flatten(call)
-        if found := replay.find(self.name, values, False):
-            recording, inputs, addresses = found
-            return _filled(recording.run(inputs, addresses), call[0])
+        if found := replay.find(self.name, values):
+            recording, addresses, _ = found
+            return _filled(recording.run(addresses), call[0])
         backend = self._check_and_choose(call)
         with on_device_of(call[0]):
             results = replay.record(

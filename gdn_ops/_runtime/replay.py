@@ -7,6 +7,7 @@ device and alignment of the tensors, and the other arguments. Only addresses dif
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from math import gcd
 from operator import add, itemgetter
 from typing import Any
 
@@ -19,16 +20,17 @@ from gdn_ops._runtime.launch import PLAIN_TYPES, VECTOR_BYTES
 
 DEVICE_TYPES = () if os.environ.get("GDN_OPS_REPLAY") == "0" else ("cuda",)
 MOST_RECORDINGS = 4096  # far more than a server has batch sizes
+MOST_GUARDS = 8  # for one op and shape; they are tried in turn
 
 Address = Tensor | tuple[Tensor, int] | None  # a pair is a tensor and bytes beyond its start
 Selector = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def select(positions: Sequence[int]) -> Selector:
-    """As `itemgetter`, but it gives a tuple for any number of positions."""
+    """As `itemgetter`, but it gives a sequence for any number of positions."""
     if len(positions) > 1:
         return itemgetter(*positions)
-    return lambda values: (values[positions[0]],) if positions else ()
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class Launch:
@@ -101,18 +103,22 @@ def _shifted(pick: Selector, offsets: Sequence[int]) -> Selector:
     return lambda values: list(map(add, pick(values), offsets))
 
 
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return tuple(x.shape), x.stride(), x.dtype
+
+
 class Recording:
     """It keeps no tensor alive."""
 
     def __init__(self, launch: Launch, inputs: Sequence[Tensor], results: Any) -> None:
         addresses = launch.addresses[: len(inputs)]
         self.device, self.relaunches = inputs[0].get_device(), launch.relaunches
-        self.alignment = [address % VECTOR_BYTES for address in addresses]
         # Inputs at one address cannot be told apart, so a replay needs them at one address too.
         firsts = enumerate(map(addresses.index, addresses))
         self.aliases = [(n, first) for n, first in firsts if n != first]
-        self.guard: Callable[..., bool] | None = None
-        self.allocations = [(tuple(x.shape), x.dtype) for x in launch.allocations]
+        self.has_guard = False
+        self.allocations = list(map(_layout, launch.allocations))
+        self.allocate = torch_private.allocator(inputs[0].device)
 
         self.container = next((x for x in (tuple, list) if isinstance(results, x)), None)
         self.results = [
@@ -123,23 +129,24 @@ class Recording:
     def _allocation_of(self, result: Tensor, launch: Launch) -> int:
         """A replay allocates a result in its final shape, where the launch took a view."""
         if result.numel() == 0:
-            self.allocations.append((tuple(result.shape), result.dtype))
+            self.allocations.append(_layout(result))
             return len(self.allocations) - 1
         for at, x in enumerate(launch.allocations):
             if (x.data_ptr(), x.nbytes) == (result.data_ptr(), result.nbytes):
                 launch.is_recording &= result.is_contiguous()
-                self.allocations[at] = tuple(result.shape), result.dtype
+                self.allocations[at] = _layout(result)
                 return at
         launch.is_recording = False
         return 0
 
-    def run(self, inputs: Sequence[Tensor], addresses: list[int]) -> Any:
-        device, new_empty, made = self.device, inputs[0].new_empty, []
+    def run(self, addresses: list[int]) -> Any:
+        """It takes the inputs' addresses, and appends to them."""
+        device, made = self.device, []
         if device != torch_private.current_device():
             with torch.cuda.device(device):
-                return self.run(inputs, addresses)
-        for shape, dtype in self.allocations:
-            made.append(tensor := new_empty(size=shape, dtype=dtype))  # by keyword it parses faster
+                return self.run(addresses)
+        for layout in self.allocations:
+            made.append(tensor := self.allocate(*layout))
             addresses.append(tensor.data_ptr())
         stream = torch_private.current_stream(device)
         for relaunch in self.relaunches:
@@ -156,44 +163,59 @@ class _Signature:
         self.tensors = select([n for n, x in enumerate(values) if isinstance(x, Tensor)])
         self.options = select([n for n, x in enumerate(values) if not isinstance(x, Tensor)])
 
-    def key(self, values: Sequence[Any], alignment: list[int]) -> Hashable:
-        facts = [(x.shape, x.stride(), x.dtype, x.device) for x in self.tensors(values)]
-        return self, self.options(values), *facts, *alignment
+    def key(self, values: Sequence[Any]) -> Hashable:
+        facts = [
+            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
+            for x in self.tensors(values)
+        ]
+        return self, self.options(values), *facts
 
 
+Found = tuple[Recording, list[int], bool]  # with the inputs' addresses, and if any requires grad
 _signatures: dict[Hashable, _Signature] = {}
 _recordings: dict[Hashable, Recording] = {}
-# Reading the metadata from Python is half of a replay. So a call first tries, through a guard, the
-# recording that last served its options and the shape of its first tensor.
-_latest: dict[Hashable, Recording] = {}
+# By op and first shape: a signature, its options, a guard, and what `Found` has but the addresses.
+_guards: dict[Hashable, list[tuple[Any, ...]]] = {}
 
 
-def find(
-    op: str, values: Sequence[Any], guarded: bool
-) -> tuple[Recording, Sequence[Tensor], list[int]] | None:
-    """The recording for a call that may be unchecked, and the arguments of its `run`.
-
-    A guard also compares dispatch keys, which differ inside an op. So only callers outside one
-    pass `guarded`.
-    """
+def find(op: str, values: Sequence[Any]) -> Found | None:
+    """The recording for a call, which may be unchecked."""
     signature = _signatures.get((op, *map(type, values)))
     if signature is None or debug.enabled:
         return None
+    if (recording := _recordings.get(signature.key(values))) is None:
+        return None
     inputs = signature.tensors(values)
     addresses = list(map(Tensor.data_ptr, inputs))
-    alignment = [address % VECTOR_BYTES for address in addresses]
-    hint = signature, signature.options(values), inputs[0].shape
-    found = _latest.get(hint) if guarded else None
-    if not (found and found.alignment == alignment and found.guard(*inputs)):  # type: ignore[misc]
-        if (found := _recordings.get(signature.key(values, alignment))) is None:
-            return None
-        if guarded:
-            found.guard = found.guard or torch_private.tensor_guard(inputs)
-            _latest[hint] = found
-    for n, first in found.aliases:
-        if addresses[n] != addresses[first]:
-            return None
-    return found, inputs, addresses
+    if any(addresses[n] != addresses[first] for n, first in recording.aliases):
+        return None
+    return recording, addresses, any(x.requires_grad for x in inputs)
+
+
+def find_unobserved(op: str, values: Sequence[Any]) -> Found | None:
+    """As `find`, in place of a call of the op: so only if nothing expects to see that.
+
+    Half of the time of `find` goes to reading metadata, which a guard compares in C++. It does not
+    see addresses, so it serves only inputs that are aligned and apart.
+    """
+    if debug.enabled or torch_private.has_function_mode_or_profiler():
+        return None
+    hint = op, getattr(values[0], "shape", None)
+    for signature, options, guard, recording, requires_grad in _guards.get(hint, ()):
+        inputs = signature.tensors(values)
+        if guard(*inputs) and signature.options(values) == options:
+            addresses = list(map(Tensor.data_ptr, inputs))
+            if gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES:
+                return recording, addresses, requires_grad
+    if torch_private.has_dispatch_mode() or (found := find(op, values)) is None:
+        return None
+    recording, addresses, requires_grad = found
+    if not (recording.has_guard or recording.aliases or any(x % VECTOR_BYTES for x in addresses)):
+        recording.has_guard, signature = True, _signatures[op, *map(type, values)]
+        guard = torch_private.tensor_guard(signature.tensors(values))
+        entry = signature, signature.options(values), guard, recording, requires_grad
+        _guards[hint] = [entry, *_guards.get(hint, [])[: MOST_GUARDS - 1]]
+    return found
 
 
 def record(op: str, values: Sequence[Any], run: Callable[[Launch], Any]) -> Any:
@@ -208,10 +230,10 @@ def record(op: str, values: Sequence[Any], run: Callable[[Launch], Any]) -> Any:
             if len(_recordings) >= MOST_RECORDINGS:
                 forget()
             signature = _signatures.setdefault((op, *map(type, values)), _Signature(values))
-            _recordings[signature.key(values, recording.alignment)] = recording
+            _recordings[signature.key(values)] = recording
     return results
 
 
 def forget() -> None:
     _recordings.clear()
-    _latest.clear()
+    _guards.clear()

@@ -1,6 +1,6 @@
 """Every use of a name that torch does not promise to keep, but for the DTensor strategies.
 
-Names are looked up on use, where they can be, so that a torch without one still imports us.
+Names that we can do without, or that a CPU build lacks, are looked up on use.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,16 +17,17 @@ _ROUTINE_KEYS = (
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
     | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 ).raw_repr()
-any_requires_grad = torch._C._any_requires_grad
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_profiling = torch.autograd._profiler_enabled
 
 
-def is_observed() -> bool:
-    """Whether a mode, a functorch transform or the profiler expects to see each op."""
-    return (
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
-        or torch.autograd._profiler_enabled()
-    )
+def has_function_mode_or_profiler() -> bool:
+    return _has_function_mode() or _is_profiling()
+
+
+def has_dispatch_mode() -> bool:
+    """Or a functorch transform, or anything else that adds a dispatch key to every op."""
+    return torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
 
 
 def current_device() -> int:
@@ -38,10 +39,20 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Compares other tensors' metadata with these in C++. It may always answer no.
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Takes sizes, strides and a dtype. It allocates on the current GPU as Inductor does."""
+    fast = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if fast is not None and device.type == "cuda":
+        return fast
+    return lambda sizes, strides, dtype: torch.empty_strided(
+        sizes, strides, dtype=dtype, device=device
+    )
 
-    It does so if this torch has no such guard, and for a tensor that is given twice.
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A C++ test that other tensors have the metadata of these, under the same dispatch keys.
+
+    It always answers no if this torch has no such guard, and for a tensor that is given twice.
     """
     guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     if guard is None:

@@ -77,7 +77,7 @@ class _ConvAndRule(torch.autograd.Function):
         gradients, d_convolved = {}, None
         if d_output is not None or d_state is not None:
             rule = _delta_rule(call, ctx.heads, conv_op(conv)[0])
-            found = dict(delta_rule_gradients(rule, d_output, d_state))
+            found: dict[str, Any] = dict(delta_rule_gradients(rule, d_output, d_state))
             del rule  # what follows can have its memory, and then that of dq, dk and dv
             gradients = {name: found[own] for own, name in RULE_INPUTS.items()}
             if ctx.conv_needs_grad:

@@ -70,5 +70,6 @@ def gated_delta_core(
     inputs = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, num_key_heads)
     optional = (conv_bias, initial_conv_state, initial_state, cu_seqlens)
     options = (scale, beta_scale, norm_eps, gate_activation, output_final_state)
-    y, conv_state, state = core_op(Core(*inputs, *optional, *options, backend, batch_invariant))
+    call = Core._make((*inputs, *optional, *options, backend, batch_invariant))
+    y, conv_state, state = core_op(call)
     return (y, conv_state, state) if output_final_state else (y, None, None)

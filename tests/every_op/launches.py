@@ -46,11 +46,16 @@ class Log:
 
 @contextlib.contextmanager
 def logged_launches():
-    log, new_empty, check = Log(), torch.Tensor.new_empty, Op._check_and_choose
+    log, check = Log(), Op._check_and_choose
 
-    def allocate(like, *args, **kwargs):
-        log.allocations.append(new_empty(like, *args, **kwargs))
-        return log.allocations[-1]
+    def logging_allocations(owner, name):
+        allocate = getattr(owner, name)
+
+        def logged(*args, **kwargs):
+            log.allocations.append(allocate(*args, **kwargs))
+            return log.allocations[-1]
+
+        return mock.patch.object(owner, name, logged)
 
     def plan(op, call):
         log.planned += 1
@@ -85,7 +90,8 @@ def logged_launches():
         mock.patch.object(Op, "_check_and_choose", plan),
         mock.patch.object(JITFunction, "run", run_triton),
         mock.patch.object(cute_cache, "_kernels", CuteKernels()),
-        mock.patch.object(torch.Tensor, "new_empty", allocate),
+        logging_allocations(torch.Tensor, "new_empty"),
+        logging_allocations(torch, "empty_strided"),
         mock.patch("gdn_ops.delta_rule.pool_ops.unsupported_reason", lambda pool: None),
         mock.patch.multiple(
             torch._C, create=True, _cuda_getDevice=lambda: -1, _cuda_getCurrentRawStream=lambda _: 0

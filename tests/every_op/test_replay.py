@@ -120,7 +120,7 @@ def test_other_options_are_not_replayed(log, change):
     assert not log.call(update, **recorded_update(log), **change)[0]
 
 
-@pytest.mark.parametrize("change", [{"l2norm_qk": 1}, {"scale": [1.0]}])
+@pytest.mark.parametrize("change", [{"l2norm_qk": "no"}, {"scale": [1.0]}])
 def test_options_of_a_wrong_type_are_refused_after_replays(log, change):
     with pytest.raises(TypeError, match=f"{next(iter(change))} must be a"):
         update(**recorded_update(log), **change)
@@ -179,6 +179,15 @@ def test_an_observer_sees_the_op(log, observer):
         assert spy.call_count == 1
 
 
+def test_vmap_sees_the_op(log):
+    x, weight = torch.ones(2, 8), torch.ones(8)
+    assert [log.call(gdn_ops.rms_norm, x, weight)[0] for _ in range(3)] == [False, True, True]
+    op = ops_by_name()["rms_norm"]
+    with mock.patch.object(op, "overload", side_effect=op.overload) as spy:
+        torch.vmap(lambda y: y + gdn_ops.rms_norm(x, weight))(x[None])
+    assert spy.call_count == 1
+
+
 def test_replays_need_no_tensor_guard(log, monkeypatch):
     monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     recorded_update(log)
@@ -189,7 +198,7 @@ def test_the_number_of_recordings_is_bounded(log, monkeypatch):
     for rows in range(1, 9):
         for _ in range(2):
             gdn_ops.l2norm(torch.ones(rows, 8))
-        assert 1 <= len(replay._latest) <= len(replay._recordings) <= 3
+        assert 1 <= len(replay._guards) <= len(replay._recordings) <= 3
 
 
 def test_an_environment_variable_turns_it_off():

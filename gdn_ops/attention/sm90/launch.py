@@ -15,7 +15,7 @@ from gdn_ops.attention.layout import kernel_layout
 from gdn_ops.attention.merge_triton import launch_merge
 from gdn_ops.attention.sm90.variant import GROUP_ROWS, SMALLEST_BOX, Sizes, Variant, padded_dim
 
-# The keys of a tile and the stages, by attending groups and padded head size.
+# The keys of a tile and the stages, by consumers and padded head size.
 TILINGS = {
     (1, 64): (128, 4),
     (1, 128): (128, 3),
@@ -44,13 +44,13 @@ def unsupported_reason(k: Tensor, page_table: Tensor | None, gpu: Gpu) -> str | 
 
 def choose_variant(call: Attention) -> Variant:
     batch, tokens, _, dim = call.q.shape
-    attenders = 1 if batch * tokens * call.group <= call.sequences * GROUP_ROWS else 2
-    keys, stages = TILINGS[attenders, padded_dim(dim)]
+    consumers = 1 if batch * tokens * call.group <= call.sequences * GROUP_ROWS else 2
+    keys, stages = TILINGS[consumers, padded_dim(dim)]
     page_box = 0
     if _spans_pages(call.page_table):
         keys = 1 << keys.bit_length() - 1  # so that a large page takes few copies
         page_box = math.gcd(keys, call.k.shape[1])
-    return Variant(call.q.dtype, dim, call.group, attenders, keys, stages, page_box)
+    return Variant(call.q.dtype, dim, call.group, consumers, keys, stages, page_box)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -42,7 +42,7 @@ class Addresses(NamedTuple):
     v: Any
     gate: Any
     cu_seqlens: Any
-    key_starts: Any  # for packed keys, these two are their edges from the first and the second
+    key_starts: Any  # for packed keys, cu_seqlens from its first entry, and from its second
     key_ends: Any
     page_table: Any
     output: Any  # with several splits, fp32 copies of the output and of the log-sum-exp

@@ -34,8 +34,8 @@ def unsupported_reason(pool: Tensor) -> str | None:
 
 
 def _tensors(steps: Steps, pool: Tensor, indices: Tensor, output: Tensor) -> Addresses:
-    parameters = (steps.A_log, steps.dt_bias)
-    return Addresses(*steps.per_token, *parameters, pool, indices, steps.cu_seqlens, output)
+    inputs = (*steps.per_token, steps.A_log, steps.dt_bias)
+    return Addresses._make((*inputs, pool, indices, steps.cu_seqlens, output))
 
 
 def variant_for(steps: Steps, pool: Tensor, indices: Tensor, l2norm_qk: bool, gpu: Gpu) -> Variant:

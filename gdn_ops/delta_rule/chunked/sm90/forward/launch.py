@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -159,8 +159,8 @@ def _launch_scan(
     final_state: Tensor | None,
     launch: Launch,
 ) -> None:
-    named = call._asdict() | _new_scratch(output, sizes, pooled is not None, launch)
-    named |= {"output": output, "final_state": final_state}
+    named: dict[str, Any] = call._asdict() | {"output": output, "final_state": final_state}
+    named |= _new_scratch(output, sizes, pooled is not None, launch)
     if pooled is not None:
         named |= pooled.routing.named() | {"initial_state": pooled.pool, "steps": pooled.steps}
     (q, k, v, g, beta), state = call.per_token, named["initial_state"]
