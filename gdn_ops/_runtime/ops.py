@@ -83,8 +83,7 @@ class Op(Generic[Arguments]):
                 return recording.run(addresses)
             if self.formula is not None:
                 return self.formula.apply(call, functools.partial(recording.run, addresses))
-        if not torch.compiler.is_dynamo_compiling():  # where each check would become a guard
-            schema.check_types(values)
+        schema.check_types(values)
         if self.trains_with is not None:
             check_no_grad(self.name, self.trains_with, schema.all_names, values)
         return self.overload(*schema.given(values))
@@ -192,8 +191,7 @@ def define_composite(name: str) -> Callable[[Callable[[Arguments], Any]], Callab
         overload = getattr(torch.ops.gdn, name).default
 
         def call_op(call: Arguments) -> Any:
-            if not torch.compiler.is_dynamo_compiling():
-                schema.check_types(call)
+            schema.check_types(call)
             return overload(*call)
 
         return call_op

@@ -22,7 +22,7 @@ def zeros(*shape, **options):
     [
         ("dense", {"q": None}, TypeError, "q must be a tensor, got NoneType"),
         ("dense", {"causal": 1}, TypeError, "causal must be a bool, got int"),
-        ("dense", {"scale": "1"}, TypeError, "scale must be a float or None, got str"),
+        ("dense", {"scale": "1"}, TypeError, "scale must be a number or None, got str"),
         ("dense", {"scale": 0.0}, ValueError, "scale must be positive and finite, got 0.0"),
         ("dense", {"q": zeros(2, 5, 3, 64)}, ValueError, "multiple of the 2 heads of k, got 3"),
         ("dense", {"q": zeros(2, 5, 4, 72)}, ValueError, "multiple of 16 from 16 to 256, got 72"),

@@ -13,12 +13,12 @@ from tests.harness.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
 
 
 @on(EMULATED, CUTE)
-def test_a_launch_is_repeated_only_for_the_same_metadata(target):
+def test_a_launch_is_replayed_only_for_the_same_metadata(target):
     def draw():
         return make_attention(target.device, "packed", (23, 9), (400, 9), (6, 1), 48, gated=True)
 
     checked(target, draw())
-    with mock.patch.object(launch, "_plan_launch", side_effect=LookupError):
+    with mock.patch.object(launch, "choose_variant", side_effect=LookupError):
         checked(target, arguments := draw())
         q = arguments["q"]
         shifted = q.new_empty(q.numel() + 1)[1:].view(q.shape)

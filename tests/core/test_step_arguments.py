@@ -54,7 +54,8 @@ RING_FUNCTIONS = [*STEPS[1:], gdn_ops.accept_drafts, gdn_ops.flush_ring]
     ("scale", float("nan"), ValueError, "scale must be finite"),
     ("beta_scale", float("inf"), ValueError, "beta_scale must be finite"),
     ("norm_eps", -1.0, ValueError, "norm_eps must be finite and at least 0"),
-    ("gate_activation", None, ValueError, "gate_activation must be one of"),
+    ("gate_activation", None, TypeError, "gate_activation must be a string, got NoneType"),
+    ("gate_activation", "relu", ValueError, "gate_activation must be one of"),
     ("stochastic_rounding", True, TypeError, "pool must have dtype torch.bfloat16 for stoch"),
     ("stochastic_rounding", "no", TypeError, "stochastic_rounding must be a bool"),
 )

@@ -102,9 +102,10 @@ def test_the_switch_is_set_by_a_call_and_restored_by_a_with_statement():
 
 
 def test_compiled_code_warns_that_it_is_unchecked_unless_forced_to_run_eagerly():
-    arguments = make_conv("cpu", (3,), {"indices": [0, 1, 9]}, 5)
+    arguments = make_conv("cpu", (3,), {"indices": [0, 1, 2]}, 5)
     compiled = torch.compile(gdn_ops.causal_conv1d_update, backend="aot_eager", fullgraph=True)
     with gdn_ops.debug_indices(), pytest.warns(UserWarning, match="cannot check compiled code"):
         compiled(**arguments)
+    arguments["indices"][2] = 9
     with torch.compiler.set_stance("force_eager"):
         assert_is_named("got 9", compiled, arguments)

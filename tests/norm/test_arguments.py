@@ -34,7 +34,7 @@ BAD_CALLS = [
     ("rms_norm", {"rowscale": ROW}, ValueError, "rowscale must have one element for each row"),
     ("rms_norm", {"dropout_p": 1.5}, ValueError, "dropout_p must be from 0 to 1, got 1.5"),
     ("rms_norm", {"dropout_p": -0.1}, ValueError, "dropout_p must be from 0 to 1"),
-    ("rms_norm", {"out_dtype": "bf16"}, TypeError, "out_dtype must be .* got 'bf16'"),
+    ("rms_norm", {"out_dtype": "bf16"}, TypeError, "out_dtype must be a dtype or None, got str"),
 ]
 bad_calls = pytest.mark.parametrize(
     ("name", "arguments", "error", "message"), BAD_CALLS, ids=[call[3] for call in BAD_CALLS]
