@@ -116,7 +116,6 @@ class Recording:
         # Inputs at one address cannot be told apart, so a replay needs them at one address too.
         firsts = enumerate(map(addresses.index, addresses))
         self.aliases = [(n, first) for n, first in firsts if n != first]
-        self.has_guard = False
         self.allocations = list(map(_layout, launch.allocations))
         self.allocate = torch_private.allocator(inputs[0].device)
 
@@ -178,9 +177,14 @@ _recordings: dict[Hashable, Recording] = {}
 _guards: dict[Hashable, list[tuple[Any, ...]]] = {}
 
 
+def _types_of(op: str, values: Sequence[Any]) -> Hashable:
+    """The dispatcher turns an int that is given for a float into one."""
+    return op, *[float if kind is int else kind for kind in map(type, values)]
+
+
 def find(op: str, values: Sequence[Any]) -> Found | None:
     """The recording for a call, which may be unchecked."""
-    signature = _signatures.get((op, *map(type, values)))
+    signature = _signatures.get(_types_of(op, values))
     if signature is None or debug.enabled:
         return None
     if (recording := _recordings.get(signature.key(values))) is None:
@@ -210,8 +214,8 @@ def find_unobserved(op: str, values: Sequence[Any]) -> Found | None:
     if torch_private.has_dispatch_mode() or (found := find(op, values)) is None:
         return None
     recording, addresses, requires_grad = found
-    if not (recording.has_guard or recording.aliases or any(x % VECTOR_BYTES for x in addresses)):
-        recording.has_guard, signature = True, _signatures[op, *map(type, values)]
+    if len(set(addresses)) == len(addresses) and gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES:
+        signature = _signatures[_types_of(op, values)]
         guard = torch_private.tensor_guard(signature.tensors(values))
         entry = signature, signature.options(values), guard, recording, requires_grad
         _guards[hint] = [entry, *_guards.get(hint, [])[: MOST_GUARDS - 1]]
@@ -229,7 +233,7 @@ def record(op: str, values: Sequence[Any], run: Callable[[Launch], Any]) -> Any:
         if launch.is_recording:
             if len(_recordings) >= MOST_RECORDINGS:
                 forget()
-            signature = _signatures.setdefault((op, *map(type, values)), _Signature(values))
+            signature = _signatures.setdefault(_types_of(op, values), _Signature(values))
             _recordings[signature.key(values)] = recording
     return results
 

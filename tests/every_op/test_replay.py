@@ -126,6 +126,14 @@ def test_options_of_a_wrong_type_are_refused_after_replays(log, change):
         update(**recorded_update(log), **change)
 
 
+def test_an_int_may_stand_for_a_float(log):
+    op, arguments = ops_by_name()["gated_delta_rule_update"], make_update("cpu")
+    with mock.patch.object(op, "overload", side_effect=op.overload) as spy:
+        for _ in range(3):
+            update(**arguments, beta_scale=2)
+    assert spy.call_count == 1
+
+
 def test_a_call_that_copies_an_input_is_never_replayed(log):
     arguments = make_update("cpu")
     arguments["A_log"] = arguments["A_log"].repeat(2)[::2]
