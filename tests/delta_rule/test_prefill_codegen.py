@@ -25,5 +25,14 @@ def test_torch_sees_every_write_of_the_kernels():
     with torch.no_grad():
         graph = trace_kernel_path(lambda **tensors: prefill(tensors), arguments)
     table, _, scan, steps = (set(x.kwargs["tensors_to_clone"]) for x in launches_in(graph))
-    assert table == {"bounds", "records", "chunked", "edges", "targets", "stepped", "steps", "cuts"}
+    assert table == {
+        "cu_clamped",
+        "records",
+        "chunked",
+        "segment_cu_seqlens",
+        "targets",
+        "stepped",
+        "steps",
+        "cuts",
+    }
     assert scan >= {"pool", "output"} and steps == {"pool", "output"}
