@@ -80,7 +80,7 @@ def test_no_order_of_warps_and_copies_makes_a_race(seed):
         checked(EMULATED.values[0], arguments, 1)
 
 
-@on(EMULATED, CUTE)
+@on(SLOWLY_EMULATED, CUTE)
 def test_segments_carry_the_history_both_ways(target):
     checked(target, with_long_memory(target.device, (0, 16 * 64 - 20)), 4)
 

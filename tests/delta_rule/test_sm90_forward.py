@@ -67,7 +67,7 @@ def test_negative_and_zero_factors_keep_their_sign(target):
     checked(target, arguments, 1)
 
 
-@on(EMULATED, CUTE)
+@on(SLOWLY_EMULATED, CUTE)
 def test_segments_carry_all_of_the_history(target):
     """Weak writes and no decay: every segment's M and B reach the final state."""
     arguments = make_chunk(target.device, (1, LONG), (0, LONG), ONE_HEAD, rates=(1e-5,))

@@ -51,7 +51,7 @@ def test_a_prompt_continues_in_place_with_the_same_bits_in_parts(target, positio
         assert_same_bits((prefill(parts, "cute"), parts["pool"]), (want, whole["pool"]))
 
 
-@on(EMULATED, CUTE)
+@on(SLOWLY_EMULATED, CUTE)
 def test_segments_store_their_checkpoints_and_carry_all_of_the_history(target):
     """With four SMs the lead has 17 chunks, and the segments 12 or 13."""
     positions = (2500, 64 * 17, 100, LONG, 2510, 64 * 29 + 1)
