@@ -202,9 +202,14 @@ def find_unobserved(op: str, values: Sequence[Any]) -> Found | None:
     Half of the time of `find` goes to reading metadata, which a guard compares in C++. It does not
     see addresses, so it serves only inputs that are aligned and apart.
     """
-    if debug.enabled or torch_private.has_function_mode_or_profiler():
+    first = values[0]
+    if (
+        type(first) not in PLAIN_TYPES
+        or debug.enabled
+        or torch_private.has_function_mode_or_profiler()
+    ):
         return None
-    hint = op, getattr(values[0], "shape", None)
+    hint = op, first.shape
     for signature, options, guard, recording, requires_grad in _guards.get(hint, ()):
         inputs = signature.tensors(values)
         if guard(*inputs) and signature.options(values) == options:
