@@ -71,6 +71,18 @@ def _loop_bound_repair():
     return mock.patch.object(interpreter, "_patch_lang_tensor", patched)
 
 
+def _constant_operand_repair():
+    """`CONSTANT * x` gives a constexpr that holds a tensor, which Triton 3.8 cannot compare."""
+    to_tensor = TritonSemantic.to_tensor
+
+    def patched(self, x, *args, **kwargs):
+        if isinstance(x, tl.constexpr) and isinstance(x.value, tl.tensor):
+            return x.value
+        return to_tensor(self, x, *args, **kwargs)
+
+    return mock.patch.object(TritonSemantic, "to_tensor", patched)
+
+
 @functools.cache
 def _twin(function):
     return interpreter.InterpretedFunction(function)
@@ -96,6 +108,7 @@ def interpreted(arch=90):
         simulate(arch),
         _type_repairs(),
         _loop_bound_repair(),
+        _constant_operand_repair(),
         # A third of the interpreter's time, for a check whose result it throws away.
         mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
         # The interpreter takes this wrapper of a while loop's test for always true.
