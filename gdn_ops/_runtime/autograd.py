@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops._runtime.schema import Schema
 
 Backward = Callable[..., Mapping[str, Tensor | None]]
@@ -77,10 +78,10 @@ class _Replayed(torch.autograd.Function):
         return *ctx.formula.backward(ctx, *incoming), None
 
 
-def new_gradients(call: Any, names: Sequence[str]) -> list[Tensor]:
+def new_gradients(call: Any, names: Sequence[str], launch: Launch = UNRECORDED) -> list[Tensor]:
     """Dense and uninitialised. An absent argument's is an empty stand-in."""
     arguments = (getattr(call, name) for name in names)
-    return [call[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in arguments]
+    return [call[0].new_empty(0) if x is None else launch.empty(x, x.shape) for x in arguments]
 
 
 def _is_empty(result: Tensor) -> bool:

@@ -76,8 +76,8 @@ class ConvBackward(NamedTuple):
     d_final: Tensor | None
     forward: Conv
 
-    def new_gradients(self) -> list[Tensor]:
-        return new_gradients(self.forward, DIFFERENTIABLE)
+    def new_gradients(self, launch: Launch = UNRECORDED) -> list[Tensor]:
+        return new_gradients(self.forward, DIFFERENTIABLE, launch)
 
 
 class ConvUpdate(NamedTuple):

@@ -8,10 +8,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import locate_chunk
 from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.arguments import ConvBackward
 from gdn_ops.conv.layout import (
     Tiling,
@@ -220,19 +220,21 @@ def conv_filter_gradient_kernel(
         tl.store(d_bias + channels, total, mask & (tap == WIDTH))
 
 
-def launch_conv_backward(backward: ConvBackward) -> list[Tensor]:
+def launch_conv_backward(backward: ConvBackward, launch: Launch) -> list[Tensor]:
     dy, d_final, call = backward
     x, weight, bias, initial_state = call.x, call.weight, call.bias, call.initial_state
     (channels, width), tiling = map(int, weight.shape), BACKWARD_TILING
     sequences = sequences_with_chunks(x, call.cu_seqlens)
-    dx, d_weight, d_bias, d_initial = gradients = backward.new_gradients()
+    dx, d_weight, d_bias, d_initial = gradients = backward.new_gradients(launch)
     if sequences.number == 0 or channels == 0:
         return [gradient.zero_() for gradient in gradients]
     x, *x_strides = readable(x)
     dy, *dy_strides = readable(dy)
     max_chunks = sequences.max_chunks(tiling.tokens)
-    partial_sums = x.new_empty(max_chunks, width + 1, channels, dtype=torch.float32)
-    wrap_triton(conv_backward_kernel)[(max_chunks * cdiv(channels, tiling.channels),)](
+    partial_sums = launch.empty(x, (max_chunks, width + 1, channels), torch.float32)
+    launch.triton(
+        conv_backward_kernel,
+        (max_chunks * cdiv(channels, tiling.channels),),
         x,
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
@@ -255,9 +257,9 @@ def launch_conv_backward(backward: ConvBackward) -> list[Tensor]:
         **tiling.constants,
     )
     block, rows = 64, 64
-    wrap_triton(conv_filter_gradient_kernel)[
-        ((width + (bias is not None)) * cdiv(channels, block),)
-    ](
+    launch.triton(
+        conv_filter_gradient_kernel,
+        ((width + (bias is not None)) * cdiv(channels, block),),
         partial_sums,
         d_weight,
         None if bias is None else d_bias,

@@ -26,7 +26,7 @@ def conv_op(call: Conv, backend: str, launch: Launch) -> tuple[Tensor, Tensor | 
 def conv_backward_op(call: ConvBackward, backend: str, launch: Launch) -> list[Tensor]:
     if backend == "reference":
         return reference.conv_backward_reference(call)
-    return launch_conv_backward(call)
+    return launch_conv_backward(call, launch)
 
 
 @conv_op.register_backward()

@@ -170,9 +170,9 @@ def load_integer(first: Int64, index: Int32, width: Int32, only_if: Boolean | No
     return asm(text + "}", [Int64], first + Int64(index) * width, size)[0]
 
 
-def prefetch_line(address: Int64, cache: str, only_if: Boolean | None = None) -> None:
-    """Into "L1" or "L2"."""
-    _run(f"prefetch.global.{cache} [$0];", [Int64(address)], only_if)
+def prefetch_line(address: Int64, only_if: Boolean) -> None:
+    """Into L2."""
+    _run("prefetch.global.L2 [$0];", [Int64(address)], only_if)
 
 
 def prefetch_bulk(address: Int64, size: int) -> None:
@@ -180,9 +180,9 @@ def prefetch_bulk(address: Int64, size: int) -> None:
     asm(f"cp.async.bulk.prefetch.L2.global [$0], {size};", [], address)
 
 
-def load_bits(address: Int64, dtype: torch.dtype) -> Int32:
+def load_bits(address: Int64, dtype: torch.dtype, hint: str = "") -> Int32:
     """One element, for `widen`. Widening it here would make the thread wait for it."""
-    return asm(f"ld.global.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]
+    return asm(f"ld.global{hint}.u{8 * dtype.itemsize} $0, [$1];", [Int32], address)[0]
 
 
 def widen(bits: Int32, dtype: torch.dtype) -> Float32:
@@ -192,13 +192,14 @@ def widen(bits: Int32, dtype: torch.dtype) -> Float32:
 
 
 def store_rounded(
-    address: Int64, value: Float32, dtype: torch.dtype, only_if: Boolean | None = None
+    address: Int64,
+    value: Float32,
+    dtype: torch.dtype,
+    only_if: Boolean | None = None,
+    hint: str = "",
 ) -> None:
-    if dtype.itemsize == 4:
-        store_global(address, [value], only_if)
-    else:
-        (word,) = pack([value, Float32(0.0)], ELEMENT_TYPES[dtype])
-        _store("global", Int64(address), [word], only_if, bits=16)
+    words = [value] if dtype.itemsize == 4 else pack([value, Float32(0.0)], ELEMENT_TYPES[dtype])
+    _store(f"global{hint}", Int64(address), words, only_if, bits=8 * dtype.itemsize)
 
 
 def ldmatrix(address: Int32, transposed: bool = False) -> list[Int32]:

@@ -151,8 +151,6 @@ def sync_with_other_part(call: Call, task: Task, warp: Int32) -> None:
 
 
 def waves_of_block(call: Call, table: Int64) -> Int32:
-    first = Uint32(_work_index(call, Int32(0))) // Uint32(call.sizes.value_heads)
-    ptx.prefetch_line(record_address(table, Int32(first)), "L1")  # while the count is on its way
     blocks, work_tiles = call.sizes.blocks, load_uniform(table, 1)[0] * call.sizes.value_heads
     whole = Int32(Uint32(work_tiles) // Uint32(blocks))
     return whole + select(_work_index(call, whole) < work_tiles, Int32(1), 0)

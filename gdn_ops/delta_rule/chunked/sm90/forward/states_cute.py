@@ -24,6 +24,8 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, STATE_BYTES, Ca
 _ENTRIES = [(8 * (i // 4) + i % 2, 8 * (i // 2 % 2)) for i in range(DIM // 2)]
 _DENSE_STRIDES = {"V": (DIM, 1), "K": (1, DIM)}
 _LINE_BYTES = 128
+# Moving its states is half the time of a one-chunk sequence, and none is read again.
+_STREAMING = ".cs"
 
 
 def first_entry(thread: ThreadCoords) -> tuple[Int32, Int32]:
@@ -80,7 +82,7 @@ def _load_given(
 ) -> list[Float32]:
     addresses = _given_addresses(call, thread, matrix, dtype, layout)
     if layout != "K":
-        loaded = [ptx.load_bits(address, dtype) for address in addresses]
+        loaded = [ptx.load_bits(address, dtype, _STREAMING) for address in addresses]
         return [ptx.widen(bits, dtype) for bits in loaded]
     if dtype == torch.float32:
         return [x for pair in addresses for x in ptx.load_global(pair, Float32, 2)]
@@ -97,7 +99,7 @@ def prefetch_state(
     first = _given(call, source, head, itemsize) + Int64(tidx * _LINE_BYTES)
     is_wanted = (source >= 0) & (by_key * by_column == DIM) & (by_key + by_column == DIM + 1)
     for offset in range(0, DIM * DIM * itemsize, 2 * WARP_GROUP * _LINE_BYTES):
-        ptx.prefetch_line(first + offset, "L2", is_wanted)
+        ptx.prefetch_line(first + offset, is_wanted)
 
 
 def load_dense(thread: ThreadCoords, matrix: Int64) -> list[Float32]:
@@ -152,7 +154,7 @@ def _store_final(
         matrix = _given(call, target, head, dtype.itemsize)
     for i, address in enumerate(_given_addresses(call, thread, matrix, dtype, variant.pool_layout)):
         if variant.pool_layout != "K":
-            ptx.store_rounded(address, state[i], dtype)
+            ptx.store_rounded(address, state[i], dtype, hint=_STREAMING)
         else:
             pair = elements(state, 2 * i, 2)
             words = pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype])
