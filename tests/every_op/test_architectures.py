@@ -47,7 +47,7 @@ def test_descriptors_have_an_allocator_on_any_thread_and_are_off_when_exporting(
     if any(kernel.metadata.global_scratch_size for kernel in kernels):
         allocator = new_thread.run(_allocation._allocator.get)
         assert not isinstance(allocator, _allocation.NullAllocator)
-    with mock.patch.object(torch.compiler, "_is_exporting_flag", True):
+    with mock.patch.object(torch.compiler, "is_exporting", lambda: True):
         assert not any(kernel.metadata.global_scratch_size for kernel in compiled_kernels(case, 90))
 
 
