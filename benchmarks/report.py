@@ -57,7 +57,7 @@ def _notes(entry: Entry) -> str:
 
 
 def plot_summary(results: Results, path: Path) -> None:
-    """A line a suite, and on it a dot for each row that has a peer."""
+    """A line a suite, and on it a dot for each row that has a peer, but for other kinds of input."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 2.6), layout="constrained")
@@ -66,8 +66,11 @@ def plot_summary(results: Results, path: Path) -> None:
     for suite, rows in results.suites.items():
         races = [
             (peer, entries[peer]["device_us"] / entries[OURS]["device_us"])
-            for entries in rows.values()
-            if (peer := fastest_peer({name: entries[name] for name in entries.keys() - YARDSTICKS}))
+            for row, entries in rows.items()
+            if not row.startswith(tuple(f"{shape} " for shape in rows))
+            and (
+                peer := fastest_peer({name: entries[name] for name in entries.keys() - YARDSTICKS})
+            )
             and "device_us" in entries.get(OURS, {})
         ]
         if races:

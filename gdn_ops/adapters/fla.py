@@ -94,8 +94,8 @@ def chunk_gated_delta_rule(
         _is_v_first(state_v_first, kwargs),
         scale=scale,
         cu_seqlens=cu_seqlens,
-        output_final_state=output_final_state,
-        l2norm_qk=use_qk_l2norm_in_kernel,
+        output_final_state=bool(output_final_state),  # callers pass use_cache, which may be None
+        l2norm_qk=bool(use_qk_l2norm_in_kernel),
         **_decay_options(
             kwargs.get("use_gate_in_kernel", False), kwargs.get("A_log"), kwargs.get("dt_bias")
         ),
@@ -151,8 +151,8 @@ def fused_recurrent_gated_delta_rule(
         _is_v_first(state_v_first, kwargs),
         scale=scale,
         cu_seqlens=cu_seqlens,
-        output_final_state=output_final_state,
-        l2norm_qk=use_qk_l2norm_in_kernel,
+        output_final_state=bool(output_final_state),
+        l2norm_qk=bool(use_qk_l2norm_in_kernel),
         **_decay_options(use_gate_in_kernel, A_log, dt_bias),
         **_beta_options(use_beta_sigmoid_in_kernel, allow_neg_eigval),
     )

@@ -36,6 +36,14 @@ def test_signatures_are_fla_s():
 
 
 @both
+def test_flags_count_by_their_truth_as_in_fla(rule):
+    inputs = make_inputs()
+    o, state = rule(**inputs, output_final_state=None, use_qk_l2norm_in_kernel=1)
+    assert state is None
+    assert_same_bits(o, rule(**inputs, use_qk_l2norm_in_kernel=True)[0])
+
+
+@both
 def test_defaults(rule):
     inputs = make_inputs()
     o, state = rule(**inputs)

@@ -55,7 +55,7 @@ def cutedsl_fused_sigmoid_gating_delta_rule_update(
         *(q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices),
         cu_seqlens=cu_seqlens,
         scale=scale,
-        l2norm_qk=use_qk_l2norm_in_kernel,
+        l2norm_qk=bool(use_qk_l2norm_in_kernel),
         softplus_beta=softplus_beta,
         softplus_threshold=softplus_threshold,
     )
@@ -91,7 +91,7 @@ def fused_sigmoid_gating_delta_rule_update(
         *(q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices),
         cu_seqlens=cu_seqlens,
         scale=scale,
-        l2norm_qk=use_qk_l2norm_in_kernel,
+        l2norm_qk=bool(use_qk_l2norm_in_kernel),
         softplus_beta=softplus_beta,
         softplus_threshold=softplus_threshold,
     )
