@@ -57,7 +57,7 @@ def _notes(entry: Entry) -> str:
 
 
 def plot_summary(results: Results, path: Path) -> None:
-    """A line a suite, and on it a dot for each row that has a peer, but for other kinds of input."""
+    """A line a suite, and on it a dot for each row of the default input that has a peer."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 2.6), layout="constrained")

@@ -183,7 +183,7 @@ def _decay_options(in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None
 def _beta_options(sigmoid: bool, allow_neg_eigval: bool) -> dict[str, Any]:
     if allow_neg_eigval and not sigmoid:
         raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel=True, got False")
-    return {"sigmoid_beta": sigmoid, "beta_scale": 2.0 if allow_neg_eigval else 1.0}
+    return {"sigmoid_beta": bool(sigmoid), "beta_scale": 2.0 if allow_neg_eigval else 1.0}
 
 
 def _call(

@@ -95,10 +95,10 @@ def layer_norm_fn(
         bias1=bias1,
         eps=eps,
         dropout_p=dropout_p,
-        zero_centered_weight=zero_centered_weight,
-        prenorm=prenorm or residual_out is not None,
-        residual_in_fp32=fp32_sum,
-        return_dropout_mask=return_dropout_mask,
+        zero_centered_weight=bool(zero_centered_weight),
+        prenorm=bool(prenorm) or residual_out is not None,
+        residual_in_fp32=bool(fp32_sum),
+        return_dropout_mask=bool(return_dropout_mask),
         out_dtype=out_dtype if out is None else out.dtype,
     )
     results = list(results) if isinstance(results, tuple) else [results]
