@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import gdn_ops
-from gdn_ops._runtime.checks import check_optional_tensors, check_rank, check_tensors
+from gdn_ops._runtime.checks import check_choice, check_optional_tensors, check_rank, check_tensors
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -63,21 +63,18 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`gdn_ops.chunk_gated_delta_rule` under fla's names. Returns `(o, final_state or None)`.
 
-    As in fla, `use_gate_in_kernel`, `A_log` and `dt_bias` come through `**kwargs`, and unknown
-    keywords are ignored. Every call is safe in a CUDA graph and none reads `cu_seqlens` on the
-    host, so `use_graph` and `cu_seqlens_cpu` have nothing to change.
+    As in fla, `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size` come through `**kwargs`.
+    Unlike there, an unknown keyword raises TypeError, unless transformers forwards it from its
+    models. `chunk_size`, `chunk_indices`, `disable_recompute`, `use_graph` and `cu_seqlens_cpu` are
+    hints for fla's kernels: they change no result, and ours need none of them.
     """
     _refuse(
-        chunk_indices=chunk_indices is not None,
         cp_context=cp_context is not None,
         return_intermediate_states=return_intermediate_states,
-        disable_recompute=disable_recompute,
         head_first="head_first" in kwargs,
     )
-    if kwargs.get("chunk_size", 64) != 64:
-        raise NotImplementedError(
-            f"gdn_ops supports fla's chunk_size only as 64, got {kwargs['chunk_size']}"
-        )
+    _check_keywords(kwargs, "use_gate_in_kernel", "A_log", "dt_bias", "chunk_size")
+    check_choice("chunk_size", kwargs.get("chunk_size", 64), (16, 32, 64))
     check_optional_tensors(cu_seqlens=cu_seqlens)
     if cu_seqlens is None and cu_seqlens_cpu is not None:
         raise ValueError("cu_seqlens_cpu needs cu_seqlens, got None")
@@ -129,9 +126,7 @@ def fused_recurrent_gated_delta_rule(
     `g=None` is no decay and `beta=None` is 1. An unknown keyword raises TypeError, as in fla,
     unless it is one that transformers forwards from its models.
     """
-    known = ("transpose_state_layout", *_MODEL_KEYWORDS)
-    if unknown := [name for name in kwargs if name not in known]:
-        raise TypeError(f"fused_recurrent_gated_delta_rule got unexpected keywords {unknown}")
+    _check_keywords(kwargs)
     _refuse(gk=gk is not None, gv=gv is not None)
     check_tensors(v=v)
     check_optional_tensors(beta=beta)
@@ -162,6 +157,12 @@ chunk_gdn = chunk_gated_delta_rule
 fused_recurrent_gdn = fused_recurrent_gated_delta_rule
 
 
+def _check_keywords(kwargs: dict[str, Any], *known: str) -> None:
+    for name in kwargs:
+        if name not in (*known, "transpose_state_layout", *_MODEL_KEYWORDS):
+            raise TypeError(f"the delta rule got an unexpected keyword argument {name!r}")
+
+
 def _refuse(**requested: bool) -> None:
     for name, is_requested in requested.items():
         if is_requested:
@@ -177,7 +178,9 @@ def _is_v_first(state_v_first: bool, kwargs: dict[str, Any]) -> bool:
 def _decay_options(in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None) -> dict[str, Any]:
     if in_kernel and A_log is None:
         raise ValueError("use_gate_in_kernel needs A_log, got None")
-    return {"A_log": A_log, "dt_bias": dt_bias} if in_kernel else {}
+    if not in_kernel and (A_log is not None or dt_bias is not None):
+        raise ValueError("A_log and dt_bias need use_gate_in_kernel=True, got False")
+    return {"A_log": A_log, "dt_bias": dt_bias}
 
 
 def _beta_options(sigmoid: bool, allow_neg_eigval: bool) -> dict[str, Any]:

@@ -92,7 +92,8 @@ def test_recurrent_without_gates_neither_decays_nor_damps():
 def test_hints_change_nothing():
     inputs = make_inputs() | {"cu_seqlens": torch.tensor(EDGES)}
     hints = {"cu_seqlens_cpu": torch.tensor(EDGES), "use_graph": True, "max_num_seqs": 3}
-    got, _ = fla.chunk_gdn(**inputs, **hints, chunk_size=64, anything_else=1)
+    hints |= {"chunk_indices": torch.zeros(4, 2), "disable_recompute": True, "chunk_size": 32}
+    got, _ = fla.chunk_gdn(**inputs, **hints)
     assert_same_bits(got, fla.chunk_gdn(**inputs)[0])
 
 
@@ -106,11 +107,14 @@ def test_keywords_that_transformers_forwards_are_tolerated(rule):
 @pytest.mark.parametrize(
     "rule, options, error",
     [
-        (fla.chunk_gdn, {"chunk_indices": torch.zeros(1, 2)}, NotImplementedError),
+        (fla.chunk_gdn, {"gk": torch.zeros(1, 5, 2, 16)}, TypeError),
+        (fla.chunk_gdn, {"initial_state_indices": torch.zeros(1)}, TypeError),
+        (fla.chunk_gdn, {"use_qk_l2norm": True}, TypeError),
+        (fla.chunk_gdn, {"A_log": torch.zeros(2)}, ValueError),
+        (fla.fused_recurrent_gdn, {"dt_bias": torch.zeros(2)}, ValueError),
         (fla.chunk_gdn, {"cp_context": object()}, NotImplementedError),
         (fla.chunk_gdn, {"return_intermediate_states": True}, NotImplementedError),
-        (fla.chunk_gdn, {"disable_recompute": True}, NotImplementedError),
-        (fla.chunk_gdn, {"chunk_size": 32}, NotImplementedError),
+        (fla.chunk_gdn, {"chunk_size": 48}, ValueError),
         (fla.chunk_gdn, {"head_first": False}, NotImplementedError),
         (fla.chunk_gdn, {"allow_neg_eigval": True}, ValueError),
         (fla.chunk_gdn, {"use_gate_in_kernel": True}, ValueError),
