@@ -1,6 +1,6 @@
 """Attention in plain PyTorch: the definition of correct, and the CPU path.
 
-It reads the indices on the host, and holds all the scores of one sequence at once.
+It reads the indices on the host, and holds the scores of one block of queries at a time.
 """
 
 import math
@@ -13,8 +13,10 @@ from torch import Tensor
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops.attention.arguments import Attention
 
+QUERY_BLOCK = 128
 
-class _Sequence(NamedTuple):
+
+class _Block(NamedTuple):
     queries: tuple[int, slice]  # an index into the first two dimensions of q
     keys: tuple[Tensor, Tensor]  # and of k
 
@@ -37,16 +39,18 @@ def _key_indices(call: Attention) -> Iterator[tuple[Tensor, Tensor]]:
             yield torch.full_like(positions, n if call.key_cu_seqlens is None else 0), positions
 
 
-def _sequences(call: Attention) -> Iterator[_Sequence]:
-    """Those that have both queries and keys."""
+def _blocks(call: Attention) -> Iterator[_Block]:
+    """Each sequence's queries in blocks, with the keys that the last of them sees, if any."""
     if call.is_empty:
         return
     spans = Sequences(call.cu_seqlens, call.sequences, call.q.shape[1]).spans()
-    for n, (span, keys) in enumerate(zip(spans, _key_indices(call), strict=True)):
-        if span[1] > span[0] and len(keys[0]):
-            yield _Sequence(
-                (n, slice(None)) if call.cu_seqlens is None else (0, slice(*span)), keys
-            )
+    for n, (span, (rows, positions)) in enumerate(zip(spans, _key_indices(call), strict=True)):
+        row, (start, end) = (n, (0, call.q.shape[1])) if call.cu_seqlens is None else (0, span)
+        for first in range(start, end, QUERY_BLOCK):
+            stop = min(first + QUERY_BLOCK, end)
+            seen = len(rows) - (end - stop if call.causal else 0)
+            if seen > 0:
+                yield _Block((row, slice(first, stop)), (rows[:seen], positions[:seen]))
 
 
 def _grouped(call: Attention, x: Tensor) -> Tensor:
@@ -66,7 +70,7 @@ def _softmax(call: Attention, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 def reference_forward(call: Attention) -> tuple[Tensor, Tensor]:
     output, lse = call.outputs_without_keys()
     with torch.autocast(call.q.device.type, enabled=False):
-        for queries, keys in _sequences(call):
+        for queries, keys in _blocks(call):
             probs, row_lse = _softmax(call, _grouped(call, call.q[queries]), call.k[keys].float())
             out = torch.einsum("hgts,shd->thgd", probs, call.v[keys].float()).flatten(1, 2)
             if call.gate is not None:
@@ -81,7 +85,7 @@ def reference_backward(call: Attention, d_output: Tensor) -> list[Tensor]:
     """The gradients of q, k and v, given that of the output before its gate."""
     d_q, d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (call.q, call.k, call.v))
     with torch.autocast(call.q.device.type, enabled=False):
-        for queries, keys in _sequences(call):
+        for queries, keys in _blocks(call):
             q, d_out = _grouped(call, call.q[queries]), _grouped(call, d_output[queries])
             k, v = call.k[keys].float(), call.v[keys].float()
             probs, _ = _softmax(call, q, k)
