@@ -8,13 +8,14 @@ kernel. A cache that cannot be read or written costs a compilation and nothing e
 import contextlib
 import hashlib
 import os
-import platform
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from gdn_ops._runtime.fingerprint import source_fingerprint
 
@@ -65,7 +66,9 @@ def _entry_path(description: str) -> Path:
     import cutlass
     import tvm_ffi
 
-    toolchain = (cutlass.__version__, cutlass.CUDA_VERSION, tvm_ffi.__version__, platform.machine())
+    # The host code uses every instruction that the compiling CPU has, and would crash on others.
+    cpu = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    toolchain = (cutlass.__version__, cutlass.CUDA_VERSION, tvm_ffi.__version__, cpu)
     key = f"{description} {toolchain} {source_fingerprint()}"
     return cache_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.o"
 

@@ -56,7 +56,7 @@ def test_a_new_process_loads_from_disk(build):
     assert build.call_count == 1
 
 
-def test_the_key_holds_variant_architecture_source_and_toolchain(build, monkeypatch):
+def test_the_key_holds_variant_architecture_source_toolchain_and_cpu(build, monkeypatch):
     as_new_process(build)
     as_new_process(build, dataclasses.replace(VARIANT, l2norm_qk=False))
     as_new_process(build, arch=80)
@@ -64,7 +64,10 @@ def test_the_key_holds_variant_architecture_source_and_toolchain(build, monkeypa
     as_new_process(build)
     monkeypatch.setattr("cutlass.__version__", "0.0")
     as_new_process(build)
-    assert build.call_count == len(list(cute_cache.cache_directory().iterdir())) == 5
+    for capabilities in ({"avx2": True, "avx512_f": True}, {"avx2": True, "avx512_f": False}):
+        monkeypatch.setattr("torch.cpu.get_capabilities", capabilities.copy)
+        as_new_process(build)
+    assert build.call_count == len(list(cute_cache.cache_directory().iterdir())) == 7
 
 
 @pytest.mark.parametrize(
