@@ -239,6 +239,24 @@ def test_packed_rows_may_be_padded(mark):
     assert_same_results(got, want)
 
 
+def test_a_jump_forward_in_the_positions_starts_no_sample():
+    stock, patched = stock_and_patched("qwen3_5")
+    ids, positions = draw_tokens(1, 8), torch.tensor([[0, 1, 2, 3, 10, 11, 12, 13]])
+    want = stock(ids, torch.ones_like(ids), positions).logits
+    assert_within(patched(ids, position_ids=positions).logits, want, LIMIT)
+
+
+def test_a_model_without_attention_continues_a_left_padded_cache():
+    stock, patched = stock_and_patched("qwen3_5", layer_types=["linear_attention"] * 3)
+    ids, mask = left_padded([9, 5]).values()
+    with torch.no_grad():
+        cache = cache_of(patched(ids[:, :6], mask[:, :6]))
+        positions = torch.arange(6, 9).expand(2, -1)  # transformers cannot count them itself
+        got = patched(ids[:, 6:], mask, positions, past_key_values=cache).logits
+        want = stock(ids, mask, use_cache=False).logits[:, 6:]
+    assert_within(got, want, LIMIT, per=0)
+
+
 def test_a_packed_call_leaves_the_state_of_each_rows_last_sample():
     stock, patched = stock_and_patched("qwen3_5")
     ids, marks = draw_tokens(2, 10), packing_marks([[7, 2], [3, 6]])

@@ -38,8 +38,8 @@ def from_positions(
         position_ids = position_ids[0]
     positions = position_ids.expand(rows, -1)
     if not has_mask:
-        return _cu_seqlens(positions.diff() != 1)  # transformers' own rule
-    # Beside a mask, positions may jump, and those of padding mean nothing.
+        return _cu_seqlens(positions.diff() <= 0)  # a jump forward stays within its sample
+    # Beside a mask, the positions of padding mean nothing.
     restarts = positions[:, 1:] == 0
     if real is not None:
         restarts = restarts & real[:, 1:] & (real.cumsum(1)[:, :-1] > 0)

@@ -64,6 +64,8 @@ def _describe_batch(
     is_padding_mask = isinstance(mask, Tensor) and mask.dim() == 2
     padding = real = None
     if is_padding_mask:
+        if past is not None and "full_attention" not in config.layer_types:
+            past = max(mask.shape[1] - tokens, 0)  # no layer counts them
         _check_mask(mask, rows, tokens, past)
         padding = _padding(mask.to(given.device, torch.bool), past, tokens, is_left)
         real = None if padding is None else padding.queries
