@@ -102,6 +102,8 @@ class Op(Generic[Arguments]):
 
     def _body(self, *given: Any) -> Any:
         """The op's eager kernel, its fake and its decomposition."""
+        if torch_private.is_in_forward_ad():  # torch would take the results' tangents for zero
+            raise NotImplementedError(f"gdn::{self.name} does not support forward-mode AD")
         call = self.schema.bind(given)
         if not is_traced(call[0]):
             return self._run_eagerly(call)

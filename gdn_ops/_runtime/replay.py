@@ -203,11 +203,7 @@ def find_unobserved(op: str, values: Sequence[Any]) -> Found | None:
     see addresses, so it serves only inputs that are aligned and apart.
     """
     first = values[0]
-    if (
-        type(first) not in PLAIN_TYPES
-        or debug.enabled
-        or torch_private.has_function_mode_or_profiler()
-    ):
+    if type(first) not in PLAIN_TYPES or debug.enabled or torch_private.is_observed():
         return None
     hint = op, first.shape
     for signature, options, guard, recording, requires_grad in _guards.get(hint, ()):

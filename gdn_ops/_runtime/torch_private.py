@@ -12,6 +12,7 @@ import torch._inductor.config
 from torch import Tensor
 from torch._library.triton import set_wrap_triton_enabled
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 
 _ROUTINE_KEYS = (
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -21,8 +22,14 @@ _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_profiling = torch.autograd._profiler_enabled
 
 
-def has_function_mode_or_profiler() -> bool:
-    return _has_function_mode() or _is_profiling()
+def is_observed() -> bool:
+    """By a torch function mode, the profiler or forward-mode AD."""
+    return _has_function_mode() or _is_profiling() or forward_ad._current_level >= 0
+
+
+def is_in_forward_ad() -> bool:
+    """Inside `torch.func.jvp` or a `dual_level`."""
+    return forward_ad._current_level >= 0
 
 
 def has_dispatch_mode() -> bool:

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 import gdn_ops
 from gdn_ops._runtime.schema import Schema
@@ -56,6 +57,16 @@ def test_results_are_fresh_and_dense(case):
     assert results and all(x.is_contiguous() and x.storage_offset() == 0 for x in results)
     taken = {x.untyped_storage().data_ptr() for x in tensors_in(arguments)}
     assert not taken & {x.data_ptr() for x in results}
+
+
+@for_public_cases
+def test_forward_mode_ad_is_refused(case):
+    call, tensors = as_function(case, arguments_of(case, "cpu"))
+    name, first = next(iter(tensors.items()))
+    with pytest.raises(NotImplementedError, match="forward.mode AD"):
+        torch.func.jvp(lambda x: call(**tensors | {name: x}), (first,), (torch.ones_like(first),))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward.mode AD"):
+        call(**tensors | {name: forward_ad.make_dual(first, torch.ones_like(first))})
 
 
 @for_public_cases

@@ -187,6 +187,12 @@ def test_an_observer_sees_the_op(log, observer):
         assert spy.call_count == 1
 
 
+def test_forward_mode_ad_is_refused_after_replays(log):
+    arguments = recorded_update(log)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        update(**arguments)
+
+
 def test_vmap_sees_the_op(log):
     x, weight = torch.ones(2, 8), torch.ones(8)
     assert [log.call(gdn_ops.rms_norm, x, weight)[0] for _ in range(3)] == [False, True, True]
