@@ -249,10 +249,10 @@ def test_a_jump_forward_in_the_positions_starts_no_sample():
 def test_a_model_without_attention_continues_a_left_padded_cache():
     stock, patched = stock_and_patched("qwen3_5", layer_types=["linear_attention"] * 3)
     ids, mask = left_padded([9, 5]).values()
+    positions = torch.arange(9).expand(2, -1)  # transformers cannot count them itself here
     with torch.no_grad():
-        cache = cache_of(patched(ids[:, :6], mask[:, :6]))
-        positions = torch.arange(6, 9).expand(2, -1)  # transformers cannot count them itself
-        got = patched(ids[:, 6:], mask, positions, past_key_values=cache).logits
+        cache = cache_of(patched(ids[:, :6], mask[:, :6], positions[:, :6]))
+        got = patched(ids[:, 6:], mask, positions[:, 6:], past_key_values=cache).logits
         want = stock(ids, mask, use_cache=False).logits[:, 6:]
     assert_within(got, want, LIMIT, per=0)
 
