@@ -1,4 +1,6 @@
 import functools
+import sys
+import types
 from unittest import mock
 
 import pytest
@@ -32,12 +34,12 @@ def test_signatures_are_sglang_s():
     assert signature(cutedsl_update) == (
         "A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, "
         "cu_seqlens=None, scale=None, use_qk_l2norm_in_kernel=True, softplus_beta=1.0, "
-        "softplus_threshold=20.0"
+        "softplus_threshold=20.0, state_v_first=None"
     )
     assert signature(triton_update) == (
         "A_log, a, dt_bias, softplus_beta, softplus_threshold, q, k, v, b, initial_state_source, "
         "initial_state_indices, scale=None, use_qk_l2norm_in_kernel=False, cu_seqlens=None, "
-        "is_kda=False"
+        "is_kda=False, state_v_first=None"
     )
 
 
@@ -56,6 +58,26 @@ def test_every_argument_takes_effect(update):
     arguments = make_update("cpu", rows=(1, 6), edges=(0, 4, 4, 6))
     arguments |= {"scale": 0.3, "l2norm_qk": False, "softplus_beta": 2.0, "softplus_threshold": 0.5}
     assert_update_is_right(functools.partial(call, update), arguments)
+
+
+@both
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_pool_with_v_first(update, flat):
+    def transposed(pool, **arguments):
+        return call(update, pool.mT, flat=flat, state_v_first=True, **arguments)
+
+    assert_update_is_right(transposed, make_update("cpu", layout="K"))
+
+
+@both
+@pytest.mark.parametrize("version", ["0.5.10rc0", "0.5.10.post1", "1.0.1"])
+def test_the_layout_must_be_named_beside_an_sglang_that_transposes_it(update, version, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang", types.SimpleNamespace(__version__=version))
+    with pytest.raises(ValueError, match=f"state_v_first must be given beside SGLang {version}"):
+        call(update, **make_update("cpu"))
+    assert_update_is_right(functools.partial(call, update, state_v_first=False), make_update("cpu"))
+    sys.modules["sglang"].__version__ = "0.5.9.post2"
+    assert_update_is_right(functools.partial(call, update), make_update("cpu"))
 
 
 def test_cutedsl_takes_cu_seqlens_beside_batched_input():

@@ -1,5 +1,8 @@
 """SGLang's pooled decode and WY functions, with their signatures as of SGLang 0.5.9."""
 
+import re
+import sys
+
 from torch import Tensor
 
 from gdn_ops import gated_delta_rule_update, recompute_w_u
@@ -38,15 +41,18 @@ def cutedsl_fused_sigmoid_gating_delta_rule_update(
     use_qk_l2norm_in_kernel: bool = True,
     softplus_beta: float = 1.0,
     softplus_threshold: float = 20.0,
+    *,
+    state_v_first: bool | None = None,
 ) -> Tensor:
     """`gdn_ops.gated_delta_rule_update`, on the CuTe DSL kernel where that can run. Returns o.
 
-    `initial_state_source` is the pool, `[P, HV, K, V]` or flat. Unlike in the original, every
-    argument takes effect, and an index out of range gives a zero row.
+    `initial_state_source` is the pool: `[P, HV, K, V]`, or `[P, HV, V, K]` with `state_v_first`, or
+    either one flat. Unlike in the original, every argument takes effect, and an index out of range
+    gives a zero row.
     """
     check_tensors(q=q, k=k, v=v, a=a, b=b)
     check_optional_tensors(cu_seqlens=cu_seqlens)
-    pool = _as_pool(initial_state_source, initial_state_indices, k, v)
+    pool = _as_pool(initial_state_source, initial_state_indices, k, v, state_v_first)
     # The original takes cu_seqlens beside (N, 1, ...) input too: it is the same N tokens.
     batched = cu_seqlens is not None and v.shape[0] != 1 and v.shape[1] == 1
     if batched:
@@ -78,15 +84,18 @@ def fused_sigmoid_gating_delta_rule_update(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
     is_kda: bool = False,
+    *,
+    state_v_first: bool | None = None,
 ) -> Tensor:
     """`gdn_ops.gated_delta_rule_update`, for any number of tokens a sequence. Returns o.
 
+    `state_v_first` says that the pool is `[P, HV, V, K]`, and not `[P, HV, K, V]`.
     An index out of range gives a zero row, where the original computes one from a zero state.
     """
     if is_kda:
         raise NotImplementedError("gdn_ops does not support SGLang's is_kda, a decay per channel")
     check_tensors(k=k, v=v)
-    pool = _as_pool(initial_state_source, initial_state_indices, k, v)
+    pool = _as_pool(initial_state_source, initial_state_indices, k, v, state_v_first)
     return gated_delta_rule_update(
         *(q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices),
         cu_seqlens=cu_seqlens,
@@ -97,16 +106,28 @@ def fused_sigmoid_gating_delta_rule_update(
     )
 
 
-def _as_pool(source: Tensor, indices: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _check_default_layout() -> None:
+    """SGLang transposed its pool under the same function names, and at K = V no shape tells."""
+    version = getattr(sys.modules.get("sglang"), "__version__", None)
+    if version is not None and [int(x) for x in re.findall(r"\d+", version)] >= [0, 5, 10]:
+        raise ValueError(
+            f"state_v_first must be given beside SGLang {version}, got None: pass True for its own "
+            "pools, which are [P, HV, V, K], or False for [P, HV, K, V]"
+        )
+
+
+def _as_pool(source: Tensor, indices: Tensor, k: Tensor, v: Tensor, v_first: bool | None) -> Tensor:
     check_tensors(initial_state_source=source, initial_state_indices=indices)
     check_rank("k", k, "B, T, H, K")
     check_rank("v", v, "B, T, HV, V")
-    if source.dim() == 4:
-        return source
-    HV, K, V = int(v.shape[2]), int(k.shape[3]), int(v.shape[3])
-    if source.dim() != 1 or HV * K * V == 0 or source.shape[0] % (HV * K * V) != 0:
-        raise ValueError(
-            "initial_state_source must have shape [P, HV, K, V] or [P * HV * K * V] with "
-            f"[HV, K, V] = {[HV, K, V]}, got {show_shape(source.shape)}"
-        )
-    return source.view(source.shape[0] // (HV * K * V), HV, K, V)
+    if v_first is None:
+        _check_default_layout()
+    if source.dim() != 4:
+        HV, K, V = int(v.shape[2]), int(k.shape[3]), int(v.shape[3])
+        if source.dim() != 1 or HV * K * V == 0 or source.shape[0] % (HV * K * V) != 0:
+            raise ValueError(
+                "initial_state_source must have shape [P, HV, K, V] or [P * HV * K * V] with "
+                f"[HV, K, V] = {[HV, K, V]}, got {show_shape(source.shape)}"
+            )
+        source = source.view(source.shape[0] // (HV * K * V), HV, *((V, K) if v_first else (K, V)))
+    return source.mT if v_first else source
