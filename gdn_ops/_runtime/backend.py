@@ -1,7 +1,9 @@
 """Resolves the `backend` argument that every op takes."""
 
 import functools
+import importlib.metadata
 import importlib.util
+import re
 from typing import Literal, get_args
 
 import torch
@@ -11,11 +13,15 @@ from gdn_ops._runtime.device import gpu_of, runs_kernels
 
 Backend = Literal["auto", "triton", "cute", "reference"]
 BACKENDS = get_args(Backend)
+OLDEST_CUTE = (4, 8)
 
 
 @functools.cache
 def cute_is_installed() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("cutlass", "tvm_ffi"))
+    """Other packages bring older releases, on which our kernels cannot be imported."""
+    found = importlib.metadata.distributions(name="nvidia-cutlass-dsl")
+    version = next((tuple(map(int, re.findall(r"\d+", x.version))) for x in found), ())
+    return version >= OLDEST_CUTE and all(map(importlib.util.find_spec, ("cutlass", "tvm_ffi")))
 
 
 def choose_backend(
@@ -40,7 +46,7 @@ def choose_backend(
             "pass backend='reference'"
         )
     if unsupported_reason is None and not cute_is_installed():
-        unsupported_reason = "CuTe DSL is not installed (it comes with this package's 'cute' extra)"
+        unsupported_reason = "it needs CuTe DSL 4.8 or later, which comes with our 'cute' extra"
     if backend == "cute" and unsupported_reason is not None:
         raise ValueError(f"backend 'cute' cannot run: {unsupported_reason}")
     if backend == "auto":

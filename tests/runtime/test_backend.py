@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from gdn_ops._runtime.backend import choose_backend, cute_is_installed
+
+META = torch.device("meta")
+
+
+@pytest.mark.parametrize(("version", "chosen"), [("4.4.2", "triton"), ("4.10.0.dev1", "cute")])
+def test_only_a_recent_cute_dsl_is_used(version, chosen, tmp_path, monkeypatch, request):
+    pytest.importorskip("cutlass")
+    (folder := tmp_path / f"nvidia_cutlass_dsl-{version}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: nvidia-cutlass-dsl\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    cute_is_installed.cache_clear()
+    request.addfinalizer(cute_is_installed.cache_clear)
+    assert choose_backend("auto", META, None, prefer_cute=True) == chosen
+    if chosen == "triton":
+        with pytest.raises(ValueError, match="needs CuTe DSL 4.8 or later"):
+            choose_backend("cute", META, None)
