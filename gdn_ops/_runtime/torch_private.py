@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._library.triton import set_wrap_triton_enabled
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 _ROUTINE_KEYS = (
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -119,3 +120,32 @@ def check(condition: bool) -> None:
 
 def flash_attention_backward(*arguments: Any, scale: float) -> list[Tensor]:
     return list(torch.ops.aten._flash_attention_backward(*arguments, scale=scale))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Of its own. Global ones belong to profilers, which should see the usual path."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def register_pytree(cls: type, name: str, fields: Callable[[Any], dict[str, Tensor]]) -> None:
+    """As `torch.export.register_dataclass`, but with the values that `fields` gives."""
+
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        return list(fields(node).values()), [list(fields(node)), []]
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
+        return [(_pytree.GetAttrKey(key), x) for key, x in fields(node).items()], list(fields(node))
+
+    _pytree._private_register_pytree_node(
+        cls,
+        flatten,
+        lambda values, _: cls(*values),
+        serialized_type_name=name,
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """With no host sync. On a GPU a failure ends the CUDA context, as a bad index does."""
+    torch._assert_async(condition, message)
