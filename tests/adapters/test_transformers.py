@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.adapters.transformers_models import (
     FAMILIES,
     IMAGE_TOKEN,
+    LIMIT,
+    assert_same_results,
     cache_of,
     draw_tokens,
     left_padded,
@@ -25,18 +27,8 @@ from tests.adapters.transformers_models import (
 from tests.harness.compare import assert_same_bits, assert_within, relative_error
 from tests.harness.interpreter import interpreted
 
-LIMIT = 2e-5
-GRADIENT_LIMIT = 2e-4  # those of A_log and dt_bias are sums that mostly cancel
 every_family = pytest.mark.parametrize("family", FAMILIES)
 GENERATE = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-
-
-def assert_same_results(got, want):
-    assert got.keys() == want.keys()
-    for name in want:
-        assert_within(
-            got[name], want[name], LIMIT if name == "logits" else GRADIENT_LIMIT, name=name
-        )
 
 
 def assert_generates_alike(patched, stock, **inputs):

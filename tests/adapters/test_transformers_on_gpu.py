@@ -79,6 +79,20 @@ def test_training(family, batch, compiled):
     assert_as_good_as_stock(*gradients, name="gradients")
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_logits_and_gradients_at_right_padding(compiled):
+    patched, *stock = three_models("qwen3_5")
+    ids, mask = (x.flip(1) for x in left_padded([150, 61, 1], DEVICE).values())
+    runs = [torch.compile(patched, fullgraph=True) if compiled else patched, *stock]
+    results = [
+        logits_and_gradients(model, functools.partial(run, ids, mask, use_cache=False))
+        for model, run in zip([patched, *stock], runs, strict=True)
+    ]
+    assert_as_good_as_stock(*(result.pop("logits") for result in results))
+    gradients = (torch.cat([x.flatten() for x in result.values()]) for result in results)
+    assert_as_good_as_stock(*gradients, name="gradients")
+
+
 @pytest.mark.parametrize(
     "family, cache", [("qwen3_5", "dynamic"), ("qwen3_5", "static"), ("olmo_hybrid", "dynamic")]
 )

@@ -37,6 +37,7 @@ def batch_of(kind, rows=([4, 5], [6, 1, 2])):
         ("position_ids", "aot_eager"),
         *[(kind, "aot_eager") for kind in ("plain", "padded", "cu_seq_lens_q", "seq_idx")],
         ("position_ids", "inductor"),
+        ("padded", "inductor"),
     ],
 )
 def test_forward_and_backward_compile_whole(kind, backend):
@@ -91,7 +92,7 @@ def test_an_exported_model_holds_our_ops_and_runs_at_other_sizes(strict):
     ops = [str(node.target) for node in program.graph.nodes if str(node.target).startswith("gdn.")]
     assert {op: ops.count(op) for op in ops} == {
         "gdn.gated_delta_core.default": 1,
-        "gdn.gqa_attention.default": 1,
+        "gdn.gqa_attention.default": 2,  # the second is for padding that follows a token
         "gdn.rms_norm.default": 7,
     }
     torch.export.save(program, file)

@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+from tests.harness.compare import assert_within
+
 transformers = pytest.importorskip("transformers")
 
 # The stock models are the oracle, so they must not find these packages' kernels as they load.
@@ -19,6 +21,8 @@ for name in HIDDEN:
 
 from gdn_ops.adapters.transformers import patch  # noqa: E402
 
+LIMIT = 2e-5
+GRADIENT_LIMIT = 2e-4  # those of A_log and dt_bias are sums that mostly cancel
 VOCABULARY = 96
 TINY = {
     "vocab_size": VOCABULARY,
@@ -128,6 +132,14 @@ def logits_and_gradients(model, run=None, **inputs):
     (logits * weights.to(logits.device)).sum().backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {"logits": logits.detach(), **gradients}
+
+
+def assert_same_results(got, want):
+    assert got.keys() == want.keys()
+    for name in want:
+        assert_within(
+            got[name], want[name], LIMIT if name == "logits" else GRADIENT_LIMIT, name=name
+        )
 
 
 def cache_of(output):

@@ -1,5 +1,6 @@
 """The models' `self_attn`: their own projections, norms and rotation around our attention."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb as
 from gdn_ops import gqa_attention
 from gdn_ops._runtime.checks import check_head_dim
 from gdn_ops.adapters.transformers._subclass import Patched
-from gdn_ops.adapters.transformers._visibility import Visibility
+from gdn_ops.adapters.transformers._visibility import Ranges, Visibility
 
 Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # q, k, v and the gate, `[B, T, heads, D]`
 
@@ -29,7 +30,7 @@ class Attention(Patched):
         gdn_visibility: Visibility | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        if gdn_visibility is None:
+        if gdn_visibility is None or attention_mask is not None:  # a hook may bring its own mask
             stock = super().forward  # type: ignore[misc]
             return stock(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
 
@@ -38,7 +39,7 @@ class Attention(Patched):
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         if cache is not None:
             cached = cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx)
-            if gdn_visibility.has_past:
+            if gdn_visibility.past is not None:
                 k, v = [x.transpose(1, 2) for x in cached]
         dropout = self.attention_dropout if self.training else 0.0
         y, weights = _attend((q, k, v, gate), gdn_visibility, self.scaling, dropout)
@@ -65,62 +66,58 @@ class OlmoAttention(Attention):
 def _attend(
     heads: Heads, seen: Visibility, scale: float, dropout: float
 ) -> tuple[Tensor, Tensor | None]:
+    is_fp32_on_gpu = heads[0].is_cuda and heads[0].dtype == torch.float32
+    if seen.ranges is None or dropout or seen.wants_weights or is_fp32_on_gpu:
+        return _attend_in_pytorch(heads, seen, scale, dropout)
+    real = None if seen.padding is None else seen.padding.queries[..., None, None]
+    return _attend_in_ranges(heads, seen.ranges, real, scale), None
+
+
+def _attend_in_ranges(heads: Heads, ranges: Ranges, real: Any, scale: float) -> Tensor:
     q, k, v, gate = heads
-    rows, tokens = q.shape[:2]
-    if seen.query_order is not None:
-        q, k, v = _take(q, seen.query_order), _take(k, seen.key_order), _take(v, seen.key_order)
-        gate = None if gate is None else _take(gate, seen.query_order)
-    if seen.cu_seqlens is not None:
-        q, k, v = [x.flatten(0, 1)[None] for x in (q, k, v)]
-        gate = None if gate is None else gate.flatten(0, 1)[None]
-
-    weights = None
-    if dropout or seen.wants_weights or (q.is_cuda and q.dtype == torch.float32):
-        y, weights = _attend_in_pytorch((q, k, v, gate), seen, scale, dropout)
-    else:
-        ranges: Any = {"key_lengths": seen.key_lengths, "key_starts": seen.key_starts}
-        y, _ = gqa_attention(
-            q, k, v, causal=True, scale=scale, gate=gate, cu_seqlens=seen.cu_seqlens, **ranges
-        )
-
-    y = y.reshape(rows, tokens, *y.shape[2:])
-    if seen.query_order is not None and seen.real_queries is not None:
-        y = _take(y, seen.query_order.argsort(1)) * seen.real_queries[..., None, None]
-    return y, None if weights is None else _weights_in_place(weights, seen, rows)
+    k, v = _take(k, ranges.key_order), _take(v, ranges.key_order)
+    attend = functools.partial(gqa_attention, scale=scale, key_starts=ranges.key_starts)
+    moved = [_take(q, ranges.query_order), k, v, _take(gate, ranges.query_order)]
+    if ranges.cu_seqlens is not None:
+        moved = [_one_row(x) for x in moved]
+    bounds: Any = {"cu_seqlens": ranges.cu_seqlens, "key_lengths": ranges.key_lengths}
+    y = attend(*moved[:3], gate=moved[3], causal=True, **bounds)[0].reshape(q.shape)
+    if ranges.query_order is not None:
+        y = _take(y, ranges.query_order.argsort(1)) * real
+    if (gap := ranges.gap) is None:
+        return y
+    queries, gates = [_take(_one_row(x), gap.order[None]) for x in (q, gate)]
+    bounds = {"cu_seqlens": gap.cu_seqlens, "key_lengths": gap.key_lengths}
+    at_padding, _ = attend(queries, k, v, gate=gates, **bounds)
+    return torch.where(real, y, _take(at_padding, gap.places[None]).view(q.shape))
 
 
-def _take(x: Tensor, order: Any) -> Tensor:
+def _one_row(x: Tensor | None) -> Any:
+    return None if x is None else x.flatten(0, 1)[None]
+
+
+def _take(x: Tensor | None, order: Tensor | None) -> Any:
+    if x is None or order is None:
+        return x
     return x.gather(1, order[..., None, None].expand_as(x))  # take_along_dim would pin the sizes
 
 
 def _attend_in_pytorch(
     heads: Heads, seen: Visibility, scale: float, dropout: float
 ) -> tuple[Tensor, Tensor | None]:
-    """For what the kernels do not offer: fp32, dropout and the weights."""
+    """For what the kernels do not offer: fp32, dropout, the weights and rows of several gaps."""
     gate, group = heads[3], heads[0].shape[2] // heads[1].shape[2]
     q = heads[0].transpose(1, 2)
     k, v = [x.transpose(1, 2).repeat_interleave(group, 1) for x in heads[1:3]]
     weights = None
     if seen.wants_weights:
-        hidden = ~seen.dense(q.shape[2], k.shape[2], q.device)
+        hidden = ~seen.dense(heads[0], k.shape[2])
         scores = (scale * q @ k.mT).float().masked_fill(hidden, torch.finfo(torch.float32).min)
         weights = F.dropout(scores.softmax(-1).masked_fill(hidden, 0).to(v.dtype), dropout)
         y = weights @ v
     else:
-        is_square = not seen.has_past and seen.cu_seqlens is None and seen.key_starts is None
-        mask = None if is_square else seen.dense(q.shape[2], k.shape[2], q.device)
+        is_square = seen.past is None and seen.cu_seqlens is None and seen.padding is None
+        mask = None if is_square else seen.dense(heads[0], k.shape[2])
         y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_square, scale=scale)
     y = y.transpose(1, 2)
     return y if gate is None else y * gate.sigmoid(), weights
-
-
-def _weights_in_place(weights: Tensor, seen: Any, rows: int) -> Tensor:
-    """`[B, H, T, S]`, with the batch's rows apart again and its padding where it was."""
-    if seen.cu_seqlens is not None:
-        blocks = weights[0].unflatten(2, (rows, -1)).unflatten(1, (rows, -1))
-        weights = blocks.diagonal(dim1=1, dim2=3).movedim(-1, 0)
-    if seen.query_order is not None:
-        weights = weights.take_along_dim(seen.query_order.argsort(1)[:, None, :, None], 2)
-        weights = weights.take_along_dim(seen.key_order.argsort(1)[:, None, None], 3)
-        weights = weights * seen.real_queries[:, None, :, None]
-    return weights

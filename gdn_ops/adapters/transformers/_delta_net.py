@@ -11,8 +11,16 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from gdn_ops import decode_step, gated_delta_core
 from gdn_ops._runtime.checks import check_choice
+from gdn_ops.adapters.transformers._packing import find_samples, last_samples
 from gdn_ops.adapters.transformers._subclass import Patched
 from gdn_ops.nn import GatedDeltaNet
+
+
+class Batch(NamedTuple):
+    """What the text model has worked out for all its mixers."""
+
+    cu_seqlens: Tensor | None
+    real: Tensor | None  # [B, T], false at padding
 
 
 class Projections(NamedTuple):
@@ -59,12 +67,16 @@ class DeltaNet(Patched):
         attention_mask: Tensor | None = None,
         *,
         cache_params: Cache | None = None,  # the name of `cache` in earlier versions
-        cu_seq_lens_q: Tensor | None = None,
-        **other_layers_options: Any,
+        gdn_batch: Batch | None = None,
+        **kwargs: Any,
     ) -> Tensor:
+        if attention_mask is None and gdn_batch is not None:
+            attention_mask = gdn_batch.real
         if attention_mask is not None:
             hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
-        return self._mix(hidden_states, cache_params if cache is None else cache, cu_seq_lens_q)
+        # A mixer that is called by itself reads the marks that transformers' own would.
+        cu_seqlens = find_samples(hidden_states, kwargs) if gdn_batch is None else gdn_batch[0]
+        return self._mix(hidden_states, cache_params if cache is None else cache, cu_seqlens)
 
     def _run_core(
         self: Any,
@@ -158,15 +170,16 @@ def _run_packed(core: Core, x: Projections, cu_seqlens: Tensor, cache: Any, inde
     """`cu_seqlens` counts row after row. A cache gets the states of each row's last sample."""
     if cache is not None and cache.layers[index].record_past:
         raise ValueError("packed samples need a plain cache or none, got one that records the past")
+    if cache is not None and cache.has_previous_state(index, state_idx=0):
+        raise ValueError("packed samples need an empty cache or none, got one with tokens")
     rows, tokens = x.qkv.shape[:2]
     one_row = Projections(*[part.flatten(0, 1)[None] for part in x])
     y, _, states = core.run(one_row, cu_seqlens=cu_seqlens, output_final_state=cache is not None)
     if cache is not None:
-        row_ends = tokens * torch.arange(1, rows + 1, device=cu_seqlens.device)
-        last = ((cu_seqlens[:-1] < row_ends[:, None]).sum(1) - 1).clamp(min=0)
+        last, starts = last_samples(cu_seqlens, x.qkv)
         cache.update_conv_state(x.qkv.mT, index, conv_kernel_size=core.weights[0].shape[1])
         cache.update_recurrent_state(states.index_select(0, last), index)
         window = cache.layers[index].conv_states[0]
-        positions = row_ends[:, None] + torch.arange(-window.shape[-1], 0, device=cu_seqlens.device)
-        window.masked_fill_((positions < cu_seqlens.index_select(0, last)[:, None])[:, None], 0)
+        columns = tokens + torch.arange(-window.shape[-1], 0, device=cu_seqlens.device)
+        window.masked_fill_((columns < starts[:, None])[:, None], 0)
     return y.view(rows, tokens, -1)
