@@ -1,4 +1,4 @@
-"""Checks of the values of slots and `cu_seqlens`, on the host, for the debug switch."""
+"""Checks of the values of slots and `cu_seqlens`, on the host."""
 
 import itertools
 from collections.abc import Iterable
@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PADDING = -1  # the one index outside a pool that is not taken for a mistake
+from gdn_ops._runtime import debug
+
+PADDING = -1  # as is any negative slot
 
 
 class Access(NamedTuple):
@@ -23,12 +25,12 @@ def accesses(name: str, indices: Tensor) -> list[Access]:
 
 def check_accesses(pool_size: int, writes: Iterable[Access], reads: Iterable[Access] = ()) -> None:
     def in_pool(access: Access) -> bool:
-        if not PADDING <= access.slot < pool_size:
+        if access.slot >= pool_size:
             raise ValueError(
-                f"{access.label} must be one of the pool's {pool_size} slots, or {PADDING} for "
+                f"{access.label} must be one of the pool's {pool_size} slots, or negative for "
                 f"none, got {access.slot}"
             )
-        return access.slot != PADDING
+        return access.slot >= 0
 
     writers: dict[int, Access] = {}
     for write in filter(in_pool, writes):
@@ -44,17 +46,23 @@ def check_accesses(pool_size: int, writes: Iterable[Access], reads: Iterable[Acc
             )
 
 
-def check_cu_seqlens_values(cu_seqlens: Tensor, tokens: int) -> list[int]:
+def check_cu_seqlens_values(cu_seqlens: Tensor, tokens: int, name: str = "cu_seqlens") -> list[int]:
     """Return each sequence's number of tokens."""
     bounds = cu_seqlens.tolist()
     for n, bound in enumerate(bounds):
         if not 0 <= bound <= tokens:
-            raise ValueError(f"cu_seqlens[{n}] must be from 0 to the {tokens} tokens, got {bound}")
+            raise ValueError(f"{name}[{n}] must be from 0 to the {tokens} tokens, got {bound}")
         if n > 0 and bound < bounds[n - 1]:
             raise ValueError(
-                f"cu_seqlens must not decrease, got cu_seqlens[{n}] = {bound} after {bounds[n - 1]}"
+                f"{name} must not decrease, got {name}[{n}] = {bound} after {bounds[n - 1]}"
             )
     return [end - start for start, end in itertools.pairwise(bounds)]
+
+
+def check_packing(cu_seqlens: Tensor | None, batch: Tensor, backend: str) -> None:
+    """For an op without a pool, after its other checks. `batch` is any `[B, T, ...]` input."""
+    if cu_seqlens is not None and debug.is_checking(cu_seqlens, backend):
+        check_cu_seqlens_values(cu_seqlens, batch.shape[1])
 
 
 def check_slots(

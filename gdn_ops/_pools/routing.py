@@ -86,18 +86,20 @@ class Routing(NamedTuple):
     def with_sources(self) -> "Routing":
         return self._replace(sources=self.indices) if self.sources is None else self
 
+    def origins(self) -> Tensor:
+        """The slot that each sequence starts from, or padding for a zero state."""
+        sources = self.indices if self.sources is None else self.sources
+        return sources if self.fresh is None else sources.masked_fill(self.fresh, PADDING)
+
     def slots(self) -> Tensor:
         """Every slot that the call may read or write, with repeats."""
-        named = [self.indices]
-        if self.sources is not None:
-            fresh, sources = self.fresh, self.sources
-            named += [sources if fresh is None else sources.masked_fill(fresh, PADDING)]
+        named = [self.indices] if self.sources is None else [self.indices, self.origins()]
         if self.checkpoints is not None:
             named += [self.checkpoints.select(1, 2)]
         return torch.cat(named) if len(named) > 1 else self.indices
 
     def routes(self, batch: Tensor, name: str = "indices") -> list[Route]:
-        """It reads the tensors on the host: for references and the debug switch only."""
+        """It reads the tensors on the host: for references and checks only."""
         spans, indices = Sequences.of(batch, self.cu_seqlens).spans(), self.indices.tolist()
         sources = indices if self.sources is None else self.sources.tolist()
         fresh = [False] * len(spans) if self.fresh is None else self.fresh.tolist()
@@ -134,16 +136,16 @@ class Routing(NamedTuple):
         return output
 
     def check_values(self, batch: Tensor, pool_size: int, name: str = "indices") -> None:
-        """The checks of the debug switch. `name` is the caller's for `indices`."""
+        """On the host. `name` is the caller's for `indices`."""
         if self.cu_seqlens is not None:
             check_cu_seqlens_values(self.cu_seqlens, batch.shape[1])
         if self.checkpoints is not None and self.start_positions is not None:
             check_counts("start_positions", self.start_positions, 0, 2**63 - 1)
             for m, n in enumerate(self.checkpoints[:, 0].tolist()):
-                if not PADDING <= n < len(self.indices):
+                if n >= len(self.indices):
                     raise ValueError(
                         f"checkpoints[{m}, 0] must be one of the {len(self.indices)} sequences, "
-                        f"or {PADDING} for none, got {n}"
+                        f"or negative for none, got {n}"
                     )
         routes = [(n, route) for n, route in enumerate(self.routes(batch, name)) if route.stops]
         read = name if self.sources is None else "sources"

@@ -87,14 +87,22 @@ def check_shape(name: str, tensor: Tensor, layout: str, sizes: tuple[int, ...]) 
         )
 
 
-def check_not_expanded(name: str, tensor: Tensor) -> None:
-    """For a tensor that is written: its elements must not share memory."""
-    for dim in range(tensor.dim()):
-        if tensor.stride(dim) == 0 and tensor.shape[dim] > 1:
+def check_no_overlap(name: str, tensor: Tensor) -> None:
+    """For a tensor that is written: each dimension must step over all those of smaller stride."""
+    if torch.compiler.is_dynamo_compiling() or tensor.is_contiguous():
+        return  # the op's body checks again, where it can tell symbolic sizes from others
+    # Comparing a symbolic size would pin it. It is at least 2, or the tracer would have pinned it.
+    sizes = [size if isinstance(size, int) else 2 for size in tensor.shape]
+    steps = zip(tensor.stride(), sizes, strict=True)
+    extent = 1
+    for stride, size in sorted(step for step in steps if isinstance(step[0], int) and step[1] > 1):
+        if stride < extent:
             raise ValueError(
-                f"{name} must not be an expanded tensor, since it is written in place; "
-                f"got strides {show_shape(tensor.stride())}"
+                f"{name} must not be an expanded tensor or overlap itself, since it is written in "
+                f"place; got strides {show_shape(tensor.stride())} for shape "
+                f"{show_shape(tensor.shape)}"
             )
+        extent += stride * (size - 1)
 
 
 def check_same_device(first_name: str, first: Tensor, /, **others: object) -> None:

@@ -1,7 +1,7 @@
-"""The debug switch: checks of indices that lie on the device, at the price of a host sync.
+"""When the host checks the values of indices: if it reads them anyway, or under the debug switch.
 
-Without it a wrong index gives wrong numbers in silence, though never a stray access. An op's body
-asks `is_checking`, and then calls the checks of `_pools.indices` before it writes anything.
+An op's body asks `is_checking`, and then calls the checks of `_pools.indices` before it writes.
+Unchecked, a wrong index gives a kernel wrong numbers, though never a stray access.
 """
 
 import warnings
@@ -9,21 +9,22 @@ import warnings
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime.device import runs_kernels
 from gdn_ops._runtime.launch import is_traced
 
 enabled = False
 
 
 class debug_indices:
-    """Make every op on a pool check its indices and `cu_seqlens`, and name the first fault.
+    """Check indices and `cu_seqlens` on a GPU as on the CPU, and name the first fault.
 
     Call it to set the switch for the process, or use it in a `with` statement. The checks copy
     the indices to the host, so they run in eager calls only: not in compiled code, nor in a CUDA
     graph. An op raises ValueError, before it writes, for:
 
-    - an index that is neither a slot of the pool nor -1, which marks padding;
+    - a slot or page past the end of its pool. A negative slot marks padding;
     - a slot that is written twice, or written by one sequence and read by another;
-    - `cu_seqlens` that decrease or leave the tokens.
+    - `cu_seqlens` that decrease or leave the tokens, and keys that overflow their pages.
     """
 
     def __init__(self, on: bool = True) -> None:
@@ -40,15 +41,19 @@ class debug_indices:
         enabled = self._previous
 
 
-def is_checking(indices: Tensor) -> bool:
-    """Whether the switch is on and the host can read `indices`."""
-    if not enabled:
+def is_checking(indices: Tensor, backend: str = "auto") -> bool:
+    """Whether to check `indices` now. A traced reference checks them when it runs."""
+    is_reference = backend == "reference" or not runs_kernels(indices.device)
+    if not (enabled or is_reference):
+        return False
+    if torch.compiler.is_dynamo_compiling():  # it would stop at the host sync
         return False
     if is_traced(indices) or (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
-        warnings.warn(
-            "debug_indices cannot check compiled code or a CUDA graph; run the step eagerly, "
-            "as under torch.compiler.set_stance('force_eager')",
-            stacklevel=1,
-        )
+        if not is_reference:
+            warnings.warn(
+                "debug_indices cannot check compiled code or a CUDA graph; run the step eagerly, "
+                "as under torch.compiler.set_stance('force_eager')",
+                stacklevel=1,
+            )
         return False
     return True

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gdn_ops._pools.indices import check_counts, check_cu_seqlens_values
+from gdn_ops._runtime import debug
 from gdn_ops._runtime.autograd import new_gradients
 from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
@@ -105,6 +107,27 @@ class Attention(NamedTuple):
         if self.scale is not None and not 0 < self.scale < math.inf:
             raise ValueError(f"scale must be positive and finite, got {self.scale}")
         check_same_device("q", q, **self._asdict())
+        given = [x for x in (getattr(self, name) for name in INDICES) if x is not None]
+        if given and all(debug.is_checking(x, self.backend) for x in given):
+            self._check_index_values()
+
+    def _check_index_values(self) -> None:
+        if self.cu_seqlens is not None:
+            check_cu_seqlens_values(self.cu_seqlens, self.q.shape[1])
+        if self.cu_seqlens_k is not None:
+            check_cu_seqlens_values(self.cu_seqlens_k, self.k.shape[1], "cu_seqlens_k")
+        for name in ("key_lengths", "key_starts"):
+            if (counts := getattr(self, name)) is not None:
+                check_counts(name, counts, 0, self.capacity)
+        if (table := self.page_table) is not None and self.key_lengths is not None:
+            pages, page_size = self.k.shape[:2]
+            firsts = page_size * torch.arange(table.shape[1], device=table.device)
+            is_wrong = (firsts < self.key_lengths[:, None]) & ((table < 0) | (table >= pages))
+            for n, i in is_wrong.nonzero()[:1].tolist():
+                raise ValueError(
+                    f"page_table[{n}, {i}] holds keys, so it must be one of the {pages} pages of "
+                    f"k, got {int(table[n, i])}"
+                )
 
     def _check_indices(self) -> None:
         for name in INDICES:

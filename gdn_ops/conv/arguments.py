@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from gdn_ops._pools.indices import check_slots
+from gdn_ops._pools.indices import check_packing, check_slots
 from gdn_ops._pools.routing import Routing
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.autograd import new_gradients
@@ -14,7 +14,7 @@ from gdn_ops._runtime.checks import (
     check_choice,
     check_cu_seqlens,
     check_dtype,
-    check_not_expanded,
+    check_no_overlap,
     check_rank,
     check_same_device,
     check_shape,
@@ -56,6 +56,10 @@ class Conv(NamedTuple):
         return y, launch.empty(like, (sequences, x.shape[2], self.final_width))
 
     def check(self) -> None:
+        self.check_metadata()
+        check_packing(self.cu_seqlens, self.x, self.backend)
+
+    def check_metadata(self) -> None:
         x, state = self.x, self.initial_state
         check_rank("x", x, "B, T, C")
         width = _check_filter(x, self.weight, self.bias)
@@ -110,7 +114,7 @@ class ConvUpdate(NamedTuple):
             )
         _check_pool_and_filter(self)
         check_same_device("x", x, indices=indices)
-        if debug.is_checking(indices):
+        if debug.is_checking(indices, self.backend):
             check_slots(indices, self.pool.shape[0])
 
 
@@ -132,7 +136,7 @@ class ConvPrefill(NamedTuple):
         check_rank("x", self.x, "B, T, C")
         _check_pool_and_filter(self)
         Routing.of(self).check("x", self.x)
-        if debug.is_checking(self.indices):
+        if debug.is_checking(self.indices, self.backend):
             Routing.of(self).check_values(self.x, self.pool.shape[0])
 
 
@@ -168,5 +172,5 @@ def _check_states(name: str, states: Tensor, first: str, channels: int, width: i
 def _check_pool_and_filter(call: ConvUpdate | ConvPrefill) -> None:
     width = _check_filter(call.x, call.weight, call.bias)
     _check_states("pool", call.pool, "P", call.x.shape[-1], width)
-    check_not_expanded("pool", call.pool)
+    check_no_overlap("pool", call.pool)
     check_same_device("x", call.x, pool=call.pool, weight=call.weight, bias=call.bias)

@@ -62,7 +62,7 @@ def causal_conv1d_update(
     Args:
         x: `[N, C]`, `[N, 1, C]` or `[1, N, C]` for one token a sequence; `[N, T, C]` for T.
         pool: `[P, C, W - 1]` or `[P, C, W]`, of any strides. It is never copied.
-        indices: `[N]` distinct slots. An index outside `[0, P)` marks padding: it leaves the
+        indices: `[N]` distinct slots. A negative index marks padding: it leaves the
             pool untouched and gives zeros.
         weight: `[C, W]`, W from 2 to 4.
         bias: `[C]`.

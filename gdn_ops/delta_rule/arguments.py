@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gdn_ops._pools.indices import check_packing
 from gdn_ops._runtime.autograd import new_gradients
 from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
@@ -67,6 +68,10 @@ class DeltaRule(NamedTuple):
         return new_gradients(self, DIFFERENTIABLE)
 
     def check(self) -> None:
+        self.check_metadata()
+        check_packing(self.cu_seqlens, self.q, self.backend)
+
+    def check_metadata(self) -> None:
         q, k, v, g, beta = self.per_token
         initial_state, A_log, dt_bias = self.initial_state, self.A_log, self.dt_bias
         check_rank("q", q, "B, T, H, K")

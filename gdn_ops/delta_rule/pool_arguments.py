@@ -15,7 +15,7 @@ from gdn_ops._runtime.checks import (
     check_finite,
     check_head_dim,
     check_head_groups,
-    check_not_expanded,
+    check_no_overlap,
     check_rank,
     check_same_device,
     check_same_dtype,
@@ -61,7 +61,7 @@ class Update(NamedTuple):
 
     def check(self) -> None:
         _check_update(self)
-        if debug.is_checking(self.indices):
+        if debug.is_checking(self.indices, self.backend):
             check_slots(self.indices, self.pool.shape[0], self.cu_seqlens, self.v.shape[1])
 
 
@@ -100,7 +100,7 @@ class Prefill(NamedTuple):
         check_rank("q", self.q, "B, T, H, K")
         Routing.of(self).check("q", self.q)
         _check_update(self.as_update())
-        if debug.is_checking(self.indices):
+        if debug.is_checking(self.indices, self.backend):
             Routing.of(self).check_values(self.q, self.pool.shape[0])
 
 
@@ -125,7 +125,7 @@ def _check_update(update: Update) -> None:
     check_shape("A_log", update.A_log, "HV", (HV,))
     check_shape("dt_bias", update.dt_bias, "HV", (HV,))
     check_shape("pool", pool, "P, HV, K, V", (pool.shape[0], HV, K, V))
-    check_not_expanded("pool", pool)
+    check_no_overlap("pool", pool)
     _check_sequence_count(update)
 
     for name in ("q", "a", "b", "A_log", "dt_bias", "pool"):

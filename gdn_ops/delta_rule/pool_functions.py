@@ -41,8 +41,8 @@ def gated_delta_rule_update(
         a, b: `[B, T, HV]` or `[B * T, HV]`, the raw inputs of the decay and of beta.
         A_log, dt_bias: `[HV]`.
         pool: `[P, HV, K, V]`, with any strides; it is fastest with K or V contiguous.
-        indices: `[N]`, each sequence's slot; no slot may be named twice. An index outside
-            `[0, P)` marks padding: its output is zero and the pool is left alone.
+        indices: `[N]`, each sequence's slot; no slot may be named twice. A negative index
+            marks padding: its output is zero and the pool is left alone.
         cu_seqlens: `[N + 1]`, the sequences' boundaries. Rows outside them are zero.
         scale: `K ** -0.5` by default.
         l2norm_qk: first divide q and k by `sqrt(sum(x^2) + 1e-6)`.
@@ -80,8 +80,8 @@ def gated_delta_rule_prefill(
     """The rule of `gated_delta_rule_update` for sequences of any lengths, from and into a pool.
 
     Sequence n starts from `pool[sources[n]]` and leaves its state in `pool[indices[n]]`. Sequences
-    may share a source, but a slot that one of them writes no other may read or write. Outside
-    `[0, P)`, a source means a zero state, and any other slot that nothing is stored.
+    may share a source, but a slot that one of them writes no other may read or write. A
+    negative source means a zero state, and any other negative slot that nothing is stored.
 
     Args:
         q, k: `[B, T, H, K]`.

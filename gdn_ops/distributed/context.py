@@ -47,7 +47,7 @@ def context_parallel_conv1d(
     call = Conv(x, weight, bias, cu_seqlens=cu_seqlens, activation=activation, backend=backend)
     conv_op.schema.check_types(call)
     check_plain(x=x, weight=weight, bias=bias, cu_seqlens=cu_seqlens)
-    call.check()
+    call.check_metadata()
     check_mesh("mesh", mesh)
     return convolve_piece(Piece.of(x, cu_seqlens, mesh), x, weight, bias, activation, backend)
 
@@ -96,7 +96,7 @@ def context_parallel_delta_rule(
     call = DeltaRule(q, k, v, cu_seqlens=cu_seqlens, backend=backend, **options)
     chunked_op.schema.check_types(call)
     check_plain(q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias)
-    call.check()
+    call.check_metadata()
     check_mesh("mesh", mesh)
     return scan_piece(Piece.of(v, cu_seqlens, mesh), q, k, v, backend=backend, **options)
 

@@ -1,9 +1,10 @@
 """What a `GatedDeltaNet` becomes under `HeadParallel`, `ContextParallel` or both."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
@@ -13,8 +14,9 @@ from gdn_ops.distributed.collectives import share, sum_ranks
 from gdn_ops.distributed.context import check_plain, convolve_piece, scan_piece
 from gdn_ops.distributed.heads import channels_of, qkv_widths, to_local
 from gdn_ops.distributed.piece import Piece
-from gdn_ops.nn import GatedDeltaNet
+from gdn_ops.nn import GatedDeltaNet, GatedRMSNorm
 from gdn_ops.nn.arguments import check_sequences
+from gdn_ops.nn.unfused import is_plain
 from gdn_ops.norm import gated_rms_norm
 
 
@@ -30,6 +32,8 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
                 "batch_invariant must be False under ContextParallel, where a sequence's bits "
                 "depend on where the ranks cut it, got True"
             )
+        if self.context_mesh is not None:
+            _check_is_plain("conv1d", self.conv1d, nn.Conv1d.forward, "ContextParallel")
         check_plain(cu_seqlens=cu_seqlens)
         check_tensors(x=x)
         if self.head_mesh is None:
@@ -62,21 +66,10 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
             return super().forward(x, cu_seqlens)
         check_sequences(x, cu_seqlens, self.hidden_size, self.A_log)
         qkv, z, a, b = self._project(x)
-        weight, A_log, dt_bias = self._head_parameters()
+        conv = (self._head_parameters()[0], self._conv_bias())
         piece = Piece.of(qkv, cu_seqlens, self.context_mesh)
-        qkv = convolve_piece(piece, qkv, weight, None, "silu", self._portable_backend)
-        o = scan_piece(
-            piece,
-            *self._heads().split(qkv),
-            g=a,
-            beta=b,
-            A_log=A_log,
-            dt_bias=dt_bias,
-            l2norm_qk=True,
-            sigmoid_beta=True,
-            beta_scale=self.beta_scale,
-            backend=self._rule_backend(x),
-        )
+        qkv = convolve_piece(piece, qkv, *conv, "silu", self._portable_backend)
+        o = scan_piece(piece, **self._rule_arguments(qkv, a, b), backend=self._rule_backend(x))
         return self._gate_and_project(o, z)
 
     def _sum_heads(self, y: Tensor) -> Tensor:
@@ -87,13 +80,27 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
         ranks = 1 if self.head_mesh is None else self.head_mesh.size()
         return Heads(H // ranks, HV // ranks, K, V)
 
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Every method that computes starts here, before it writes a pool."""
+        if self.head_mesh is not None:
+            _check_is_plain("conv1d", self.conv1d, nn.Conv1d.forward, "HeadParallel")
+            _check_is_plain("norm", self.norm, GatedRMSNorm.forward, "HeadParallel")
+        return super()._project(x)
+
     def _head_parameters(self) -> tuple[Tensor, Tensor, Tensor]:
         if (mesh := self.head_mesh) is None:
             return super()._head_parameters()
-        filters = share(to_local(self.conv1d.weight), mesh)
-        spans = channels_of(mesh.get_local_rank(), mesh.size(), qkv_widths(self))
-        weight = torch.cat([filters[start:end] for start, end in spans]).squeeze(1)
+        weight = self._own_channels(self.conv1d.weight, mesh).squeeze(1)
         return weight, to_local(self.A_log), to_local(self.dt_bias)
+
+    def _conv_bias(self) -> Tensor | None:
+        bias, mesh = self.conv1d.bias, self.head_mesh
+        return bias if bias is None or mesh is None else self._own_channels(bias, mesh)
+
+    def _own_channels(self, parameter: Tensor, mesh: DeviceMesh) -> Tensor:
+        whole = share(to_local(parameter), mesh)
+        spans = channels_of(mesh.get_local_rank(), mesh.size(), qkv_widths(self))
+        return torch.cat([whole[start:end] for start, end in spans])
 
     def _norm_weight(self) -> Tensor:
         weight = self.norm.weight
@@ -105,4 +112,12 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
         norm, gate, weight = self.norm, z.unflatten(-1, o.shape[-2:]), self._norm_weight()
         eps, activation = norm.variance_epsilon, norm.activation
         y = gated_rms_norm(o, gate, weight, eps=eps, activation=activation, backend=norm.backend)
-        return self.out_proj(y.flatten(-2))
+        return self.out_proj(y.flatten(-2).to(z.dtype))
+
+
+def _check_is_plain(name: str, module: nn.Module, forward: Callable[..., Any], plan: str) -> None:
+    if not is_plain(module, forward):
+        raise ValueError(
+            f"{name} must have no hook, wrapper or forward of its own under {plan}, which reads "
+            f"its weight and cannot call it, got such a {type(module).__name__}"
+        )

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from gdn_ops._pools.indices import check_cu_seqlens_values
+from gdn_ops._runtime import debug
 from gdn_ops.distributed.collectives import stack_ranks
 
 
@@ -35,6 +37,8 @@ class Piece(NamedTuple):
         start = starts[rank : rank + 1]
         if cu_seqlens is None:
             return cls(mesh, starts, ends, torch.zeros_like(start))
+        if debug.is_checking(cu_seqlens):
+            check_cu_seqlens_values(cu_seqlens, ends.tolist()[-1])
         # One more sequence, an empty one, gives `last` something to name when there are none.
         shifted = torch.cat([cu_seqlens, cu_seqlens[-1:]]).clamp(min=0) - start
         local = shifted.clamp(0, tokens).to(cu_seqlens.dtype)

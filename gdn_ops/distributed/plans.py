@@ -22,10 +22,18 @@ _PLACEMENTS = {
     "dt_bias": Shard(0),
     "out_proj.weight": Shard(1),
     "conv1d.weight": Replicate(),
+    "conv1d.bias": Replicate(),  # if it was given one
     "norm.weight": Replicate(),
 }
 _ENTRIES = ("forward", "new_pool", "prefill", "decode", "verify", "accept", "flush")
-_STAGES = ("_project", "_heads", "_head_parameters", "_norm_weight", "_gate_and_project")
+_STAGES = (
+    "_project",
+    "_heads",
+    "_head_parameters",
+    "_conv_bias",
+    "_norm_weight",
+    "_gate_and_project",
+)
 
 
 class HeadParallel(ParallelStyle):
@@ -52,7 +60,8 @@ class HeadParallel(ParallelStyle):
             raise TypeError(f"norm must be a GatedRMSNorm with its own forward, got {layer.norm}")
 
         # Any others are a subclass's, which sees whole inputs and outputs.
-        for path, whole in [(path, layer.get_parameter(path)) for path in _PLACEMENTS]:
+        paths = [x for x in _PLACEMENTS if x != "conv1d.bias" or layer.conv1d.bias is not None]
+        for path, whole in [(path, layer.get_parameter(path)) for path in paths]:
             placements = [_PLACEMENTS[path]]
             parts = distribute_tensor(
                 whole.detach(), device_mesh, placements, src_data_rank=self.src_data_rank

@@ -3,7 +3,6 @@
 The ops check too, but by their own names, and the second would do so after the first had written.
 """
 
-import torch
 from torch import Tensor
 
 from gdn_ops._pools import indices
@@ -89,11 +88,6 @@ def check_slots(slots: Tensor | None) -> None:
     check_dtype("slots", slots, INDEX_DTYPES)
 
 
-def is_debugging(slots: Tensor) -> bool:
-    """Dynamo would trace the layer's own checks, and stop at their host sync."""
-    return not torch.compiler.is_compiling() and debug.is_checking(slots)
-
-
-def check_slot_values(pool: StatePool, slots: Tensor) -> None:
-    if is_debugging(slots):
-        indices.check_slots(slots, pool.recurrent.shape[0], name="slots")
+def check_slot_values(pool: StatePool, slots: Tensor, backend: str) -> None:
+    if debug.is_checking(slots, backend):
+        indices.check_slots(slots, pool.conv.shape[0], name="slots")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import BACKENDS, Backend
 from gdn_ops._runtime.checks import (
     FLOAT_DTYPES,
@@ -25,7 +26,7 @@ from gdn_ops._runtime.torch_private import mark_static_address
 from gdn_ops.attention import gqa_attention
 from gdn_ops.attention.cache_write import Scatter, scatter_op
 from gdn_ops.attention.ops import choose_attention_backend
-from gdn_ops.nn.arguments import check_multiple, check_positive, is_debugging
+from gdn_ops.nn.arguments import check_multiple, check_positive
 from gdn_ops.nn.kv_cache import KVCache, check_cache, check_cache_indices, locate_tokens
 from gdn_ops.nn.norm import RMSNorm
 
@@ -151,7 +152,7 @@ class GatedAttention(nn.Module):
 
         Args:
             slots: `[N]`, the one page of each sequence, or `[N, pages]`, its pages in order. A
-                negative or too large first page marks padding: it stores nothing and gives zeros.
+                negative first page marks padding: it stores nothing and gives zeros.
             start_positions: `[N]`, how many tokens each sequence had before this call.
         """
         sequences = self._check_sequences(x, cos, sin, cu_seqlens)
@@ -212,7 +213,7 @@ class GatedAttention(nn.Module):
         cu_seqlens: Tensor | None,
     ) -> Tensor:
         table = slots[:, None] if slots.dim() == 1 else slots
-        if is_debugging(slots):
+        if debug.is_checking(slots, self.backend):
             check_cache_indices(cache, table, starts, cu_seqlens, x.shape[1])
         if slots.shape[0] == 0:
             return torch.zeros_like(x)

@@ -5,9 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gdn_ops._pools.indices import check_packing
 from gdn_ops._pools.routing import Routing
+from gdn_ops._pools.slots import read_slots
+from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import BACKENDS, Backend
 from gdn_ops._runtime.checks import (
     check_choice,
@@ -18,7 +22,7 @@ from gdn_ops._runtime.checks import (
     check_shape,
     check_tensors,
 )
-from gdn_ops.conv import causal_conv1d_prefill, causal_conv1d_update
+from gdn_ops.conv import causal_conv1d, causal_conv1d_prefill, causal_conv1d_update
 from gdn_ops.conv.arguments import WIDTHS
 from gdn_ops.core import gated_delta_core
 from gdn_ops.core.arguments import Heads
@@ -29,7 +33,13 @@ from gdn_ops.core.step import (
     flush_ring,
     verify_drafts,
 )
-from gdn_ops.delta_rule import gated_delta_rule_prefill, gated_delta_rule_update
+from gdn_ops.core.step.ring import replace_draft_inputs
+from gdn_ops.delta_rule import (
+    chunk_gated_delta_rule,
+    gated_delta_rule_prefill,
+    gated_delta_rule_update,
+    recurrent_gated_delta_rule,
+)
 from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn.arguments import (
     check_drafts,
@@ -40,10 +50,10 @@ from gdn_ops.nn.arguments import (
     check_slot_values,
     check_slots,
     check_tokens,
-    is_debugging,
 )
 from gdn_ops.nn.norm import GatedRMSNorm
 from gdn_ops.nn.state_pool import RingPool, StatePool, allocate_pool, check_pool
+from gdn_ops.nn.unfused import convolve_with, is_plain
 
 
 class GatedDeltaNet(nn.Module):
@@ -57,6 +67,7 @@ class GatedDeltaNet(nn.Module):
 
     `forward` is stateless and differentiable. `prefill` and `decode` continue sequences whose
     states lie in a `StatePool`. With a `RingPool` there are also `verify`, `accept` and `flush`.
+    While `conv1d` or `norm` is hooked or wrapped, each method calls it, and so is not fused.
 
     Args:
         hidden_size: E, the width of the input and the output.
@@ -119,7 +130,6 @@ class GatedDeltaNet(nn.Module):
         self.in_proj_z = linear(hidden_size, value_width)
         self.in_proj_b = linear(hidden_size, num_value_heads)
         self.in_proj_a = linear(hidden_size, num_value_heads)
-        # Never called: it gives the weight the name and shape that checkpoints have.
         self.conv1d = nn.Conv1d(
             channels, channels, conv_width, groups=channels, bias=False, device=device, dtype=dtype
         )
@@ -188,12 +198,15 @@ class GatedDeltaNet(nn.Module):
         With `cu_seqlens` (`[N + 1]`), B is 1 and holds N packed sequences.
         """
         check_sequences(x, cu_seqlens, self.hidden_size, self.A_log)
+        if not self._can_fuse():
+            return self._forward_in_stages(x, cu_seqlens)
         norm = self.norm
         y, _, _ = gated_delta_core(
             *self._project(x),
             *self._head_parameters(),
             self._norm_weight(),
             self._heads().H,
+            conv_bias=self._conv_bias(),
             cu_seqlens=cu_seqlens,
             beta_scale=self.beta_scale,
             norm_eps=norm.variance_epsilon,
@@ -218,11 +231,10 @@ class GatedDeltaNet(nn.Module):
         """As `forward`, but sequence n continues from a slot and leaves its state in `slots[n]`.
 
         Args:
-            slots: `[N]`, int32 or int64, distinct. Nothing is stored for a negative or too large
-                one.
+            slots: `[N]`, int32 or int64, distinct. Nothing is stored for a negative one.
             fresh: `[N]`, bool. Where true, the sequence starts from zero whatever its source holds.
-            sources: `[N]`, the slots to continue from; `slots` by default. A negative or too large
-                one means zero. Sequences may share one, but may not read what another writes.
+            sources: `[N]`, the slots to continue from; `slots` by default. A negative one means
+                zero. Sequences may share one, but may not read what another writes.
             start_positions: `[N]`, how many tokens each sequence had before this call.
             checkpoints: `[M, 3]`, rows of (sequence, position, slot): also store that sequence's
                 state after its first `position` tokens in `slot`. A row is skipped unless its token
@@ -234,17 +246,25 @@ class GatedDeltaNet(nn.Module):
         routing = Routing(slots, cu_seqlens, sources, fresh, start_positions, checkpoints)
         routing.check_types()
         routing.check("x", x)
-        if is_debugging(slots):
-            routing.check_values(x, pool.recurrent.shape[0], name="slots")
+        if debug.is_checking(slots, self.backend):
+            routing.check_values(x, pool.conv.shape[0], name="slots")
         routes: dict[str, Any] = routing.named()
-        backend = self._portable_backend
+        backend, stored = self._portable_backend, pool._stored()
         with torch.no_grad():
             qkv, z, a, b = self._project(x)
+            called = None
+            if not self._has_plain_conv():
+                called = convolve_with(
+                    self.conv1d, qkv, read_slots(pool.conv, routing.origins()), cu_seqlens
+                )
             if isinstance(pool, RingPool):
-                flush_ring(pool.conv, pool.recurrent, pool.ring, routing.slots(), backend=backend)
+                flush_ring(pool.conv, stored.recurrent, pool.ring, routing.slots(), backend=backend)
             weight, A_log, dt_bias = self._head_parameters()
-            qkv = causal_conv1d_prefill(qkv, pool.conv, weight=weight, backend=backend, **routes)
-            inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, pool.recurrent)
+            qkv = causal_conv1d_prefill(
+                qkv, pool.conv, weight=weight, bias=self._conv_bias(), backend=backend, **routes
+            )
+            qkv = qkv if called is None else F.silu(called)
+            inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, stored.recurrent)
             o = gated_delta_rule_prefill(
                 *inputs,
                 beta_scale=self.beta_scale,
@@ -263,17 +283,21 @@ class GatedDeltaNet(nn.Module):
 
         Args:
             x: `[N, E]`, `[N, 1, E]` or `[1, N, E]`. The result has the same shape.
-            slots: `[N]`, int32 or int64, distinct. A negative or too large one marks padding:
-                nothing is stored, and its row of the result is zero if that of x is finite.
+            slots: `[N]`, int32 or int64, distinct. A negative one marks padding: nothing is
+                stored, and its row of the result is zero if that of x is finite.
             stochastic_rounding: round a bf16 state up or down at random, so that slow decay does
                 not stall. It draws from torch's generator.
         """
         self._check_state("decode", pool, slots, x=x)
         check_tokens(x, slots, self.hidden_size)
-        check_slot_values(pool, slots)
-        if stochastic_rounding is False and not isinstance(pool, RingPool):
+        check_slot_values(pool, slots, self.backend)
+        if stochastic_rounding is False and not (isinstance(pool, RingPool) and self._can_fuse()):
             return self._decode_in_stages(x, pool, slots)
-
+        if not self._can_fuse():
+            raise ValueError(
+                "stochastic_rounding must be False while conv1d or norm is hooked or wrapped, "
+                f"since only the fused step has it, got {stochastic_rounding!r}"
+            )
         step = deferred_decode_step if isinstance(pool, RingPool) else decode_step
         y = self._run_step(step, x.flatten(0, -2), pool, slots, stochastic_rounding)
         return y.view(*x.shape[:-1], y.shape[-1])
@@ -292,7 +316,9 @@ class GatedDeltaNet(nn.Module):
         check_ring_pool(pool)
         self._check_state("verify", pool, slots, x=x)
         check_drafts(x, pool, slots, self.hidden_size)
-        check_slot_values(pool, slots)
+        check_slot_values(pool, slots, self.backend)
+        if not self._can_fuse():
+            return self._verify_in_stages(x, pool, slots, stochastic_rounding)
         return self._run_step(verify_drafts, x, pool, slots, stochastic_rounding)
 
     def accept(self, pool: RingPool, slots: Tensor, accepted: Tensor) -> Tensor:
@@ -303,8 +329,8 @@ class GatedDeltaNet(nn.Module):
         """
         check_ring_pool(pool)
         self._check_state("accept", pool, slots, accepted=accepted)
-        check_slot_values(pool, slots)
-        pools = (pool.conv, pool.recurrent, pool.ring)
+        check_slot_values(pool, slots, self.backend)
+        pools = (pool.conv, pool._stored().recurrent, pool.ring)
         return accept_drafts(*pools, slots, accepted, backend=self._portable_backend)
 
     def flush(
@@ -317,24 +343,74 @@ class GatedDeltaNet(nn.Module):
         """
         check_ring_pool(pool)
         self._check_state("flush", pool, slots)
-        pools, backend = (pool.conv, pool.recurrent, pool.ring), self._portable_backend
+        pools = (pool.conv, pool._stored().recurrent, pool.ring)
+        backend = self._portable_backend
         flush_ring(*pools, slots, stochastic_rounding=stochastic_rounding, backend=backend)
-        return StatePool(pool.conv, pool.recurrent)
+        return pool._stored()
+
+    def _forward_in_stages(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        qkv, z, a, b = self._project(x)
+        if self._has_plain_conv():
+            conv = (self._head_parameters()[0], self._conv_bias())
+            qkv, _ = causal_conv1d(
+                qkv, *conv, cu_seqlens=cu_seqlens, backend=self._portable_backend
+            )
+        else:
+            check_packing(cu_seqlens, x, self.backend)
+            qkv = F.silu(convolve_with(self.conv1d, qkv, None, cu_seqlens))
+        o, _ = chunk_gated_delta_rule(
+            **self._rule_arguments(qkv, a, b),
+            cu_seqlens=cu_seqlens,
+            backend=self._rule_backend(x),
+            batch_invariant=self.batch_invariant,
+        )
+        return self._gate_and_project(o, z)
 
     def _decode_in_stages(self, x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:
         """From batch 32 up this beats `decode_step`."""
+        backend, states = self._portable_backend, pool._stored().recurrent
         if self.backend == "cute" and not torch.compiler.is_compiling():
-            choose_update_backend("cute", pool.recurrent)  # raises now, not after the conv's write
+            choose_update_backend("cute", states)  # raises now, not after the conv's write
         with torch.no_grad():
             qkv, z, a, b = self._project(x.unsqueeze(1) if x.dim() == 2 else x)
+            called = None
+            if not self._has_plain_conv():
+                by_sequence = qkv.flatten(0, 1)[:, None]
+                called = convolve_with(self.conv1d, by_sequence, read_slots(pool.conv, slots), None)
+            if isinstance(pool, RingPool):
+                flush_ring(pool.conv, states, pool.ring, slots, backend=backend)
             weight, A_log, dt_bias = self._head_parameters()
-            qkv = causal_conv1d_update(
-                qkv, pool.conv, slots, weight, backend=self._portable_backend
-            )
-            inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, pool.recurrent, slots)
+            bias = self._conv_bias()
+            qkv = causal_conv1d_update(qkv, pool.conv, slots, weight, bias, backend=backend)
+            qkv = qkv if called is None else F.silu(called).reshape(qkv.shape)
+            inputs = (*self._heads().split(_in_range(qkv)), a, b, A_log, dt_bias, states, slots)
             o = gated_delta_rule_update(*inputs, beta_scale=self.beta_scale, backend=self.backend)
             y = self._gate_and_project(o, z)
             return y.squeeze(1) if x.dim() == 2 else y
+
+    def _verify_in_stages(
+        self, x: Tensor, pool: RingPool, slots: Tensor, stochastic_rounding: bool
+    ) -> Tensor:
+        """The modules give the outputs. The fused op only fills the ring, and skips its conv."""
+        conv, states, ring = pool._tensors().values()
+        options: dict[str, Any] = {"backend": self._portable_backend}
+        with torch.no_grad():
+            qkv, z, a, b = self._project(x)
+            called = convolve_with(self.conv1d, qkv, read_slots(conv, slots), None)
+            flush_ring(
+                conv, states, ring, slots, stochastic_rounding=stochastic_rounding, **options
+            )
+            rule = self._rule_arguments(_in_range(F.silu(called)), a, b)
+            o, _ = recurrent_gated_delta_rule(
+                **rule, initial_state=read_slots(states, slots), **options
+            )
+            y = self._gate_and_project(o.where(slots[:, None, None, None] >= 0, 0), z)
+            taps = F.pad(called.new_ones(called.shape[2], 1), (self.conv_width - 1, 0))
+            weights = (taps, rule["A_log"], rule["dt_bias"], taps.new_ones(self.value_head_dim))
+            options["beta_scale"] = self.beta_scale
+            verify_drafts(called, z, a, b, *weights, conv, states, ring, slots, **options)
+            replace_draft_inputs(conv, states, ring, slots, qkv)
+            return y
 
     def _run_step(
         self,
@@ -352,6 +428,7 @@ class GatedDeltaNet(nn.Module):
                 self._norm_weight(),
                 *pool._tensors().values(),
                 slots,
+                conv_bias=self._conv_bias(),
                 beta_scale=self.beta_scale,
                 norm_eps=norm.variance_epsilon,
                 gate_activation=norm.activation,
@@ -380,6 +457,19 @@ class GatedDeltaNet(nn.Module):
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x)
 
+    def _rule_arguments(self, qkv: Tensor, a: Tensor, b: Tensor) -> dict[str, Any]:
+        """For the functional delta rule ops."""
+        (q, k, v), (_, A_log, dt_bias) = self._heads().split(qkv), self._head_parameters()
+        gates = {"g": a, "beta": b, "A_log": A_log, "dt_bias": dt_bias}
+        options = {"l2norm_qk": True, "sigmoid_beta": True, "beta_scale": self.beta_scale}
+        return {"q": q, "k": k, "v": v, **gates, **options}
+
+    def _has_plain_conv(self) -> bool:
+        return is_plain(self.conv1d, nn.Conv1d.forward)
+
+    def _can_fuse(self) -> bool:
+        return self._has_plain_conv() and is_plain(self.norm, GatedRMSNorm.forward)
+
     # Under `HeadParallel`, the methods below cover one rank's heads.
 
     def _heads(self) -> Heads:
@@ -390,8 +480,17 @@ class GatedDeltaNet(nn.Module):
         """The conv's weight as `[C, W]`, `A_log` and `dt_bias`."""
         return self.conv1d.weight.squeeze(1), self.A_log, self.dt_bias
 
+    def _conv_bias(self) -> Tensor | None:
+        return self.conv1d.bias
+
     def _norm_weight(self) -> Tensor:
         return self.norm.weight
 
     def _gate_and_project(self, o: Tensor, z: Tensor) -> Tensor:
-        return self.out_proj(self.norm(o, z.unflatten(-1, o.shape[-2:])).flatten(-2))
+        y = self.norm(o, z.unflatten(-1, o.shape[-2:])).flatten(-2)
+        return self.out_proj(y if y.dtype == z.dtype else y.to(z.dtype))
+
+
+def _in_range(qkv: Tensor) -> Tensor:
+    """The rule's output takes this dtype, and until the norm it is as large as the state."""
+    return qkv.float() if qkv.dtype == torch.float16 else qkv

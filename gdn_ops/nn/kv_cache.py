@@ -5,10 +5,11 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from gdn_ops._pools.indices import PADDING, Access, check_accesses, check_cu_seqlens_values
+from gdn_ops._pools.indices import Access, check_accesses, check_cu_seqlens_values
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.checks import (
     check_dtype,
-    check_not_expanded,
+    check_no_overlap,
     check_rank,
     check_same_dtype,
     check_shape,
@@ -50,7 +51,7 @@ def check_cache(cache: KVCache, heads: int, dim: int) -> None:
         check_shape(name, x, _LAYOUT, (cache.keys.shape[0], cache.keys.shape[1], heads, dim))
         check_dtype(name, x)
         check_same_dtype(name, x, "cache.keys", cache.keys)
-        check_not_expanded(name, x)
+        check_no_overlap(name, x)
         pages, page_size = x.shape[:2]
         if page_size == 0:
             raise ValueError(f"{name} must have a positive page size, got {show_shape(x.shape)}")
@@ -64,7 +65,11 @@ def check_cache(cache: KVCache, heads: int, dim: int) -> None:
 def locate_tokens(
     cache: KVCache, table: Tensor, starts: Tensor, cu_seqlens: Tensor | None, tokens: int
 ) -> tuple[Tensor, Tensor]:
-    """Each new token's place among all the cache's, or -1; and each sequence's length with them."""
+    """Each new token's place among all the cache's, or -1; and each sequence's length with them.
+
+    It asserts on the device that each sequence has pages for all its keys, and writes to none that
+    another writes. One that lacks a page gets no place and no keys, whenever the assertion is seen.
+    """
     (pages, page_size), (sequences, width) = cache.keys.shape[:2], table.shape
     starts, offsets = starts.long(), torch.arange(tokens, device=table.device)
     if cu_seqlens is None:
@@ -76,18 +81,30 @@ def locate_tokens(
         ends = starts + cu_seqlens[1:] - cu_seqlens[:-1]
         is_owned = (offsets >= cu_seqlens[0]) & (offsets < cu_seqlens[-1])
         positions = torch.where(is_owned, starts[owners] + offsets - cu_seqlens[owners], -1)
-    columns = positions // page_size
-    page = table[owners, columns.clamp(0, width - 1)].long()
-    is_real = (table[:, 0] >= 0) & (table[:, 0] < pages)
-    is_stored = is_real[owners] & (columns >= 0) & (columns < width) & (page >= 0) & (page < pages)
+    is_active = (table[:, 0] >= 0) & (ends != starts)
+    firsts = page_size * torch.arange(width, device=table.device)
+    is_read = firsts < ends[:, None]
+    has_pages = (~is_read | ((table >= 0) & (table < pages))).all(1)
+    fits = has_pages & (starts >= 0) & (starts <= ends) & (ends <= width * page_size)
+    is_served = is_active & fits
+    is_written = is_served[:, None] & is_read & (firsts + page_size > starts[:, None])
+    written = table.where(is_written, -1).flatten().sort().values
+    is_shared = (written.diff(prepend=written.new_full((1,), -1)) == 0) & (written >= 0)
+    torch_private.assert_on_device(
+        (is_served == is_active).all() & ~is_shared.any(),
+        "slots must give each sequence pages of the cache for start_positions plus its tokens, "
+        "and no page that another sequence writes",
+    )
+    page = table[owners, (positions // page_size).clamp(0, width - 1)].long()
+    is_stored = is_served[owners] & (positions >= 0)
     places = torch.where(is_stored, page * page_size + positions % page_size, -1)
-    return places.flatten(), torch.where(is_real, ends, 0)
+    return places.flatten(), torch.where(is_served, ends, 0)
 
 
 def check_cache_indices(
     cache: KVCache, table: Tensor, starts: Tensor, cu_seqlens: Tensor | None, tokens: int
 ) -> None:
-    """For `debug_indices`."""
+    """What `locate_tokens` asserts, on the host, where the first fault can be named."""
     pages, page_size = cache.keys.shape[:2]
     counts = (
         [tokens] * len(table) if cu_seqlens is None else check_cu_seqlens_values(cu_seqlens, tokens)
@@ -96,7 +113,7 @@ def check_cache_indices(
     for n, (row, start, count) in enumerate(
         zip(table.tolist(), starts.tolist(), counts, strict=True)
     ):
-        if row[0] == PADDING or count == 0:
+        if row[0] < 0 or count == 0:
             continue
         if not 0 <= start <= len(row) * page_size - count:
             raise ValueError(

@@ -55,7 +55,7 @@ def warmup(
         device=device,
         autocast=torch.is_autocast_enabled(device.type),
         autocast_dtype=torch.get_autocast_dtype(device.type),
-        inference=pool is not None and pool.recurrent.is_inference(),
+        inference=pool is not None and pool.conv.is_inference(),
     )
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -139,7 +139,7 @@ def _serving_calls(
     fresh = x.new_zeros(1, dtype=torch.bool)
     nowhere = {dtype: x.new_full((1,), PADDING, dtype=dtype) for dtype in index_dtypes}
     prefill = partial(layer.prefill, x, pool)
-    roundings = (False, True) if pool.recurrent.dtype == torch.bfloat16 else (False,)
+    roundings = (False, True) if pool._stored().recurrent.dtype == torch.bfloat16 else (False,)
 
     routed: Group = []
     for dtype, slots in nowhere.items():

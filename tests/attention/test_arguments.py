@@ -106,7 +106,7 @@ def cache_of(x):
         ({"slots": integers([0])}, ValueError, "slots must have shape [N] = [2], got [1]"),
         ({"start_positions": zeros(2)}, TypeError, "start_positions must have dtype"),
         ({"x": torch.zeros(2, 3, 24, requires_grad=True)}, ValueError, "x requires grad"),
-        # The rest are found by debug_indices.
+        ({"slots": integers([[0, 1], [2, -1]])}, ValueError, "slots[1, 1] must be one of the"),
         ({"slots": integers([1, 1])}, ValueError, "slots[0] and slots[1] must differ"),
         ({"slots": integers([[0, 1], [2, 4]])}, ValueError, "slots[1, 1] must be one of the cache"),
         ({"slots": integers([0, 1])}, ValueError, "start_positions[1] must leave room for 3"),
@@ -117,7 +117,7 @@ def test_prefill_raises_before_it_writes(changes, error, message):
     cache, starts = layer.new_cache(4, 8), integers([0, 0 if "differ" in message else 6])
     arguments = {"x": torch.randn(2, 3, 24), "cos": cos, "sin": sin, "cache": cache}
     arguments |= {"slots": integers([[0, 1], [2, 3]]), "start_positions": starts}
-    with gdn_ops.debug_indices(), pytest.raises(error, match=re.escape(message)):
+    with pytest.raises(error, match=re.escape(message)):
         layer.prefill(**arguments | changes)
     assert not cache.keys.any() and not cache.values.any()
 

@@ -128,6 +128,7 @@ def test_strided_offset_and_expanded_input(target):
 
 
 @on_all_but_slowly
+@on(INTERPRETER, TRITON)
 def test_indices_out_of_range_are_clamped(target):
     arguments = make(target.device, "packed-paged", (40, 30), (20, 9), spare=0.5)
     pages, tokens = arguments["k"].shape[0], arguments["q"].shape[1]

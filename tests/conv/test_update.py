@@ -67,7 +67,8 @@ def test_mixed_dtypes_without_bias_or_activation(target, name):
 
 
 def test_padding_rows_touch_no_slot(target):
-    inputs = draw(target, [0, -1, 3, -1, SLOTS, -SLOTS, 2**32 + 1, -(2**40)])
+    past_the_end = map(target.too_large, (SLOTS, 2**32 + 1))
+    inputs = draw(target, [0, -1, 3, -1, *past_the_end, -SLOTS, -(2**40)])
     inputs["x"][[1, 3, 4, 5, 6, 7]] = float("nan")
     assert_matches_fp64(target, inputs)
 
@@ -101,7 +102,7 @@ def test_strided_inputs(target):
 
 
 @pytest.mark.parametrize(
-    "indices, tokens, slots", [([], 1, SLOTS), ([1, 2], 0, SLOTS), ([0], 1, 0)]
+    "indices, tokens, slots", [([], 1, SLOTS), ([1, 2], 0, SLOTS), ([-1], 1, 0)]
 )
 def test_nothing_to_do(target, indices, tokens, slots):
     inputs = draw(target, indices, tokens)
@@ -126,7 +127,7 @@ def test_decoding_continues_a_prefill(target):
 
 
 @given(
-    indices=st.lists(st.integers(-2, SLOTS + 1), min_size=1, max_size=6, unique=True),
+    indices=st.lists(st.integers(-3, SLOTS - 1), min_size=1, max_size=6, unique=True),
     tokens=st.integers(1, 5),
     order=st.permutations([0, 1, 2]),
 )

@@ -99,12 +99,8 @@ def test_ring_size(size, error):
 
 
 @pytest.mark.parametrize("function", [STEPS[0], *RING_FUNCTIONS])
-def test_the_debug_switch_names_a_wrong_index(function):
-    with gdn_ops.debug_indices():
-        function(**call_of(function) | {"indices": torch.tensor([-1, 4, -1])})
-        assert_refused(function, "indices", torch.tensor([0, 5, 1]), ValueError, r"indices\[1\]")
-        if function is not gdn_ops.flush_ring:
-            assert_refused(function, "indices", torch.tensor([1, 0, 1]), ValueError, "must differ")
-        if function is gdn_ops.accept_drafts:
-            counts = torch.tensor([0, 0, 9])
-            assert_refused(function, "accepted", counts, ValueError, r"accepted\[2\]")
+def test_a_wrong_index_is_named(function):
+    function(**call_of(function) | {"indices": torch.tensor([-1, 4, -9])})
+    assert_refused(function, "indices", torch.tensor([0, 5, 1]), ValueError, r"indices\[1\]")
+    if function is not gdn_ops.flush_ring:
+        assert_refused(function, "indices", torch.tensor([1, 0, 1]), ValueError, "must differ")

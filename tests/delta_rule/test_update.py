@@ -159,7 +159,7 @@ def test_small_tensors_may_be_strided_offset_or_of_any_float_type(target):
 @both_layouts
 @pytest.mark.parametrize("rows", [(6, 1), (6, 2)])
 def test_padding_rows_give_zeros_and_touch_no_slot(target, layout, rows):
-    indices = (0, -1, 3, -(2**31), 5, 2**31 - 1)
+    indices = (0, -1, 3, -(2**31), target.too_large(5), target.too_large(2**31 - 1))
     arguments = make_update(target.device, rows, indices, dims=(32, 32), layout=layout)
     padding = [1, 3, 4, 5]
     for name in ("q", "k", "v", "a", "b"):
@@ -167,7 +167,7 @@ def test_padding_rows_give_zeros_and_touch_no_slot(target, layout, rows):
     assert (assert_update_is_right(update_on(target), arguments)[padding] == 0).all()
 
 
-@everywhere
+@on(INTERPRETER, TRITON, CUTE)
 def test_a_64_bit_index_is_not_truncated(target):
     arguments = make_update(
         target.device, indices=(2**32 + 1, 0, -(2**32)), index_dtype=torch.int64
@@ -182,7 +182,7 @@ def test_empty_sequences_may_name_a_live_slot(target):
     assert arguments["pool"][:, 0, 0, 0].tolist() == [0, 0.75, 0.75, 0, 0]
 
 
-@everywhere
+@on(INTERPRETER, TRITON, CUTE)
 def test_boundaries_outside_the_tensor_are_clamped(target):
     arguments = probe(target, rows=(1, 4), edges=(-7, 1, 900, 1000))
     assert per_token(update_on(target)(**arguments)) == [0.5, 0.5, 0.75, 0.875]
@@ -216,7 +216,7 @@ def test_nan_stays_in_its_sequence(target):
         {"rows": (3, 0)},
         {"rows": (1, 0), "edges": (0, 0, 0, 0)},
         {"rows": (1, 2), "indices": (), "edges": (0,)},
-        {"slots": 0},
+        {"slots": 0, "indices": (-1, -1, -1)},
     ],
     ids=str,
 )
@@ -298,7 +298,7 @@ def test_a_bf16_pool_is_rounded_to_nearest_once_a_call(target):
 @given(
     lengths=st.lists(st.integers(0, 3), min_size=1, max_size=4),
     margins=st.tuples(st.integers(0, 2), st.integers(0, 5)),
-    slots=st.permutations(range(-1, 6)),
+    slots=st.permutations(range(-2, 5)),
     heads=st.sampled_from([(1, 1), (2, 6)]),
     layout=st.sampled_from(POOL_LAYOUTS),
     row_padding=st.sampled_from([0, 8, 5]),

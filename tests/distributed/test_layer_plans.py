@@ -45,6 +45,18 @@ def test_heads(size, sizes):
     assert all(p.grad.placements == p.placements for p in parallel.parameters())
 
 
+@pytest.mark.parametrize(("plan", "pieces"), [(HeadParallel, [9]), (ContextParallel, [2, 7])])
+@on_ranks
+def test_a_conv_bias_is_used_and_a_hook_that_cannot_run_is_refused(plan, pieces):
+    layer, mesh = long_memory_layer(), line(2)
+    layer.conv1d.bias = torch.nn.Parameter(torch.randn(layer.conv_channels))
+    parallel = parallel_copy(layer, (plan(), mesh))
+    assert_step_matches(layer, parallel, pieces, None, mesh if plan is ContextParallel else None)
+    parallel.conv1d.register_forward_hook(lambda *x: None)
+    with pytest.raises(ValueError, match=f"conv1d must have no hook.* under {plan.__name__}"):
+        parallel(tokens_for(layer, 1, 3))
+
+
 @on_ranks
 def test_heads_under_autocast():
     layer, parallel = head_layers(line(2))

@@ -117,7 +117,7 @@ def test_either_pool_continues_from_the_state_dict_of_either(name, ring_size, sa
 def test_a_pool_that_was_saved_whole_continues(name, saved):
     layer, (x, slots) = loaded("GatedDeltaNet", saved), saved[name]["arguments"]
     pool, state = saved[name]["whole"], saved[name]["state"]
-    has_pending_tokens = not torch.equal(pool.recurrent, state["recurrent"])
+    has_pending_tokens = not torch.equal(tree_leaves(pool)[1], state["recurrent"])
     assert has_pending_tokens == (name == "RingPool")
     assert_same_values(copy.deepcopy(pool).state_dict(), state)
     assert_same_values(layer.prefill(x, pool, slots), saved[name]["result"])

@@ -28,6 +28,10 @@ class Target:
     device: str
     backend: str
 
+    def too_large(self, slot):
+        """A slot past the pool's end, which kernels skip. The reference refuses it, so gets -1."""
+        return -1 if self.backend == "reference" else slot
+
     @contextlib.contextmanager
     def activate(self):
         with contextlib.ExitStack() as stack:

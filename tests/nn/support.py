@@ -43,7 +43,7 @@ def expected_layer(layer, x, edges=None, weights=None):
     w = weights or {name: p.detach().double() for name, p in layer.named_parameters()}
     H, K, V = layer.num_key_heads, layer.key_head_dim, layer.value_head_dim
     qkv, z, a, b = (x.double() @ w[f"in_proj_{name}.weight"].T for name in ("qkv", "z", "a", "b"))
-    qkv, window = convolve(qkv, w["conv1d.weight"][:, 0], edges=edges)
+    qkv, window = convolve(qkv, w["conv1d.weight"][:, 0], w.get("conv1d.bias"), edges=edges)
     q, k = oracle.unit_rows(qkv[..., : 2 * H * K].unflatten(-1, (2, H, K))).unbind(2)
     v = qkv[..., 2 * H * K :].unflatten(-1, (-1, V))
     g = oracle.log_decay(a, w["A_log"], w["dt_bias"])
@@ -180,7 +180,7 @@ def assert_views_are_served_in_place(layer, limit=1e-5):
     want = [torch.randn(3, *x.shape, device=device).to(x.dtype) for x in shapes]
     got = [buffer.clone() for buffer in want]
     x, step = tokens_for(layer, 1, 70), tokens_for(layer, 5, 1)
-    slots, cu_seqlens = integers([9, -1, 0, 11, 3], device), integers([0, 3, 4, 4, 9, 70], device)
+    slots, cu_seqlens = integers([9, -1, 0, 10, 3], device), integers([0, 3, 4, 4, 9, 70], device)
 
     def serve(conv, recurrent, x, step, slots, cu_seqlens):
         pool = StatePool(conv[1], recurrent[1])

@@ -79,11 +79,26 @@ def test_prefill_in_two_parts_and_decode_equal_the_whole(target, slots):
     assert cache.keys.isfinite().all(3).all(2).sum() == starts[0] + starts[2]
 
 
-def test_a_token_beyond_its_pages_is_not_stored():
-    layer, slots = make_attention_layer(), integers([0])
-    cache = layer.new_cache(2, 4)
-    layer.prefill(torch.randn(1, 3, 24), *rotary(torch.arange(3)), cache, slots, slots + 2)
-    assert cache.values.flatten(2).any(2).tolist() == [[False, False, True, True], [False] * 4]
+@pytest.mark.parametrize(
+    ("table", "starts"),
+    [([[1, -1]], [2]), ([[1, 4]], [2]), ([[1]], [2]), ([[1]], [-1]), ([[0, 1], [2, 1]], [4, 4])],
+    ids=["no page", "past the cache", "overflow", "negative start", "two writers"],
+)
+def test_compiled_code_asserts_that_a_sequence_owns_its_pages(table, starts):
+    layer, x = make_attention_layer(), torch.randn(len(table), 3, 24)
+    cache, prefill = layer.new_cache(4, 4), torch.compile(layer.prefill, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="slots must give each sequence pages of the cache"):
+        prefill(x, *rotary(torch.arange(3)), cache, integers(table), integers(starts))
+    assert not cache.values.any()
+
+
+def test_sequences_may_share_pages_that_neither_writes():
+    layer, x = make_attention_layer(), torch.randn(1, 6, 24)
+    cache, (cos, sin) = layer.new_cache(3, 4), rotary(torch.arange(6))
+    layer.prefill(x[:, :4], cos[:4], sin[:4], cache, integers([0]), integers([0]))
+    table, starts = integers([[0, 1, -1], [0, 2, 9]]), integers([4, 4])
+    y = layer.prefill(x[[0, 0], 4:], cos[4:], sin[4:], cache, table, starts)
+    assert_within(y, layer(x, cos, sin)[[0, 0], 4:], 1e-5)
 
 
 def test_decode_takes_three_shapes_and_an_empty_batch():

@@ -1,11 +1,11 @@
 """The layer as an engine uses it, and the inputs that broke other engines' GDN layers."""
 
+import copy
 import io
 
 import pytest
 import torch
 
-import gdn_ops
 from gdn_ops.nn import StatePool
 from tests.harness.compare import assert_within
 from tests.harness.targets import INTERPRETER, REFERENCE, on
@@ -17,8 +17,7 @@ LIMIT = 2e-4  # fp32 layers: the chunked kernels keep about 16 bits in their pro
 
 @pytest.mark.parametrize("ring_size", [None, 6])
 def test_continuous_batching(ring_size):
-    with gdn_ops.debug_indices():
-        seen = Engine(make_layer(), Load(), LIMIT, ring_size=ring_size).serve(120)
+    seen = Engine(make_layer(), Load(), LIMIT, ring_size=ring_size).serve(120)
     assert len(seen) == (7 if ring_size else 5) and all(seen.values()), seen
     assert seen["finished"] > 2 * Load.batch
 
@@ -94,3 +93,17 @@ def test_stochastic_rounding_lets_a_bf16_state_decay(ring_size):
         means.append(pool.recurrent.float().mean().item())
     rate = torch.tensor(-7.0).exp() * torch.tensor(2.0).log()
     assert means == [1.0, pytest.approx((-100 * rate).exp().item(), abs=5e-3)]
+
+
+@pytest.mark.parametrize("ring_size", [None, 2])
+def test_fp16_tokens_decode_from_a_state_beyond_their_range(target, ring_size):
+    layer = make_layer(target.device, torch.float16, backend=target.backend)
+    layer.A_log.data.fill_(-5.0)
+    x, state = tokens_for(layer, 1), 1e6 * torch.randn(2, 16, 32)
+    outputs = []
+    for each in (layer, copy.deepcopy(layer).float()):
+        pool = each.new_pool(1, ring_size=ring_size)
+        pool.recurrent[0] = state
+        outputs.append(each.decode(x.to(each.A_log.dtype), pool, integers([0], target.device)))
+    assert outputs[0].dtype == torch.float16
+    assert_within(*outputs, 4e-3)

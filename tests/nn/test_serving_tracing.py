@@ -5,6 +5,7 @@ import io
 
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.utils._pytree import tree_leaves
 
 from gdn_ops.nn import RingPool
 from tests.every_op.calls import inductor_copies
@@ -31,7 +32,7 @@ def test_one_graph_holds_every_action_at_every_size_on_the_kernel_path():
 def test_inductor_copies_no_pool_that_is_a_view():
     layer = make_layer()
     prompts = routed_prefill(layer, 17, 5, 13)
-    buffers = [torch.stack([x] * 3) for x in vars(prompts.pop("pool")).values()]
+    buffers = [torch.stack([x] * 3) for x in tree_leaves(prompts.pop("pool"))]
 
     def serve():
         return layer.prefill(pool=RingPool(*(buffer[1] for buffer in buffers)), **prompts)

@@ -9,7 +9,7 @@ from torch import Tensor
 import gdn_ops
 from gdn_ops._runtime.checks import (
     check_dtype,
-    check_not_expanded,
+    check_no_overlap,
     check_optional_tensors,
     check_out_dtype,
     check_rank,
@@ -176,7 +176,7 @@ def _check_destinations(x: Tensor, out: Tensor | None, residual_out: Tensor | No
         if tensor is not None:
             check_dtype(name, tensor)
             check_shape(name, tensor, "..., D", x.shape)
-            check_not_expanded(name, tensor)
+            check_no_overlap(name, tensor)
     if out is not None and out is residual_out:
         raise ValueError("residual_out must be another tensor than out, got the same one")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gdn_ops._pools.indices import PADDING, check_counts, check_slots
+from gdn_ops._pools.indices import accesses, check_accesses, check_slots
 from gdn_ops._runtime import debug
 from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
@@ -14,7 +14,7 @@ from gdn_ops._runtime.checks import (
     check_dtype,
     check_finite,
     check_head_dim,
-    check_not_expanded,
+    check_no_overlap,
     check_rank,
     check_same_device,
     check_shape,
@@ -91,9 +91,8 @@ class Accept(NamedTuple):
         _check_integers("indices", indices, pool)
         _check_integers("accepted", accepted, pool)
         check_shape("accepted", accepted, "N", (indices.shape[0],))
-        if debug.is_checking(indices):
+        if debug.is_checking(indices, self.backend):
             check_slots(indices, pool.shape[0])
-            check_counts("accepted", accepted.where(indices >= 0, 0), 0, MAX_DRAFTS)
 
 
 class Flush(NamedTuple):
@@ -113,8 +112,8 @@ class Flush(NamedTuple):
         _check_seed(self.seed, self.pool)
         if self.indices is not None:
             _check_integers("indices", self.indices, self.pool)
-            if debug.is_checking(self.indices):
-                check_counts("indices", self.indices, PADDING, self.pool.shape[0] - 1)
+            if debug.is_checking(self.indices, self.backend):
+                check_accesses(self.pool.shape[0], [], accesses("indices", self.indices))
 
 
 def check_pools(conv_pool: Tensor, pool: Tensor, ring: Tensor | None) -> Sizes:
@@ -124,7 +123,7 @@ def check_pools(conv_pool: Tensor, pool: Tensor, ring: Tensor | None) -> Sizes:
     ):
         check_rank(name, tensor, layout)
         check_dtype(name, tensor)
-        check_not_expanded(name, tensor)
+        check_no_overlap(name, tensor)
     check_same_device("pool", pool, conv_pool=conv_pool, ring=ring)
     check_head_dim("pool", int(pool.shape[2]))
     check_head_dim("pool", int(pool.shape[3]))
@@ -158,7 +157,7 @@ def _check_ring(ring: Tensor, slots: int, width: int) -> None:
             f"ring must have the shape that new_ring gives for these pools, [{int(slots)}, 1 to "
             f"{MAX_RING_SIZE}, {width}], got {show_shape(ring.shape)}"
         )
-    check_not_expanded("ring", ring)
+    check_no_overlap("ring", ring)
     if (ring.shape[1] > 1 and ring.stride(1) != width) or not has_aligned_rows(ring):
         raise ValueError(
             "ring must have dense slots, a multiple of 32 bytes apart and aligned to them, got "
@@ -215,7 +214,7 @@ def check_step(step: Step) -> None:
     check_finite("beta_scale", step.beta_scale)
     check_finite("norm_eps", step.norm_eps, at_least=0)
     check_choice("gate_activation", step.gate_activation, ACTIVATIONS)
-    if debug.is_checking(step.indices):
+    if debug.is_checking(step.indices, step.backend):
         check_slots(step.indices, step.pool.shape[0])
 
 

@@ -50,7 +50,7 @@ def decode_step(
         norm_weight: `[V]`.
         conv_pool: `[P, C, W - 1]` or `[P, C, W]`, with any strides.
         pool: `[P, HV, K, V]`, with any strides; it is fastest with K or V contiguous.
-        indices: `[N]` distinct slots. An index outside `[0, P)` marks padding: its row of the
+        indices: `[N]` distinct slots. A negative index marks padding: its row of the
             result is zero and nothing is stored.
         conv_bias: `[C]`.
         scale: `K ** -0.5` by default.
@@ -147,7 +147,7 @@ def accept_drafts(
     `deferred_decode_step`s. Of `pool` only the shape is used.
 
     Args:
-        indices: `[N]` distinct slots. An index outside `[0, P)` marks padding.
+        indices: `[N]` distinct slots. A negative index marks padding.
         accepted: `[N]`, int32 or int64: how many drafts to keep, from 0 to T.
 
     Returns:
@@ -170,8 +170,8 @@ def flush_ring(
     Drafts that were not accepted are dropped. Of `conv_pool` only the shape and dtype are used.
 
     Args:
-        indices: `[N]` slots, or None for all. A slot may be named more than once. An index outside
-            `[0, P)` marks padding.
+        indices: `[N]` slots, or None for all. A slot may be named more than once. A negative index
+            marks padding.
         stochastic_rounding: as in `decode_step`.
 
     Returns:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gdn_ops._pools.indices import check_packing
 from gdn_ops._runtime.autograd import new_gradients
 from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import (
@@ -41,6 +42,7 @@ class GateCumsum(NamedTuple):
         check_rank("g", self.g, "B, T, HV")
         check_same_device("g", self.g, cu_seqlens=self.cu_seqlens)
         check_cu_seqlens(self.cu_seqlens, self.g.shape[0])
+        check_packing(self.cu_seqlens, self.g, self.backend)
 
 
 class GateCumsumBackward(NamedTuple):
@@ -77,6 +79,7 @@ class Inverse(NamedTuple):
             )
         _check_gates(k, value_heads, beta=beta, g_cumsum=self.g_cumsum)
         check_same_device("k", k, **self._asdict())
+        check_packing(self.cu_seqlens, k, self.backend)
 
 
 class InverseBackward(NamedTuple):
@@ -118,6 +121,7 @@ class Recompute(NamedTuple):
             )
         check_shape("A", A, "B, T, HV, chunk_size", (*v.shape[:3], A.shape[3]))
         check_same_device("k", k, **self._asdict())
+        check_packing(self.cu_seqlens, k, self.backend)
 
 
 class RecomputeBackward(NamedTuple):
