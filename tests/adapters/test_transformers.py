@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.adapters.transformers_models import (
     FAMILIES,
@@ -18,6 +17,7 @@ from tests.adapters.transformers_models import (
     left_padded,
     logits_and_gradients,
     one_by_one,
+    ops_called,
     packing_marks,
     patch,
     stock_and_patched,
@@ -35,19 +35,6 @@ def assert_generates_alike(patched, stock, **inputs):
     got, want = (model.generate(**GENERATE | copy.deepcopy(inputs)) for model in (patched, stock))
     assert torch.equal(got.sequences, want.sequences)
     assert_within(torch.stack(got.logits), torch.stack(want.logits), LIMIT, per=0)
-
-
-def ops_called(run):
-    names = set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            names.add(op.name())
-            return op(*args, **kwargs or {})
-
-    with Watch():
-        run()
-    return {name.removeprefix("gdn::") for name in names if name.startswith("gdn::")}
 
 
 @pytest.mark.quick

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.harness.compare import assert_within
 
@@ -140,6 +141,19 @@ def assert_same_results(got, want):
         assert_within(
             got[name], want[name], LIMIT if name == "logits" else GRADIENT_LIMIT, name=name
         )
+
+
+def ops_called(run):
+    names = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.add(op.name())
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        run()
+    return {name.removeprefix("gdn::") for name in names if name.startswith("gdn::")}
 
 
 def cache_of(output):

@@ -115,10 +115,11 @@ def wrong_way_imports(source):
 
 
 def adapters_use_of_internals(source):
-    """Besides what users have, adapters need only argument checks and torch's private names."""
+    """Besides what users have, adapters need only checks, unfused stages and torch's names."""
     allowed = [
         *([name] for name in gdn_ops.__all__ if name != "nn"),
         *(["nn", name] for name in gdn_ops.nn.__all__),
+        ["nn", "unfused"],
         ["adapters"],
         ["_runtime", "checks"],
         ["_runtime", "torch_private"],

@@ -1,9 +1,13 @@
 """Changes what one module does, and no other of its class."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+from gdn_ops._runtime import torch_private
+from gdn_ops.nn.unfused import is_plain
 
 
 class Patched(nn.Module):
@@ -40,6 +44,19 @@ def has_foreign_forward(module: nn.Module) -> bool:
     own = vars(module)
     forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def only_runs(module: Any, forward: Callable[..., Any]) -> bool:
+    """As `is_plain`, but accelerate may move the module's weights and inputs between devices."""
+    if "forward" not in vars(module):
+        return is_plain(module, forward)
+    hook = vars(module).get("_hf_hook")
+    hooks = () if hook is None else getattr(hook, "hooks", (hook,))
+    return (
+        all(type(hook).__name__ == "AlignDevicesHook" for hook in hooks)
+        and type(module).forward is forward
+        and not (has_foreign_forward(module) or torch_private.has_hooks(module))
+    )
 
 
 def mix_in(module: Any, mixin: Any) -> None:
