@@ -9,7 +9,7 @@ import copy
 import torch
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
-from gdn_ops.adapters.transformers import patch
+from gdn_ops.adapters.transformers import patch, report
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -28,6 +28,7 @@ def main() -> None:
     )
     original = Qwen3_5ForCausalLM(config).to(DEVICE).eval()
     model = patch(copy.deepcopy(original))
+    print(report(model))
 
     ids = torch.randint(config.vocab_size, (2, 10), device=DEVICE)
     logits, expected = model(ids).logits, original(ids).logits

@@ -9,8 +9,10 @@ import torch
 
 from tests.adapters.transformers_models import (
     FAMILIES,
+    GENERATE,
     IMAGE_TOKEN,
     LIMIT,
+    assert_generates_alike,
     assert_same_results,
     cache_of,
     draw_tokens,
@@ -28,13 +30,6 @@ from tests.harness.compare import assert_same_bits, assert_within, relative_erro
 from tests.harness.interpreter import interpreted
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
-GENERATE = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-
-
-def assert_generates_alike(patched, stock, **inputs):
-    got, want = (model.generate(**GENERATE | copy.deepcopy(inputs)) for model in (patched, stock))
-    assert torch.equal(got.sequences, want.sequences)
-    assert_within(torch.stack(got.logits), torch.stack(want.logits), LIMIT, per=0)
 
 
 @pytest.mark.quick
@@ -355,7 +350,7 @@ def test_lora(family, patch_first):
 
 
 def test_an_unsupported_model_is_told_the_supported_ones():
-    with pytest.raises(ValueError, match=r"Qwen3-Next.*Qwen3.5 MoE.*OLMo hybrid.*got Linear"):
+    with pytest.raises(ValueError, match=r"qwen3_next.*olmo_hybrid.*qwen4_exp; got Linear"):
         patch(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="model must be a torch.nn.Module, got str"):
         patch("Qwen/Qwen3.5-2B")

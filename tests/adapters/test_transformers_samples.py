@@ -76,7 +76,7 @@ def test_a_block_mask_of_flex_attention_marks_samples():
     stock, patched = stock_and_patched("qwen3_5", layer_types=["linear_attention"] * 3)
     mask = create_block_mask(lambda b, _, q, k: BLOCKS[b, 0, q, k], 2, None, 9, 9, "cpu")
     ids, alone = draw_tokens(2, 9), lambda x: stock(x[None], use_cache=False).logits[0]
-    got = patched(ids, {"full_attention": mask}, use_cache=False).logits
+    got = patched(ids, {"full_attention": mask, "linear_attention": None}, use_cache=False).logits
     assert_within(got[0, 3:7], alone(ids[0, 3:7]), LIMIT)
     assert_within(got[1, 3:], alone(ids[1, 3:]), LIMIT)
 

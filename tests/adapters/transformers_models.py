@@ -1,7 +1,7 @@
 """Small transformers models of every supported family, with random weights."""
 
 import copy
-import importlib
+import importlib.util
 import sys
 
 import pytest
@@ -15,8 +15,10 @@ transformers = pytest.importorskip("transformers")
 # The stock models are the oracle, so they must not find these packages' kernels as they load.
 HIDDEN = {"fla", "causal_conv1d"} - sys.modules.keys()
 sys.modules.update(dict.fromkeys(HIDDEN))
-for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid"):
-    importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+MIXERS_ALONE = ["qwen4", "qwen4_moe", "qwen4_exp", "lara_mini"]
+for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid", *MIXERS_ALONE):
+    if importlib.util.find_spec(f"transformers.models.{name}"):
+        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 for name in HIDDEN:
     del sys.modules[name]
 
@@ -24,6 +26,7 @@ from gdn_ops.adapters.transformers import patch  # noqa: E402
 
 LIMIT = 2e-5
 GRADIENT_LIMIT = 2e-4  # those of A_log and dt_bias are sums that mostly cancel
+GENERATE = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
 VOCABULARY = 96
 TINY = {
     "vocab_size": VOCABULARY,
@@ -60,6 +63,15 @@ VISION = {
     "temporal_patch_size": 1,
     "num_position_embeddings": 16,
 }
+INDEXED = {
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 2,
+}
 IMAGE_TOKEN = VOCABULARY - 1
 FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid", "multimodal"]
 
@@ -76,9 +88,38 @@ def new_model(family, **sizes):
     if family == "qwen3_5_moe":
         del sizes["intermediate_size"]
         return t.Qwen3_5MoeForCausalLM(t.Qwen3_5MoeTextConfig(**sizes, **EXPERTS))
+    if family in MIXERS_ALONE:
+        return _mixers_alone(family, sizes)
     vision = {**VISION, "out_hidden_size": sizes["hidden_size"]}
+    if family == "qwen4_multimodal":
+        _skip_without("qwen4")
+        config = t.Qwen4Config(
+            text_config=sizes | INDEXED, vision_config=vision, image_token_id=IMAGE_TOKEN
+        )
+        return t.Qwen4ForConditionalGeneration(config)
     config = t.Qwen3_5Config(text_config=sizes, vision_config=vision, image_token_id=IMAGE_TOKEN)
     return t.Qwen3_5ForConditionalGeneration(config)
+
+
+def _skip_without(model_type):
+    if not importlib.util.find_spec(f"transformers.models.{model_type}"):
+        pytest.skip(f"this transformers has no {model_type}")
+
+
+def _mixers_alone(family, sizes):
+    _skip_without(family)
+    t = transformers
+    if family == "qwen4":
+        config = t.Qwen4TextConfig(**sizes, **INDEXED, output_gate_type="sigmoid")
+        return t.Qwen4ForCausalLM(config)
+    del sizes["intermediate_size"]
+    if family == "lara_mini":
+        kinds = ["linear_attention", "full_attention", "sliding_attention", "linear_attention"]
+        sizes |= {"layer_types": kinds, "num_hidden_layers": 4, "sliding_window": 4}
+        return t.LaraMiniForCausalLM(t.LaraMiniConfig(**sizes, **EXPERTS))
+    if family == "qwen4_moe":
+        return t.Qwen4MoeForCausalLM(t.Qwen4MoeTextConfig(**sizes, **INDEXED, **EXPERTS))
+    return t.Qwen4ExpForCausalLM(t.Qwen4ExpTextConfig(**sizes, **INDEXED, **EXPERTS))
 
 
 def stock_model(family, **sizes):
@@ -154,6 +195,12 @@ def ops_called(run):
     with Watch():
         run()
     return {name.removeprefix("gdn::") for name in names if name.startswith("gdn::")}
+
+
+def assert_generates_alike(patched, stock, **inputs):
+    got, want = (model.generate(**GENERATE | copy.deepcopy(inputs)) for model in (patched, stock))
+    assert torch.equal(got.sequences, want.sequences)
+    assert_within(torch.stack(got.logits), torch.stack(want.logits), LIMIT, per=0)
 
 
 def cache_of(output):

@@ -121,6 +121,7 @@ def adapters_use_of_internals(source):
         *(["nn", name] for name in gdn_ops.nn.__all__),
         ["nn", "unfused"],
         ["adapters"],
+        ["_runtime", "backend"],
         ["_runtime", "checks"],
         ["_runtime", "torch_private"],
     ]

@@ -10,6 +10,7 @@ from transformers.models.olmo_hybrid.modeling_olmo_hybrid import apply_rotary_po
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb as rotate_part
 
 from gdn_ops import gqa_attention
+from gdn_ops._runtime.backend import Backend
 from gdn_ops._runtime.checks import check_head_dim
 from gdn_ops.adapters.transformers._subclass import Patched
 from gdn_ops.adapters.transformers._visibility import Ranges, Visibility
@@ -18,6 +19,8 @@ Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # q, k, v and the gate, `[
 
 
 class Attention(Patched):
+    _part = "attention"
+
     def check_support(self: Any) -> None:
         check_head_dim("head_dim", self.head_dim)
 
@@ -42,7 +45,7 @@ class Attention(Patched):
             if gdn_visibility.past is not None:
                 k, v = [x.transpose(1, 2) for x in cached]
         dropout = self.attention_dropout if self.training else 0.0
-        y, weights = _attend((q, k, v, gate), gdn_visibility, self.scaling, dropout)
+        y, weights = _attend((q, k, v, gate), gdn_visibility, self.scaling, dropout, self._backend)
         return self.o_proj(y.flatten(2)), weights
 
 
@@ -64,19 +67,23 @@ class OlmoAttention(Attention):
 
 
 def _attend(
-    heads: Heads, seen: Visibility, scale: float, dropout: float
+    heads: Heads, seen: Visibility, scale: float, dropout: float, backend: Backend
 ) -> tuple[Tensor, Tensor | None]:
     is_fp32_on_gpu = heads[0].is_cuda and heads[0].dtype == torch.float32
     if seen.ranges is None or dropout or seen.wants_weights or is_fp32_on_gpu:
         return _attend_in_pytorch(heads, seen, scale, dropout)
     real = None if seen.padding is None else seen.padding.queries[..., None, None]
-    return _attend_in_ranges(heads, seen.ranges, real, scale), None
+    return _attend_in_ranges(heads, seen.ranges, real, scale, backend), None
 
 
-def _attend_in_ranges(heads: Heads, ranges: Ranges, real: Any, scale: float) -> Tensor:
+def _attend_in_ranges(
+    heads: Heads, ranges: Ranges, real: Any, scale: float, backend: Backend
+) -> Tensor:
     q, k, v, gate = heads
     k, v = _take(k, ranges.key_order), _take(v, ranges.key_order)
-    attend = functools.partial(gqa_attention, scale=scale, key_starts=ranges.key_starts)
+    attend = functools.partial(
+        gqa_attention, scale=scale, key_starts=ranges.key_starts, backend=backend
+    )
     moved = [_take(q, ranges.query_order), k, v, _take(gate, ranges.query_order)]
     if ranges.cu_seqlens is not None:
         moved = [_one_row(x) for x in moved]

@@ -11,29 +11,31 @@ from gdn_ops.adapters.transformers._packing import last_samples
 from gdn_ops.adapters.transformers._require import require
 
 
-def past_and_keys(kinds: list[str], cache: Any, tokens: int, mask: Any) -> tuple[Past, int]:
-    """How many tokens came before, or None if none did; and how many keys attention will get.
-
-    A static cache counts on the device, and hands over all its room as keys.
-    """
+def count_past(kinds: list[str], cache: Any, tokens: int, mask: Any) -> Past:
+    """How many tokens came before, or None if none did."""
     if cache is None:
-        return None, tokens
+        return None
     if not isinstance(cache, Cache):
         raise TypeError(f"the cache must be a transformers.Cache, got {type(cache).__name__}")
     mixers = [index for index, kind in enumerate(kinds) if kind == "linear_attention"]
+    others = [index for index, kind in enumerate(kinds) if kind != "linear_attention"]
     has_state = bool(mixers) and cache.has_previous_state(mixers[0], state_idx=0)
-    if len(mixers) == len(kinds):  # no layer counts them
+    if not others:  # no layer counts them
         columns = mask.shape[-1] if isinstance(mask, Tensor) else tokens
-        return (max(columns - tokens, 0) if has_state else None), tokens
-    others = [index for index in range(len(kinds)) if index not in mixers]
-    index = kinds.index("full_attention") if "full_attention" in kinds else others[0]
-    past = cache.get_seq_length(index)
-    # Keys may come without states, as prefix tuning's do.
-    if not has_state and (bool(mixers) if isinstance(past, Tensor) else past == 0):
-        return None, tokens
+        return max(columns - tokens, 0) if has_state else None
+    past = cache.get_seq_length(
+        kinds.index("full_attention") if "full_attention" in kinds else others[0]
+    )
     if isinstance(past, Tensor):
-        past = past.clone()  # the cache advances its own in place
-    return past, cache.get_mask_sizes(tokens, index)[0]
+        return past.clone() if has_state or not mixers else None  # the cache advances it in place
+    return past if has_state or past > 0 else None  # prefix tuning's keys come without states
+
+
+def count_keys(kinds: list[str], cache: Any, past: Past, tokens: int) -> int:
+    """How many attention will get. A static cache hands over all its room."""
+    if past is None or "full_attention" not in kinds:
+        return tokens
+    return cache.get_mask_sizes(tokens, kinds.index("full_attention"))[0]
 
 
 def note_samples(cache: Any, cu_seqlens: Tensor | None, given: Tensor) -> None:

@@ -37,6 +37,7 @@ class FusedCore(NamedTuple):
             "beta_scale": mixer._beta_scale,
             "norm_eps": norm.variance_epsilon,
             "gate_activation": norm.activation,
+            "backend": mixer._backend,
         }
         return (conv.weight.squeeze(1), mixer.A_log, mixer.dt_bias, norm.weight), options
 
@@ -67,6 +68,7 @@ class UnfusedCore(NamedTuple):
             sigmoid_beta=True,
             beta_scale=mixer._beta_scale,
             cu_seqlens=cu_seqlens,
+            backend=mixer._backend,
             **keywords,
         )
         # The stock mixer too gives its norm one row for each token and head.

@@ -12,7 +12,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 from gdn_ops._runtime.checks import check_choice
 from gdn_ops.adapters.transformers._core import Core, FusedCore, Projections, UnfusedCore
 from gdn_ops.adapters.transformers._packing import find_samples, last_samples
-from gdn_ops.adapters.transformers._subclass import Patched, only_runs
+from gdn_ops.adapters.transformers._subclass import Patched, only_runs, parameters_of
 from gdn_ops.nn import GatedDeltaNet
 
 
@@ -23,8 +23,21 @@ class Batch(NamedTuple):
     real: Tensor | None  # [B, T], false at padding
 
 
+SETTINGS = (
+    *("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim", "key_dim", "value_dim"),
+    *("conv_kernel_size", "activation", "layer_idx"),
+)
+
+
 class DeltaNet(Patched):
+    _part = "mixers"
+    _projections: tuple[str, ...]
     _norm_name, _out_name = "norm", "out_proj"
+
+    @classmethod
+    def _children(cls) -> set[str]:
+        """By which a mixer of this layout is recognised."""
+        return {*cls._projections, "conv1d", cls._norm_name, cls._out_name}
 
     @property
     def _gated_norm(self) -> Any:
@@ -35,6 +48,11 @@ class DeltaNet(Patched):
         return 2.0 if getattr(self, "allow_neg_eigval", False) else 1.0
 
     def check_support(self: Any) -> None:
+        if missing := [name for name in SETTINGS if not hasattr(self, name)]:
+            raise ValueError(f"it must have the attributes of Qwen3.5's mixer, but lacks {missing}")
+        theirs, ours = parameters_of(type(self).forward), parameters_of(DeltaNet.forward)
+        if theirs != ours:
+            raise ValueError(f"its forward must take {ours}, got {theirs}")
         check_choice("hidden_act", self.activation, ("silu", "swish"))
         # Our own layer refuses the sizes that the ops do not take.
         GatedDeltaNet(
@@ -72,10 +90,12 @@ class DeltaNet(Patched):
 
     def _can_fuse(self: Any) -> bool:
         """Whether reading the weights of the conv and the norm misses nothing that a call does."""
-        norm_forward = type(self._gated_norm).forward
+        norm = self._gated_norm
         return (
-            norm_forward.__module__ == self._stock.forward.__module__
-            and only_runs(self._gated_norm, norm_forward)
+            type(norm).forward.__module__ == self._stock.forward.__module__
+            and getattr(norm, "activation", None) in ("silu", "sigmoid")
+            and hasattr(norm, "variance_epsilon")
+            and only_runs(norm, type(norm).forward)
             and only_runs(self.conv1d, nn.Conv1d.forward)
         )
 
@@ -85,12 +105,22 @@ class DeltaNet(Patched):
 
 
 class Qwen35DeltaNet(DeltaNet):
+    _projections = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
+
+    def _widths(self: Any) -> tuple[int, ...]:
+        return 2 * self.key_dim + self.value_dim, self.value_dim, self.num_v_heads, self.num_v_heads
+
     def _project(self: Any, x: Tensor) -> Projections:
         parts = (self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
         return Projections(*parts)
 
 
 class Qwen3NextDeltaNet(DeltaNet):
+    _projections = ("in_proj_qkvz", "in_proj_ba")
+
+    def _widths(self: Any) -> tuple[int, ...]:
+        return 2 * (self.key_dim + self.value_dim), 2 * self.num_v_heads
+
     def _project(self: Any, x: Tensor) -> Projections:
         # Both projections are laid out key head by key head.
         H, K, group = self.num_k_heads, self.head_k_dim, self.value_dim // self.num_k_heads
@@ -101,7 +131,11 @@ class Qwen3NextDeltaNet(DeltaNet):
 
 
 class OlmoDeltaNet(DeltaNet):
+    _projections = ("q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj")
     _norm_name, _out_name = "o_norm", "o_proj"
+
+    def _widths(self: Any) -> tuple[int, ...]:
+        return 2 * (self.key_dim,) + 2 * (self.value_dim,) + 2 * (self.num_v_heads,)
 
     def _project(self: Any, x: Tensor) -> Projections:
         qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1)

@@ -8,11 +8,19 @@ from gdn_ops import rms_norm
 from gdn_ops.adapters.transformers._subclass import Patched
 
 
-class ZeroCenteredNorm(Patched):
-    def forward(self: Any, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, eps=self.eps, zero_centered_weight=True)
+class Norm(Patched):
+    _part = "norms"
+
+    def _normalise(self: Any, x: Tensor, **options: Any) -> Tensor:
+        backend: Any = "triton" if self._backend == "cute" else self._backend  # its only kernel
+        return rms_norm(x, self.weight, backend=backend, **options)
 
 
-class PlainNorm(Patched):
-    def forward(self: Any, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, eps=self.variance_epsilon)
+class ZeroCenteredNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        return self._normalise(x, eps=self.eps, zero_centered_weight=True)
+
+
+class PlainNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        return self._normalise(x, eps=self.variance_epsilon)

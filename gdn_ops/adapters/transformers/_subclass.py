@@ -1,12 +1,14 @@
 """Changes what one module does, and no other of its class."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from gdn_ops._runtime import torch_private
+from gdn_ops._runtime.backend import Backend
 from gdn_ops.nn.unfused import is_plain
 
 
@@ -15,6 +17,8 @@ class Patched(nn.Module):
 
     _mixin: type["Patched"]
     _stock: type[nn.Module]
+    _part: str | None = None  # its name in `patch`'s `parts`
+    _backend: Backend = "auto"
 
     def check_support(self) -> None:
         """Raise if the ops cannot run this module. It is called on the stock module."""
@@ -59,10 +63,39 @@ def only_runs(module: Any, forward: Callable[..., Any]) -> bool:
     )
 
 
+def forward_owner(cls: type[nn.Module]) -> type[nn.Module]:
+    return next(base for base in cls.__mro__ if "forward" in vars(base))
+
+
+def parameters_of(forward: Callable[..., Any]) -> list[str]:
+    """Those after `self` that may be given by position, with one name for the cache."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+    return ["cache" if name in ("cache_params", "past_key_values") else name for name in names]
+
+
 def mix_in(module: Any, mixin: Any) -> None:
     """Parameters, hooks and `isinstance` are as before, and copies of the module stay patched."""
-    module.__class__ = _subclass(mixin, module.__class__)
+    _set_class(module, _subclass(mixin, module.__class__))
+
+
+def mix_out(module: Any) -> None:
+    _set_class(module, _without_mixin(module.__class__))
+    vars(module).pop("_backend", None)
+
+
+def _without_mixin(cls: Any) -> Any:
+    """FSDP2 and parametrizations may have put a subclass of their own on top of ours."""
+    if not issubclass(cls, Patched):
+        return cls
+    if "_stock" in vars(cls):
+        return cls._stock
+    return type(cls.__name__, tuple(map(_without_mixin, cls.__bases__)), dict(vars(cls)))
+
+
+def _set_class(module: Any, cls: Any) -> None:
+    module.__class__ = cls
     # accelerate's hooks call the bound method that they found, and restore it when removed.
     name = "_old_forward" if "_hf_hook" in vars(module) else "forward"
     if name in vars(module):
-        setattr(module, name, type(module).forward.__get__(module))
+        setattr(module, name, cls.forward.__get__(module))

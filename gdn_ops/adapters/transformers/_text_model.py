@@ -1,6 +1,6 @@
 """The stack of decoder layers: works out padding and packing once a call, for every layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,9 @@ from transformers.masking_utils import create_masks_for_generate
 from gdn_ops.adapters.transformers._attention import Attention
 from gdn_ops.adapters.transformers._cache import (
     check_samples_are_hidden,
+    count_keys,
+    count_past,
     note_samples,
-    past_and_keys,
 )
 from gdn_ops.adapters.transformers._delta_net import Batch, DeltaNet
 from gdn_ops.adapters.transformers._masks import Mask, Past, is_left_padded, read_mask
@@ -25,7 +26,27 @@ TAKES_MASKS = (None, "eager", "sdpa", "flex_attention")
 FLASH = ("flash_attention_", "kernels-community/flash-attn", "kernels-community/vllm-flash-attn")
 
 
-class TextModel(Patched):
+class Call(NamedTuple):
+    given: Tensor  # the tokens, or their embeddings
+    mask: Any
+    read: Mask
+    cache: Any
+    past: Past
+    kwargs: dict[str, Any]
+
+    @property
+    def keys(self) -> Tensor | None:
+        """The padding as a 2-D mask, which holds no samples' numbers."""
+        if self.read.padding is not None:
+            return self.read.padding.keys
+        # Even a mask of ones matters: without any, transformers reads samples from the positions.
+        is_plain = isinstance(self.mask, Tensor) and self.kwargs["gdn_batch"].cu_seqlens is None
+        return self.mask.bool() if is_plain else None
+
+
+class AnyTextModel(Patched):
+    """One whose other layers we do not know, and so cannot give packed samples."""
+
     def forward(
         self: Any,
         input_ids: Tensor | None = None,
@@ -54,64 +75,103 @@ class TextModel(Patched):
             **kwargs,
         )
         if past is None and any(kind != "linear_attention" for kind in self.config.layer_types):
-            for item in output if isinstance(output, tuple) else output.to_tuple():
-                if isinstance(item, Cache):
-                    note_samples(item, kwargs["gdn_batch"].cu_seqlens, given)
+            cu_seqlens = kwargs["gdn_batch"].cu_seqlens
+            if cache is None and cu_seqlens is not None:  # the stock forward may have made one
+                items = output if isinstance(output, tuple) else output.to_tuple()
+                cache = next((item for item in items if isinstance(item, Cache)), None)
+            if cache is not None:
+                note_samples(cache, cu_seqlens, given)
         return output
 
     def _describe(
-        self: Any,
-        given: Tensor,
-        mask: Any,
-        position_ids: Tensor | None,
-        cache: Cache | None,
-        kwargs: dict[str, Any],
+        self: Any, given: Tensor, mask: Any, positions: Any, cache: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Past]:
         """Fill `kwargs` for the layers. Returns the stock forward's mask, and the past."""
         tokens = given.shape[1]
-        past, keys = past_and_keys(self.config.layer_types, cache, tokens, mask)
+        past = count_past(self.config.layer_types, cache, tokens, mask)
         read = read_mask(mask, given, past)
+        call = Call(given, mask, read, cache, past, kwargs)
         real = None if read.padding is None else read.padding.queries
         if past is not None:
             if kwargs.get("cu_seq_lens_q") is not None:
                 raise ValueError("packed samples need an empty cache or none, got one with tokens")
-            check_samples_are_hidden(cache, read.padding)
+            self._check_continuation(call)
 
         implied = {} if read.restarts is None or tokens == 1 else {"attention_mask": read.restarts}
         is_marked = kwargs.get("cu_seq_lens_q") is not None or kwargs.get("seq_idx") is not None
-        if position_ids is not None and tokens > 1 and not is_marked:
+        if positions is not None and tokens > 1 and not is_marked:
             only_at_zero = mask is not None or past is not None
-            implied |= position_restarts(position_ids, given, real, only_at_zero)
+            implied |= position_restarts(positions, given, real, only_at_zero)
         cu_seqlens = None
         if implied or is_marked or kwargs.get("cu_seq_lens_k") is not None:
-            need = self._lack(given, mask, read, cache, past, kwargs)
+            need = self._mixers_need(call) or self._others_need(call)
             cu_seqlens = find_samples(given, kwargs, real, implied, need)
         # As in the stock model, a single token is never taken for padding.
         batch = kwargs["gdn_batch"] = Batch(cu_seqlens, real if tokens > 1 else None)
 
-        if isinstance(mask, dict) and (cu_seqlens is None or read.pattern is not None):
-            mask = mask | {"linear_attention": batch.real}
-        elif read.pattern is None:
-            mask = None if read.padding is None else read.padding.keys
-            if self._runs_our_attention(kwargs):
-                wants_weights = _option(self.config, kwargs, "output_attentions", False)
-                ranges = find_ranges(given, keys, past, read.padding, cu_seqlens)
-                seen = Visibility(past, read.padding, cu_seqlens, wants_weights, ranges)
-                kwargs["gdn_visibility"] = seen
-                mask = {"full_attention": None, "linear_attention": batch.real}
-            else:
-                mask = self._stock_masks(given, mask, cache, kwargs)
         if read.pattern is not None and cu_seqlens is not None:
             _check_pattern(read.pattern, samples_of(cu_seqlens, given), real)
+        if read.pattern is None and (cu_seqlens is not None or not isinstance(mask, dict)):
+            mask = self._mask_for_layers(call, batch)
+        elif isinstance(mask, dict) and mask.get("linear_attention") is not None:
+            mask = mask | {"linear_attention": mask["linear_attention"].bool()}
         return mask, past
 
-    def _runs_our_attention(self: Any, kwargs: dict[str, Any]) -> bool:
+    def _check_continuation(self, call: Call) -> None:
+        check_samples_are_hidden(call.cache, call.read.padding)
+
+    def _mixers_need(self: Any, call: Call) -> str | None:
+        """What this call lacks for them to keep packed samples apart, if anything."""
+        if call.past is not None:
+            return "an empty cache or none, got one with tokens"
+        if torch.compiler.is_exporting() and (call.cache is not None or call.kwargs["use_cache"]):
+            return "a program that was exported without a cache"
+        for layer in self.layers:
+            mixer = getattr(layer, "linear_attn", None)
+            if mixer is not None and not any(isinstance(x, DeltaNet) for x in mixer.modules()):
+                return f"patched mixers, got a {type(mixer).__name__} that is not"
+        return None
+
+    def _others_need(self, call: Call) -> str | None:
+        return f"a model whose other layers gdn_ops knows, got {self._stock.__name__}"
+
+    def _mask_for_layers(self, call: Call, batch: Batch) -> Any:
+        """In place of a 2-D mask or none. It may add to the call's keywords."""
+        return call.keys
+
+
+class IndexedTextModel(AnyTextModel):
+    """Qwen4's: its other layers take packed samples in the way of flash attention."""
+
+    def _check_continuation(self, call: Call) -> None:
+        if hasattr(call.cache, "gdn_sample_starts"):
+            raise ValueError("this model cannot continue a cache that holds packed samples")
+
+    def _others_need(self: Any, call: Call) -> str | None:
+        if "indexed_attention" not in self.config.layer_types:  # as before they read those marks
+            return super()._others_need(call)  # type: ignore[misc]
+        return _flash_needs(call)
+
+    def _mask_for_layers(self, call: Call, batch: Batch) -> Any:
+        if batch.cu_seqlens is not None:
+            _mark_as_for_flash(call, batch.cu_seqlens)
+        return call.keys
+
+
+class TextModel(AnyTextModel):
+    """One whose other layers are attention that is ours, or obeys transformers' masks."""
+
+    def _runs_our_attention(self: Any, call: Call) -> bool:
         """An implementation or a `forward` of the user's own may compute something else."""
         name = self.config._attn_implementation
-        modules = [layer.self_attn for layer in self.layers if hasattr(layer, "self_attn")]
+        modules = [
+            getattr(layer, "self_attn", None)
+            for layer, kind in zip(self.layers, self.config.layer_types, strict=False)
+            if kind != "linear_attention"
+        ]
         return (
             (name in TAKES_MASKS or name.startswith(FLASH))
-            and _option(self.config, kwargs, "is_causal", True)
+            and _option(self.config, call, "is_causal", True)
             and all(
                 isinstance(module, Attention)
                 and module.is_causal
@@ -120,64 +180,68 @@ class TextModel(Patched):
             )
         )
 
-    def _lack(
-        self: Any,
-        given: Tensor,
-        mask: Any,
-        read: Mask,
-        cache: Cache | None,
-        past: Past,
-        kwargs: dict[str, Any],
-    ) -> str | None:
-        """What this call would need to keep packed samples apart in every layer."""
-        if past is not None:
-            return "an empty cache or none, got one with tokens"
-        if torch.compiler.is_exporting() and (cache is not None or kwargs["use_cache"]):
-            return "a program that was exported without a cache"
-        for layer in self.layers:
-            mixer = getattr(layer, "linear_attn", None)
-            if mixer is not None and not any(isinstance(x, DeltaNet) for x in mixer.modules()):
-                return f"patched mixers, got a {type(mixer).__name__} that is not"
-        if read.pattern is not None:
+    def _others_need(self: Any, call: Call) -> str | None:
+        if isinstance(call.mask, dict):
+            if not set(call.mask) <= {"full_attention", "linear_attention"}:
+                return f"one mask for all attention layers, got {list(call.mask)}"
+            if call.read.pattern is None and call.mask.get("full_attention") is not None:
+                return "a 4-D mask or None for full_attention, got a 2-D one"
+        if call.read.pattern is not None:
             return None
-        if isinstance(mask, dict) and mask.get("full_attention") is not None:
-            return "a 4-D mask or None for full_attention, got a 2-D one"
-        if not _option(self.config, kwargs, "is_causal", True):
+        if not _option(self.config, call, "is_causal", True):
             return "causal attention, got is_causal=False"
         name = self.config._attn_implementation
-        if name in TAKES_MASKS or self._runs_our_attention(kwargs):
+        if name in TAKES_MASKS or self._runs_our_attention(call):
             return None
-        if not name.startswith(FLASH):
-            return f"an attn_implementation of transformers' own, got {name!r}"
-        if given.shape[0] > 1 or read.padding is not None:
-            return "one row without padding in this model's attention"
-        return None
+        if name.startswith(FLASH):
+            return _flash_needs(call)
+        return f"an attn_implementation of transformers' own, got {name!r}"
 
-    def _stock_masks(
-        self: Any, given: Tensor, mask: Tensor | None, cache: Cache | None, kwargs: dict[str, Any]
-    ) -> Any:
-        """Tell transformers' own attention of the samples, in the way that it understands."""
-        (rows, tokens), (cu_seqlens, real) = given.shape[:2], kwargs["gdn_batch"]
+    def _mask_for_layers(self: Any, call: Call, batch: Batch) -> Any:
+        (rows, tokens), padding, cu_seqlens = call.given.shape[:2], call.read.padding, batch[0]
+        if self._runs_our_attention(call):
+            keys = count_keys(self.config.layer_types, call.cache, call.past, tokens)
+            ranges = find_ranges(call.given, keys, call.past, padding, cu_seqlens)
+            wants_weights = _option(self.config, call, "output_attentions", False)
+            seen = Visibility(call.past, padding, cu_seqlens, wants_weights, ranges)
+            call.kwargs["gdn_visibility"] = seen
+            return dict.fromkeys(self.config.layer_types) | {"linear_attention": batch.real}
+
         options = {}
         if cu_seqlens is None:
-            if mask is None or not _option(self.config, kwargs, "is_causal", True):
-                return mask
+            if padding is None or not _option(self.config, call, "is_causal", True):
+                return call.keys
         elif self.config._attn_implementation in TAKES_MASKS:
-            samples = samples_of(cu_seqlens, given)
+            samples = samples_of(cu_seqlens, call.given)
             options["and_mask_function"] = lambda row, _, query, key: (
                 samples[row, query] == samples[row, key.clamp(max=tokens - 1)]
             )
         else:
-            kwargs |= {"cu_seq_lens_q": cu_seqlens, "cu_seq_lens_k": cu_seqlens}
-            kwargs |= {"max_length_q": tokens, "max_length_k": tokens}
+            _mark_as_for_flash(call, cu_seqlens)
             return None
-        no_features = torch.empty(rows, tokens, 0, dtype=self.dtype, device=given.device)
-        masks = create_masks_for_generate(self.config, no_features, mask, cache, **options)
-        return masks | {"linear_attention": real}
+        # The stock forward would give the mixers the last columns of a static cache's mask.
+        no_features = torch.empty(rows, tokens, 0, dtype=self.dtype, device=call.given.device)
+        masks = create_masks_for_generate(
+            self.config, no_features, call.keys, call.cache, **options
+        )
+        return masks | {"linear_attention": batch.real}
 
 
-def _option(config: Any, kwargs: dict[str, Any], name: str, default: bool) -> bool:
-    value = kwargs.get(name, getattr(config, name, None))
+def _flash_needs(call: Call) -> str | None:
+    is_flat = call.read.pattern is None and not isinstance(call.mask, dict)
+    if call.given.shape[0] > 1 or call.read.padding is not None or not is_flat:
+        return "a single row without padding, a 4-D mask or a dict, in this model's attention"
+    return None
+
+
+def _mark_as_for_flash(call: Call, cu_seqlens: Tensor) -> None:
+    call.kwargs.update(dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], cu_seqlens))
+    call.kwargs.update(dict.fromkeys(["max_length_q", "max_length_k"], call.given.shape[1]))
+    call.kwargs["seq_idx"] = samples_of(cu_seqlens, call.given).int() - 1
+
+
+def _option(config: Any, call: Call, name: str, default: bool) -> bool:
+    value = call.kwargs.get(name, getattr(config, name, None))
     return default if value is None else value
 
 
