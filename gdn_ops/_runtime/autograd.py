@@ -1,11 +1,12 @@
 """An op's autograd formula, in terms of the names of its arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops._runtime.schema import Schema
 
@@ -47,13 +48,16 @@ class Formula:
         if isinstance(results, tuple):
             given = [(n, x) for n, x in enumerate(results) if x is not None]
             ctx.mark_non_differentiable(
-                *[x for n, x in given if n in self.constant or _is_empty(x)]
+                *[x for n, x in given if n in self.constant or is_stand_in(x)]
             )
 
-    def backward(self, ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        self, ctx: Any, *incoming: Tensor | None, tensors: Iterator[Tensor] | None = None
+    ) -> tuple[Tensor | None, ...]:
+        """`tensors` stand for the saved ones."""
         gradients: Mapping[str, Tensor | None] = {}
         if any(x is not None for x in incoming):
-            tensors = iter(ctx.saved_tensors)
+            tensors = tensors or iter(ctx.saved_tensors)
             saved = _map_leaves(lambda x: next(tensors) if x is Tensor else x, ctx.saved)
             gradients = self.differentiate(saved, *incoming)
         wanted = zip(self.schema.names, ctx.needs_input_grad, strict=False)
@@ -78,13 +82,46 @@ class _Replayed(torch.autograd.Function):
         return *ctx.formula.backward(ctx, *incoming), None
 
 
+class Transformed(torch.autograd.Function):
+    """The op's autograd node under `torch.func.grad`, which refuses the one that torch makes.
+
+    Its last argument is the `Op`. A backward op needs it too, since `grad` records its backward.
+    """
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        *given, op = arguments
+        results = op.overload(*given)
+        return tuple(results) if isinstance(results, list) else results
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        *given, ctx.op = inputs
+        if ctx.op.formula is not None:
+            ctx.op.formula.setup_context(ctx, given, output)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        if ctx.op.formula is None:
+            raise NotImplementedError(f"gdn::{ctx.op.name} does not support second derivatives")
+        # A `vjp` that has returned leaves wrappers, which have no address for a replay.
+        tensors = map(torch_private.unwrap_if_dead, ctx.saved_tensors)
+        return *ctx.op.formula.backward(ctx, *incoming, tensors=tensors), None
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+        *given, op = arguments
+        return op.vmap(info, dims[:-1], *given)
+
+
 def new_gradients(call: Any, names: Sequence[str], launch: Launch = UNRECORDED) -> list[Tensor]:
     """Dense and uninitialised. An absent argument's is an empty stand-in."""
     arguments = (getattr(call, name) for name in names)
     return [call[0].new_empty(0) if x is None else launch.empty(x, x.shape) for x in arguments]
 
 
-def _is_empty(result: Tensor) -> bool:
+def is_stand_in(result: Tensor) -> bool:
+    """Whether it is the empty tensor that an op gives for an absent result."""
     return result.dim() == 1 and result.shape[0] == 0
 
 

@@ -14,18 +14,24 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
+from torch.utils.flop_counter import register_flop_formula
 
-from gdn_ops._runtime import replay, torch_private
-from gdn_ops._runtime.autograd import Backward, Formula
+from gdn_ops._runtime import autocast, replay, torch_private
+from gdn_ops._runtime.autograd import Backward, Formula, Transformed
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.checks import check_no_grad
 from gdn_ops._runtime.launch import is_traced, on_device_of
 from gdn_ops._runtime.pool_view import pack_views, unpack_views
 from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops._runtime.schema import Field, Schema, signature_of
+from gdn_ops._runtime.vmap import Batching, fold_samples, map_samples
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 Run = Callable[[Arguments, str, Launch], Any]
+Cast = Callable[[Arguments, torch.dtype], Arguments]
+# Every call inside a `torch.func` transform comes here first.
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+_LIBRARY = torch.library.Library("gdn", "FRAGMENT")
 
 
 def _with_signature(function: Callable[..., Any], signature: inspect.Signature) -> Any:
@@ -56,6 +62,8 @@ class Op(Generic[Arguments]):
         self.name, self.run, self.check, self.choose = name, run, check, choose
         self.trains_with, self.mutates = trains_with, mutates
         self.formula: Formula | None = None
+        self.cast: Cast[Arguments] | None = None
+        self.batching: Batching | None = None
         arguments, *_, results = run.__annotations__.values()
         self.schema = schema = Schema(arguments, fixed)
         self.written = replay.select([schema.all_names.index(pool) for pool in mutates])
@@ -63,6 +71,10 @@ class Op(Generic[Arguments]):
         body = _with_signature(self._body, signature_of(schema.fields, results))
         self.definition: Any = torch.library.triton_op(f"gdn::{name}", body, mutates_args=mutates)
         self.overload = getattr(torch.ops.gdn, name).default
+        torch.library.register_vmap(self.overload, self.vmap)
+        if not mutates:
+            self.usual_transform = torch.library.get_kernel(self.overload, TRANSFORMS_KEY)
+            _LIBRARY.impl(name, self._transform, TRANSFORMS_KEY, with_keyset=True)
 
         fields = [Field(field.name, field.annotation) for field in schema.fields]
         fields += [Field("geometry", Sequence[int])] * bool(mutates)
@@ -73,9 +85,11 @@ class Op(Generic[Arguments]):
         self.twin.register_fake(lambda *given: _filled(fake(self._from_twin(given)), given[0]))
 
     def __call__(self, call: Arguments) -> Any:
-        schema = self.schema
+        schema, is_eager = self.schema, not is_compiling()
+        if self.cast is not None and is_eager and torch_private.is_any_autocast_enabled():
+            call = self._autocast(call)  # a replay would skip the dispatcher's cast
         values = call if schema.inner is None else schema.flatten(call)
-        if not is_compiling() and (found := replay.find_unobserved(self.name, values)):
+        if is_eager and (found := replay.find_unobserved(self.name, values)):
             recording, addresses, requires_grad = found
             if not (requires_grad and torch.is_grad_enabled()):
                 if self.mutates:
@@ -100,10 +114,64 @@ class Op(Generic[Arguments]):
 
         return register
 
-    def _body(self, *given: Any) -> Any:
-        """The op's eager kernel, its fake and its decomposition."""
+    def register_autocast(self, cast: Cast[Arguments]) -> Cast[Arguments]:
+        """`cast(call, dtype)` gives the call to make under autocast. The call is unchecked."""
+
+        def kernel(*given: Any) -> Any:
+            given = self._autocast_given(given)
+            with torch_private.below_autocast():
+                return self.overload(*given)
+
+        self.cast = cast
+        for key in autocast.DISPATCH_KEYS:
+            _LIBRARY.impl(self.name, kernel, key)
+        return cast
+
+    def register_batching(self, batching: Batching) -> None:
+        """Without it `torch.vmap` calls the op once for each sample."""
+        self.batching = batching
+
+    def register_flops(self, count: Callable[[Arguments], int]) -> Callable[[Any], int]:
+        """For `FlopCounterMode`, which counts only products of matrices: two for a multiply-add."""
+        register = register_flop_formula(self.overload.overloadpacket, get_raw=True)
+        register(lambda *given, out_val: count(self.schema.bind(given)))
+        return count
+
+    def vmap(self, info: Any, dims: Sequence[Any], *given: Any) -> Any:
+        schema, batching = self.schema, self.batching
+        dims = [dim if isinstance(dim, int) else None for dim in dims]  # a list has a list
+        if self.mutates:
+            mapped = next(x for x, dim in zip(schema.names, dims, strict=False) if dim is not None)
+            raise NotImplementedError(
+                f"{mapped} is mapped by vmap, but gdn::{self.name} updates a pool in place and "
+                "cannot be mapped; pass all sequences as one batch"
+            )
+        if batching is not None and batching.can_fold(schema.bind(given)):
+            return fold_samples(self.overload, batching, schema.names, info.batch_size, dims, given)
+        return map_samples(self.overload, info.batch_size, dims, given)
+
+    def _transform(self, keys: Any, *given: Any) -> Any:
+        self._refuse_forward_ad()
+        if not torch_private.is_innermost_transform_grad():
+            return self.usual_transform.call_boxed(keys, *given)
+        return Transformed.apply(*self._autocast_given(given), self)  # which saves them as cast
+
+    def _autocast(self, call: Arguments) -> Arguments:
+        if self.cast is None or (dtype := autocast.autocast_dtype(call[0])) is None:
+            return call
+        return self.cast(call, dtype)
+
+    def _autocast_given(self, given: Sequence[Any]) -> tuple[Any, ...]:
+        schema = self.schema
+        return tuple(schema.given(schema.flatten(self._autocast(schema.bind(given)))))
+
+    def _refuse_forward_ad(self) -> None:
         if torch_private.is_in_forward_ad():  # torch would take the results' tangents for zero
             raise NotImplementedError(f"gdn::{self.name} does not support forward-mode AD")
+
+    def _body(self, *given: Any) -> Any:
+        """The op's eager kernel, its fake and its decomposition."""
+        self._refuse_forward_ad()
         call = self.schema.bind(given)
         if not is_traced(call[0]):
             return self._run_eagerly(call)
@@ -189,7 +257,8 @@ def define_composite(name: str) -> Callable[[Callable[[Arguments], Any]], Callab
         body = _with_signature(lambda *x: _filled(run(schema.bind(x)), x[0]), signature)
         text = torch.library.infer_schema(body, mutates_args=()).replace("SymInt", "int")
         torch.library.define(f"gdn::{name}", text, tags=(torch.Tag.pt2_compliant_tag,))
-        torch.library.impl(f"gdn::{name}", "CompositeImplicitAutograd", body)
+        for key in ("CompositeImplicitAutograd", TRANSFORMS_KEY):
+            torch.library.impl(f"gdn::{name}", key, body)
         overload = getattr(torch.ops.gdn, name).default
 
         def call_op(call: Arguments) -> Any:

@@ -21,11 +21,22 @@ _ROUTINE_KEYS = (
 ).raw_repr()
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_profiling = torch.autograd._profiler_enabled
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(
+    torch._C.DispatchKey.AutocastCUDA
+)
+is_transformed = torch._C._are_functorch_transforms_active  # inside a `torch.func` transform
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # the tensor in a finished transform's wrapper
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def is_observed() -> bool:
-    """By a torch function mode, the profiler or forward-mode AD."""
-    return _has_function_mode() or _is_profiling() or forward_ad._current_level >= 0
+    """By a torch function mode, the profiler, a `torch.func` transform or forward-mode AD."""
+    return (
+        _has_function_mode()
+        or _is_profiling()
+        or is_transformed()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_in_forward_ad() -> bool:
@@ -33,8 +44,19 @@ def is_in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_innermost_transform_grad() -> bool:
+    """Or `vjp`, on which `grad` and `jacrev` are built."""
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    return innermost is not None and innermost.key() == torch._C._functorch.TransformType.Grad
+
+
+def below_autocast() -> AbstractContextManager[None]:
+    """As torch's own ops run once they have cast. Unlike `torch.autocast`, no tracer sees it."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
+
+
 def has_dispatch_mode() -> bool:
-    """Or a functorch transform, or anything else that adds a dispatch key to every op."""
+    """Or anything else that adds a dispatch key to every op."""
     return torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
 
 

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime.autocast import cast
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
+from gdn_ops._runtime.launch import is_traced
 from gdn_ops._runtime.ops import define_op
 from gdn_ops._runtime.replay import Launch
-from gdn_ops.attention.arguments import Attention, AttentionBackward
+from gdn_ops._runtime.vmap import Batching
+from gdn_ops.attention.arguments import DIFFERENTIABLE, Attention, AttentionBackward
 from gdn_ops.attention.flash_backward import flash_backward
 from gdn_ops.attention.forward_triton import launch_forward
 from gdn_ops.attention.reference import reference_backward, reference_forward
@@ -18,9 +21,10 @@ def choose_attention_backend(backend: str, q: Tensor, k: Tensor, page_table: Ten
     reason = unsupported_reason(k, page_table, gpu_of(q.device))
     chosen = choose_backend(backend, q.device, reason, prefer_cute=True)
     if chosen != "reference" and q.dtype == torch.float32:
+        remedy = "cast it, use autocast" if page_table is None else "cast it and the pages"
         raise TypeError(
             "q must have dtype torch.bfloat16 or torch.float16 for the attention kernels, got "
-            "torch.float32; cast it, use autocast, or pass backend='reference'"
+            f"torch.float32; {remedy}, or pass backend='reference'"
         )
     return chosen
 
@@ -78,3 +82,42 @@ def _undo_gate(
     plain = torch.where(opening > 0, gated / opening, 0).clamp(-largest, largest)
     d_gate = d_gated * gated * (-gate).sigmoid()
     return (d_gated * opening).to(output.dtype), plain.to(output.dtype), d_gate.to(output.dtype)
+
+
+@attention_op.register_autocast
+def _cast(call: Attention, dtype: torch.dtype) -> Attention:
+    """Pages are a pool, which is never copied, so the queries take their dtype."""
+    if call.page_table is not None and isinstance(call.k, Tensor):
+        return cast(call, ("q", "gate"), call.k.dtype)
+    return cast(call, DIFFERENTIABLE, dtype)
+
+
+@attention_op.register_flops
+def _flops(call: Attention) -> int:
+    """As torch counts its own attention: a causal mask saves nothing, and lengths are read."""
+    batch, tokens, heads, dim = call.q.shape
+    if is_traced(call.q):
+        return 4 * batch * tokens * call.capacity * heads * dim
+
+    def lengths(cu_seqlens: Tensor, total: int) -> Tensor:
+        return cu_seqlens.clamp(0, total).diff().clamp(min=0).long()
+
+    queries = tokens if call.cu_seqlens is None else lengths(call.cu_seqlens, tokens)
+    if call.key_cu_seqlens is not None:
+        keys = lengths(call.key_cu_seqlens, call.capacity)
+    else:
+        keys = call.q.new_full((call.sequences,), call.capacity, dtype=torch.int64)
+        if call.key_lengths is not None:
+            keys = keys.minimum(call.key_lengths)
+        if call.key_starts is not None:
+            keys = keys - call.key_starts.clamp(min=0)
+    return 4 * int((queries * keys.clamp(min=0)).sum()) * heads * dim
+
+
+def _can_fold(call: Attention) -> bool:
+    return call.cu_seqlens is None and call.page_table is None
+
+
+attention_backward_op.register_flops(lambda call: 5 * _flops(call.forward) // 2)  # scores again
+attention_op.register_batching(Batching(_can_fold))
+attention_backward_op.register_batching(Batching(lambda call: _can_fold(call.forward)))

@@ -7,6 +7,7 @@ from gdn_ops._pools.routing import Routing
 from gdn_ops._pools.table_triton import launch_table
 from gdn_ops._runtime.ops import define_op
 from gdn_ops._runtime.replay import Launch
+from gdn_ops._runtime.vmap import Batching
 from gdn_ops.conv import reference
 from gdn_ops.conv.arguments import DIFFERENTIABLE, Conv, ConvBackward, ConvPrefill, ConvUpdate
 from gdn_ops.conv.backward_triton import launch_conv_backward
@@ -66,3 +67,14 @@ def conv_prefill_op(call: ConvPrefill, backend: str, launch: Launch) -> Tensor:
         return call.x.new_zeros(call.x.shape)
     table = launch_table(Routing.of(call), call.x, call.pool.shape[0], launch)
     return launch_conv_prefill(call, table, launch)
+
+
+@conv_op.register_flops
+@conv_update_op.register_flops
+@conv_prefill_op.register_flops
+def _flops(call: Conv | ConvUpdate | ConvPrefill) -> int:
+    return 2 * call.x.numel() * call.weight.shape[1]
+
+
+conv_backward_op.register_flops(lambda call: 2 * _flops(call.forward))
+conv_op.register_batching(Batching(lambda call: call.cu_seqlens is None, ("weight", "bias")))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.backend import Backend
 from gdn_ops.conv.arguments import Conv
 from gdn_ops.conv.ops import conv_gradients, conv_op
@@ -49,7 +50,8 @@ def _forward(call: Core, heads: Heads, conv_backend: Backend) -> Results:
 def conv_and_rule(call: Core, heads: Heads, conv_backend: Backend) -> Results:
     """The rule's output, the final conv state and the final recurrent state."""
     inputs = [getattr(call, name) for name in SAVED]
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    if trains and not torch_private.is_transformed():  # `torch.func` takes the stages' own nodes
         return _ConvAndRule.apply(*inputs, (call, heads, conv_backend))
     return _forward(call, heads, conv_backend)
 
@@ -60,6 +62,7 @@ class _ConvAndRule(torch.autograd.Function):
         *inputs, (call, ctx.heads, ctx.conv_backend) = arguments
         output, conv_state, state = _forward(call, ctx.heads, ctx.conv_backend)
         ctx.call = call._replace(z=None, norm_weight=None, **dict.fromkeys(SAVED))
+        ctx.rule_dtype = output.dtype  # autocast's, which may be off in the backward
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)  # autograd's zeros are plain tensors, even among DTensors
         needed = dict(zip(SAVED, ctx.needs_input_grad, strict=False))
@@ -76,12 +79,13 @@ class _ConvAndRule(torch.autograd.Function):
         conv, (d_output, d_conv_state, d_state) = _conv(call, ctx.conv_backend, False), incoming
         gradients, d_convolved = {}, None
         if d_output is not None or d_state is not None:
-            rule = _delta_rule(call, ctx.heads, conv_op(conv)[0])
+            rule = _delta_rule(call, ctx.heads, conv_op(conv)[0].to(ctx.rule_dtype))
             found: dict[str, Any] = dict(delta_rule_gradients(rule, d_output, d_state))
             del rule  # what follows can have its memory, and then that of dq, dk and dv
             gradients = {name: found[own] for own, name in RULE_INPUTS.items()}
             if ctx.conv_needs_grad:
                 d_convolved = torch.cat([found.pop(name).flatten(-2) for name in "qkv"], -1)
+                d_convolved = d_convolved.to(call.qkv.dtype)
         if ctx.conv_needs_grad:
             found = dict(conv_gradients(conv, d_convolved, d_conv_state))
             gradients |= {name: found[own] for own, name in CONV_INPUTS.items()}

@@ -6,6 +6,7 @@ Inductor see the three, so it needs no backward op or fake of its own and hides 
 
 from torch import Tensor
 
+from gdn_ops._runtime.autocast import autocast_dtype
 from gdn_ops._runtime.ops import define_composite
 from gdn_ops.core.arguments import Core
 from gdn_ops.core.autograd import conv_and_rule
@@ -18,7 +19,8 @@ from gdn_ops.norm.ops import gated_norm_op
 def core_op(call: Core) -> tuple[Tensor, Tensor | None, Tensor]:
     heads, portable = call.check(), call.backend
     if portable == "cute":  # only the rule has such a kernel
-        choose_chunked_backend("cute", call.qkv, heads.K, heads.V)  # raises before a stage runs
+        like = call.qkv.new_empty(0, dtype=autocast_dtype(call.qkv))
+        choose_chunked_backend("cute", like, heads.K, heads.V)  # raises before a stage runs
         portable = "triton"
     o, conv_state, state = conv_and_rule(call, heads, portable)
     gate = call.z.unflatten(-1, (heads.HV, heads.V))

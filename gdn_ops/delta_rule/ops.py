@@ -8,6 +8,7 @@ from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.ops import define_op
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops._runtime.replay import Launch
+from gdn_ops._runtime.vmap import Batching
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE, DeltaRule, DeltaRuleBackward
 from gdn_ops.delta_rule.chunked.passes import launch_backward, launch_forward
 from gdn_ops.delta_rule.chunked.reference import reference_backward, reference_forward
@@ -80,8 +81,9 @@ def _choose_backward(call: DeltaRuleBackward) -> str:
 )
 def backward_op(backward: DeltaRuleBackward, backend: str, launch: Launch) -> list[Tensor]:
     d_output, d_final, call = backward
-    if backend == "reference":
-        return reference_backward(call, d_output, d_final)
+    if backend == "reference":  # whose own autograd would go on into the caller's graph
+        d_final = None if d_final is None else d_final.detach()
+        return reference_backward(call, d_output.detach(), d_final)
     is_empty = call.v.numel() == 0 or call.state_shape[0] == 0  # TMA takes no empty tensor
     run = launch_hopper_backward if backend == "cute" and not is_empty else launch_backward
     return run(call, d_output, d_final, gpu_of(call.q.device))
@@ -95,3 +97,10 @@ def delta_rule_gradients(
     d_output = torch.zeros_like(call.v) if d_output is None else d_output
     gradients = backward_op(DeltaRuleBackward(d_output, d_final, call))
     return dict(zip(DIFFERENTIABLE, gradients, strict=True))
+
+
+for op in (chunked_op, recurrent_op):
+    op.register_batching(Batching(lambda call: call.cu_seqlens is None, ("A_log", "dt_bias")))
+backward_op.register_batching(
+    Batching(lambda call: call.forward.cu_seqlens is None and call.forward.A_log is None)
+)

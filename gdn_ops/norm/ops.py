@@ -1,5 +1,6 @@
 """The norms' ops. `layer_norm` and `rms_norm` share their arguments and one backward op."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.ops import define_op
 from gdn_ops._runtime.replay import Launch
+from gdn_ops._runtime.vmap import Batching
 from gdn_ops.norm.arguments import (
     DIFFERENTIABLE,
     GRADIENT_DTYPES,
@@ -27,6 +29,7 @@ from gdn_ops.norm.forward_triton import launch_forward
 from gdn_ops.norm.reference import backward_reference, forward_reference
 
 Maybe = Tensor | None
+PARAMETERS = ("weight", "bias", "weight1", "bias1")
 
 
 def _forward(call: Norm, outputs: Outputs, backend: str, launch: Launch) -> Outputs:
@@ -149,3 +152,20 @@ def _fused_gradients(
     call = call._replace(dy=dy, dy1=dy1, dsummed=dsummed, gradient_dtypes=tuple(codes.values()))
     written = dict(zip(filter(codes.get, codes), fused_backward_op(call), strict=True))
     return {name: written.get(source) for name, source in sources.items()}
+
+
+def _by_rows(can_fold: Callable[[Any], bool]) -> Batching:
+    return Batching(can_fold, PARAMETERS, takes_any_rank=True)
+
+
+def _can_fold_backward(call: FusedNormBackward) -> bool:
+    codes = dict(zip(DIFFERENTIABLE, call.gradient_dtypes, strict=True))
+    return call.seed is None and not any(codes[name] for name in PARAMETERS)
+
+
+for op in (l2norm_op, l2norm_backward_op, gated_norm_op):
+    op.register_batching(_by_rows(lambda call: True))
+for fused in (layer_norm_op, rms_norm_op):  # a dropout mask follows from a row's place in its call
+    fused.register_batching(_by_rows(lambda call: call.seed is None))
+gated_norm_backward_op.register_batching(_by_rows(lambda call: not call.weight_needs_grad))
+fused_backward_op.register_batching(_by_rows(_can_fold_backward))

@@ -35,9 +35,9 @@ def staged(qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, num_key_heads
     return y.flatten(-2), window, state
 
 
-def assert_same_gradients(core, arguments, trained=FLOATS, used=(0, 1, 2)):
+def assert_same_gradients(core, arguments, trained=FLOATS, used=(0, 1, 2), stages=staged):
     leaves = {name: arguments[name].detach().requires_grad_() for name in trained}
-    got, want = core(**arguments | leaves), staged(**arguments | leaves)
+    got, want = core(**arguments | leaves), stages(**arguments | leaves)
     assert [x.requires_grad for x in got] == [x.requires_grad for x in want]
     used = [n for n in used if want[n].requires_grad]
     cotangents = [torch.randn_like(want[n]) for n in used]
@@ -74,8 +74,8 @@ def test_gradients_of_the_kernels(target):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_backward_need_not_be_under_the_autocast_of_the_forward(dtype):
-    core = torch.autocast("cpu", torch.bfloat16)(gdn_ops.gated_delta_core)
-    assert_same_gradients(core, small(dtype))
+    core, stages = map(torch.autocast("cpu", torch.bfloat16), (gdn_ops.gated_delta_core, staged))
+    assert_same_gradients(core, small(dtype), stages=stages)
 
 
 def test_checkpointed():

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gdn_ops._runtime.ops import define_op
 from gdn_ops._runtime.replay import Launch
+from gdn_ops._runtime.vmap import Batching
 from gdn_ops.delta_rule.wy import reference
 from gdn_ops.delta_rule.wy.arguments import (
     INVERSE_INPUTS,
@@ -75,3 +76,23 @@ def _recompute_gradients(
     du = torch.zeros_like(call.v) if du is None else du
     gradients = recompute_backward_op(RecomputeBackward(dw, du, call))
     return dict(zip(RECOMPUTE_INPUTS, gradients, strict=True))
+
+
+@inverse_op.register_flops
+def _inverse_flops(call: Inverse) -> int:
+    """The keys' products. torch counts no triangular solve either."""
+    return 2 * call.k.numel() * call.chunk_size
+
+
+@recompute_op.register_flops
+def _recompute_flops(call: Recompute) -> int:
+    return 2 * call.A.numel() * (call.k.shape[3] + call.v.shape[3])
+
+
+inverse_backward_op.register_flops(lambda call: 2 * _inverse_flops(call.forward))
+recompute_backward_op.register_flops(lambda call: 2 * _recompute_flops(call.forward))
+
+for op in (gate_cumsum_op, inverse_op, recompute_op):
+    op.register_batching(Batching(lambda call: call.cu_seqlens is None))
+for backward in (gate_cumsum_backward_op, inverse_backward_op, recompute_backward_op):
+    backward.register_batching(Batching(lambda call: call.forward.cu_seqlens is None))
