@@ -33,6 +33,7 @@ def test_signatures_are_fla_s():
         "A_log=None, dt_bias=None, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, "
         "state_v_first=False, cu_seqlens=None, **kwargs"
     )
+    assert signature(fla.fused_gdn_gate) == "g, A_log, dt_bias=None, output_dtype=torch.float32"
 
 
 @both
@@ -89,6 +90,76 @@ def test_recurrent_without_gates_neither_decays_nor_damps():
     assert_within(o, oracle.delta_rule(q, k, v, 0 * g, torch.ones_like(g))[0], LIMIT)
 
 
+def test_chunks_without_g_do_not_decay():
+    inputs = make_inputs()
+    o, _ = fla.chunk_gdn(**inputs | {"g": None})
+    assert_within(o, oracle.delta_rule(**inputs | {"g": 0 * inputs["g"]})[0], LIMIT)
+
+
+@on(REFERENCE, TRITON)
+@both
+@pytest.mark.parametrize(
+    ("K", "V", "v_first"), [(60, 100, False), (100, 32, True), (16, 60, False)]
+)
+def test_head_sizes_that_16_does_not_divide(target, rule, K, V, v_first):
+    shapes = [(1, 9, 1, K), (1, 9, 1, K), (1, 9, 2, V), (1, 9, 2), (2, 2, K, V)]
+    leaves = [torch.randn(shape, device=target.device, requires_grad=True) for shape in shapes]
+    q, k, v, gate, state = leaves
+    o, final = rule(
+        q,
+        k,
+        v,
+        g=-gate.exp(),
+        beta=gate.sigmoid(),
+        initial_state=state.mT if v_first else state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        state_v_first=v_first,
+        cu_seqlens=torch.tensor([0, 4, 9], device=target.device),
+    )
+    assert o.is_contiguous() and final.is_contiguous()
+    exact = (oracle.unit_rows(q), oracle.unit_rows(k), v, -gate.exp(), gate.sigmoid())
+    both_ways = (
+        (o, final.mT if v_first else final),
+        oracle.delta_rule(*exact, None, state, [0, 4, 9]),
+    )
+    gots, wants = (
+        [*results, *torch.autograd.grad(sum(x.square().sum() for x in results), leaves)]
+        for results in both_ways
+    )
+    for got, want in zip(gots, wants, strict=True):
+        assert_within(got, want, LIMIT)
+
+
+@on(REFERENCE, TRITON)
+@pytest.mark.parametrize(
+    ("rule", "typed_as"), [(fla.chunk_gdn, "q"), (fla.fused_recurrent_gdn, "v")]
+)
+def test_mixed_dtypes_are_rounded_only_in_the_output(target, rule, typed_as):
+    inputs = make_inputs(device=target.device)
+    inputs["v"] = inputs["v"].bfloat16()
+    o, state = rule(**inputs, output_final_state=True)
+    want_o, want_state = oracle.delta_rule(**inputs)
+    assert o.dtype == inputs[typed_as].dtype
+    assert_within(o, want_o, LIMIT if typed_as == "q" else 2**-8)
+    assert_within(state, want_state, LIMIT)
+    with torch.autocast(target.device, torch.bfloat16):
+        o, _ = rule(**inputs)
+    assert_same_bits(o, rule(**inputs | {name: inputs[name].bfloat16() for name in "qk"})[0])
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_gate(has_bias):
+    g, A_log = (30 * torch.randn(2, 5, 3)).bfloat16(), torch.randn(3, requires_grad=True)
+    dt_bias = torch.randn(3).bfloat16() if has_bias else None
+    got, want = fla.fused_gdn_gate(g, A_log, dt_bias), oracle.log_decay(g, A_log, dt_bias)
+    assert_within(got, want, 1e-6)
+    assert_within(*(torch.autograd.grad(x.sum(), A_log)[0] for x in (got, want)), 1e-6)
+    assert_same_bits(fla.fused_gdn_gate(g, A_log, dt_bias, torch.half), got.half())
+    with pytest.raises(ValueError, match="A_log must have shape"):
+        fla.fused_gdn_gate(g, A_log[:1], dt_bias)
+
+
 def test_hints_change_nothing():
     inputs = make_inputs() | {"cu_seqlens": torch.tensor(EDGES)}
     hints = {"cu_seqlens_cpu": torch.tensor(EDGES), "use_graph": True, "max_num_seqs": 3}
@@ -110,6 +181,10 @@ def test_keywords_that_transformers_forwards_are_tolerated(rule):
         (fla.chunk_gdn, {"gk": torch.zeros(1, 5, 2, 16)}, TypeError),
         (fla.chunk_gdn, {"initial_state_indices": torch.zeros(1)}, TypeError),
         (fla.chunk_gdn, {"use_qk_l2norm": True}, TypeError),
+        (fla.chunk_gdn, {"k": torch.zeros(1, 5, 1, 12)}, ValueError),
+        (fla.chunk_gdn, {"v": torch.zeros(1, 5, 2, 260)}, ValueError),
+        (fla.chunk_gdn, {"v": torch.zeros(1, 5, 2, 32, dtype=torch.int32)}, TypeError),
+        (fla.chunk_gdn, {"initial_state": torch.zeros(1, 2, 16, 30)}, ValueError),
         (fla.chunk_gdn, {"A_log": torch.zeros(2)}, ValueError),
         (fla.fused_recurrent_gdn, {"dt_bias": torch.zeros(2)}, ValueError),
         (fla.chunk_gdn, {"cp_context": object()}, NotImplementedError),
