@@ -24,6 +24,13 @@ def cute_is_installed() -> bool:
     return version >= OLDEST_CUTE and all(map(importlib.util.find_spec, ("cutlass", "tvm_ffi")))
 
 
+@functools.cache
+def _cute_compiles_for(arch: int) -> bool:
+    import cutlass
+
+    return f"sm_{arch}" in cutlass.Arch.__members__
+
+
 def choose_backend(
     backend: str,
     device: torch.device,
@@ -45,12 +52,14 @@ def choose_backend(
             f"backend {backend!r} needs a GPU of sm_80 or later, got sm_{arch}; "
             "pass backend='reference'"
         )
+    # AOTInductor builds Triton kernels into a package, but would call Python for CuTe DSL.
+    prefer_cute = prefer_cute and not torch.compiler.is_exporting()
+    if backend == "triton" or (backend == "auto" and not prefer_cute):
+        return "triton"
     if unsupported_reason is None and not cute_is_installed():
         unsupported_reason = "it needs CuTe DSL 4.8 or later, which comes with our 'cute' extra"
+    elif unsupported_reason is None and not _cute_compiles_for(arch):
+        unsupported_reason = f"the installed CuTe DSL cannot compile for sm_{arch}"
     if backend == "cute" and unsupported_reason is not None:
         raise ValueError(f"backend 'cute' cannot run: {unsupported_reason}")
-    if backend == "auto":
-        # AOTInductor builds Triton kernels into a package, but would call Python for CuTe DSL.
-        prefer_cute = prefer_cute and not torch.compiler.is_exporting()
-        return "cute" if prefer_cute and unsupported_reason is None else "triton"
-    return backend
+    return "cute" if unsupported_reason is None else "triton"

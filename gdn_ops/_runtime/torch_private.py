@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch._inductor.config
 from torch import Tensor
+from torch._inductor.codegen.common import custom_backend_passes
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._library.triton import set_wrap_triton_enabled
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -107,12 +109,28 @@ def traced_base(tensor: Tensor) -> Tensor | None:
     return tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
 
 
+class _CacheKey(CustomGraphModulePass):
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+    def __call__(self, module: torch.fx.GraphModule) -> None:
+        """It belongs to no device, so it never runs."""
+
+    def uuid(self) -> str:
+        return self.key
+
+
 def key_compile_caches_on(key: str) -> None:
-    """torch keys its graph caches on an op's name, not its body; this setting is in the key."""
-    config, setting = torch._inductor.config, "unsafe_marked_cacheable_functions"
-    # Newer torch notices only an assignment, and keeps it per thread; others see the default.
-    setattr(config, setting, getattr(config, setting) | {"gdn_ops": key})
-    vars(config)["_config"][setting].default["gdn_ops"] = key
+    """torch keys its graph caches on an op's name, not its body, and on every device's own pass.
+
+    Any setting would do, until a user assigned it.
+    """
+    custom_backend_passes["gdn_ops"] = _CacheKey(key)
+
+
+def undersizes_kernel_scratch() -> bool:
+    """Whether Inductor will use a C++ wrapper that gives a kernel the scratch of one program."""
+    return torch._inductor.config.cpp_wrapper and torch.__version__ < "2.14"
 
 
 def mark_static_address(tensor: Tensor) -> None:

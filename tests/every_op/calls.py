@@ -92,8 +92,8 @@ class _PassesDone(Exception):
     pass
 
 
-def inductor_copies(function, *args, **kwargs):
-    """The copies left in a dynamic graph of the kernel path after Inductor's own passes.
+def inductor_nodes(compiled, *args, **kwargs):
+    """The graph of the kernel path after Inductor's own passes.
 
     Those need no GPU, unlike what follows them. They skip meta tensors, so pass CPU ones.
     """
@@ -109,7 +109,13 @@ def inductor_copies(function, *args, **kwargs):
         mock.patch.object(compile_fx, "_recursive_post_grad_passes", run_passes_and_stop),
         pytest.raises(Exception, match="_PassesDone"),
     ):
-        torch.compile(function, fullgraph=True, dynamic=True)(*args, **kwargs)
+        compiled(*args, **kwargs)
+    return nodes
+
+
+def inductor_copies(function, *args, **kwargs):
+    """The copies left in such a graph with dynamic shapes."""
+    nodes = inductor_nodes(torch.compile(function, fullgraph=True, dynamic=True), *args, **kwargs)
     aten = torch.ops.aten
     return [
         node.meta["val"]

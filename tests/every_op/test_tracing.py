@@ -6,6 +6,10 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor.codecache import FxGraphHashDetails
+from torch._inductor.codegen.common import TritonScratchWorkspace
+from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 
 import gdn_ops
 from gdn_ops._runtime import fingerprint
@@ -14,11 +18,13 @@ from tests.every_op.calls import (
     as_function,
     for_cases,
     inductor_copies,
+    inductor_nodes,
     launches_in,
     mutated_names,
     tensors_in,
     trace_kernel_path,
 )
+from tests.every_op.case import all_cases
 from tests.every_op.pool_views import VIEWS, assert_view_is_updated_in_place, for_pool_cases
 
 
@@ -49,9 +55,11 @@ def test_inductor_updates_a_view_taken_inside_the_graph(case, view):
     assert_view_is_updated_in_place(case, view, "cpu")
 
 
-def test_compile_caches_are_keyed_on_our_source(request):
+def test_compile_caches_are_keyed_on_our_source_whatever_the_user_sets(request):
     pool, x, weight = torch.zeros(2, 8, 3), torch.randn(1, 8), torch.randn(8, 4)
 
+    @torch._inductor.config.patch(unsafe_marked_cacheable_functions={"torch.ops.user.op": "1"})
+    @torch.compiler.config.patch(cache_key_tag="the user's")
     def is_served_from_cache():
         torch.compiler.reset()
         counters.clear()
@@ -71,6 +79,25 @@ def test_compile_caches_are_keyed_on_our_source(request):
 
 
 def test_that_key_holds_on_every_thread():
+    def keyed_on():
+        return repr(vars(FxGraphHashDetails(None, [], {}, [])))
+
     with ThreadPoolExecutor(1) as thread:
-        keyed_on = thread.submit(torch._inductor.config.save_config_portable).result()
-    assert fingerprint.source_fingerprint() in str(keyed_on)
+        assert fingerprint.source_fingerprint() in thread.submit(keyed_on).result()
+
+
+@pytest.mark.parametrize("cpp_wrapper", [False, True])
+def test_tma_is_used_where_inductor_gives_every_program_its_scratch(cpp_wrapper):
+    workspace = TritonScratchWorkspace(128, lambda: "uint8")
+    lines, _ = CUDADeviceOpOverrides().cpp_scratch(0, workspace)
+    has_scratch = not cpp_wrapper or "grid_0" in lines[0]
+    (case,) = (x for x in all_cases() if x.id == "chunk_gated_delta_rule-packed")
+    call, tensors = as_function(case, arguments_of(case, "cpu", kernels=True))
+    compiled = torch.compile(call, fullgraph=True, options={"cpp_wrapper": cpp_wrapper})
+    launches = [x.kwargs for x in inductor_nodes(compiled, **tensors) if "kernel_idx" in x.kwargs]
+    arguments = (
+        x["kwargs"] | kernel_side_table.get_constant_args(x["constant_args_idx"]) for x in launches
+    )
+    (uses_tma,) = (x["TMA"] for x in arguments if "TMA" in x)
+    assert has_scratch or not uses_tma
+    assert uses_tma or cpp_wrapper

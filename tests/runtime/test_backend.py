@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from gdn_ops._runtime.backend import choose_backend, cute_is_installed
+from gdn_ops._runtime.device import KNOWN_GPUS, simulate
 
 META = torch.device("meta")
 
@@ -18,3 +19,14 @@ def test_only_a_recent_cute_dsl_is_used(version, chosen, tmp_path, monkeypatch, 
     if chosen == "triton":
         with pytest.raises(ValueError, match="needs CuTe DSL 4.8 or later"):
             choose_backend("cute", META, None)
+
+
+@pytest.mark.parametrize(("arch", "chosen"), [(89, "cute"), (88, "triton"), (990, "triton")])
+def test_cute_dsl_is_used_only_on_a_gpu_that_it_knows(arch, chosen, monkeypatch):
+    pytest.importorskip("cutlass")
+    monkeypatch.setitem(KNOWN_GPUS, arch, KNOWN_GPUS[89]._replace(arch=arch))
+    with simulate(arch):
+        assert choose_backend("auto", META, None, prefer_cute=True) == chosen
+        if chosen == "triton":
+            with pytest.raises(ValueError, match=f"cannot compile for sm_{arch}"):
+                choose_backend("cute", META, None)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.device import Gpu
-from gdn_ops._runtime.launch import cdiv, next_power_of_2
+from gdn_ops._runtime.launch import cdiv, is_traced, next_power_of_2
 from gdn_ops.delta_rule.arguments import DeltaRule
 
 
@@ -39,6 +40,10 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
     # Wide keys and fp32 each double the bytes of a tile; fewer tokens make up for them.
     bulk = (2 if key_block > 128 else 1) * (2 if call.k.dtype == torch.float32 else 1)
     roomy = gpu.shared_memory >= 200 * 1024
+    # AOTInductor's wrapper sizes the descriptors' scratch for one program rather than for the grid.
+    lacks_scratch = torch.compiler.is_exporting() or (
+        is_traced(call.k) and torch_private.undersizes_kernel_scratch()
+    )
     return Plan(
         key_heads=key_heads,
         value_heads=value_heads,
@@ -47,8 +52,7 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
         chunk=64 // bulk,
         key_block=key_block,
         value_block=min(next_power_of_2(value_dim), 64 if bulk == 1 else 32),
-        # AOTInductor sizes the descriptors' scratch for one program rather than for the grid.
-        use_tma=gpu.arch == 90 and bulk == 1 and not torch.compiler.is_exporting(),
+        use_tma=gpu.arch == 90 and bulk == 1 and not lacks_scratch,
         scan_stages=3 if roomy else 2 if gpu.shared_memory >= 160 * 1024 else 1,
         inter_key_block=min(key_block, 64),
     )
