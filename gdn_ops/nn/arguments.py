@@ -30,6 +30,12 @@ def check_positive(**sizes: int) -> None:
             raise ValueError(f"{name} must be positive, got {size}")
 
 
+def check_flags(**flags: bool) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be a bool, got {type(flag).__name__}")
+
+
 def check_multiple(name: str, size: int, divisor_name: str, divisor: int) -> None:
     if size % divisor:
         raise ValueError(f"{name} must be a multiple of {divisor_name}, {divisor}, got {size}")

@@ -1,4 +1,6 @@
-"""The full-attention layer of Qwen3-Next and Qwen3.5."""
+"""The full-attention layer of the hybrid models."""
+
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +28,15 @@ from gdn_ops._runtime.torch_private import mark_static_address
 from gdn_ops.attention import gqa_attention
 from gdn_ops.attention.cache_write import Scatter, scatter_op
 from gdn_ops.attention.ops import choose_attention_backend
-from gdn_ops.nn.arguments import check_multiple, check_positive
+from gdn_ops.nn.arguments import check_flags, check_multiple, check_positive
+from gdn_ops.nn.conversion import convert_attention
 from gdn_ops.nn.kv_cache import KVCache, check_cache, check_cache_indices, locate_tokens
 from gdn_ops.nn.norm import RMSNorm
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
+    if cos is None or sin is None:
+        return x
     width = cos.shape[-1]
     first, second = x[..., : width // 2].float(), x[..., width // 2 : width].float()
     turned = x[..., :width].float() * cos[..., None, :]
@@ -53,7 +58,9 @@ class GatedAttention(nn.Module):
         hidden_size: E, the width of the input and the output.
         num_heads, num_kv_heads: H, a multiple of HK, and HK.
         head_dim: D, a multiple of 16 up to 256.
-        norm_eps: of the two zero-centred RMS norms.
+        norm_eps, zero_centered_norm: of the two RMS norms, which may multiply by `1 + weight`.
+        norm_per_head: normalise each head, or else all of a token's heads together, as OLMo does.
+        output_gate: whether `q_proj` also gives the gate. OLMo and Lara have none.
         backend: handed to every op, except that "cute" means Triton for all but attention.
     """
 
@@ -65,6 +72,9 @@ class GatedAttention(nn.Module):
         head_dim: int = 256,
         *,
         norm_eps: float = 1e-6,
+        zero_centered_norm: bool = True,
+        norm_per_head: bool = True,
+        output_gate: bool = True,
         backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -79,21 +89,43 @@ class GatedAttention(nn.Module):
         check_head_dim("head_dim", head_dim)
         check_finite("norm_eps", norm_eps, at_least=0)
         check_multiple("num_heads", num_heads, "num_kv_heads", num_kv_heads)
+        check_flags(
+            zero_centered_norm=zero_centered_norm,
+            norm_per_head=norm_per_head,
+            output_gate=output_gate,
+        )
+        self.norm_per_head, self.output_gate = norm_per_head, output_gate
         self.hidden_size, self.head_dim = hidden_size, head_dim
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
 
         def linear(inputs: int, outputs: int) -> nn.Module:
             return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
 
-        self.q_proj = linear(hidden_size, 2 * num_heads * head_dim)  # by head: query, then gate
+        # Its rows go by head: the query, then any gate.
+        self.q_proj = linear(hidden_size, (1 + output_gate) * num_heads * head_dim)
         self.k_proj = linear(hidden_size, num_kv_heads * head_dim)
         self.v_proj = linear(hidden_size, num_kv_heads * head_dim)
         self.o_proj = linear(num_heads * head_dim, hidden_size)
         self.q_norm, self.k_norm = (
-            RMSNorm(head_dim, norm_eps, zero_centered_weight=True, device=device, dtype=dtype)
-            for _ in range(2)
+            RMSNorm(
+                head_dim * (1 if norm_per_head else heads),
+                norm_eps,
+                zero_centered_weight=zero_centered_norm,
+                device=device,
+                dtype=dtype,
+            )
+            for heads in (num_heads, num_kv_heads)
         )
         self.backend = backend
+
+    @classmethod
+    def from_transformers(cls, layer: nn.Module, *, backend: Backend = "auto") -> Self:
+        """The layer that equals a transformers model's `self_attn`, and shares its parameters.
+
+        It has no dropout. It raises ValueError for a sliding window, for sparse attention, and if
+        the two differ on random tokens.
+        """
+        return convert_attention(cls, layer, backend=backend)
 
     @property
     def backend(self) -> Backend:
@@ -122,13 +154,14 @@ class GatedAttention(nn.Module):
         return cache
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None = None
+        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cu_seqlens: Tensor | None = None
     ) -> Tensor:
         """Map whole sequences `[B, T, E]` to `[B, T, E]`.
 
         Args:
             cos, sin: `[B, T, R]`, `[1, T, R]` or `[T, R]`, as transformers' rotary embedding gives
                 them. They turn the first R columns of each head, column i with column i + R / 2.
+                Both are None for a layer without rotation.
             cu_seqlens: `[N + 1]`. With it, B is 1 and holds N packed sequences.
         """
         self._check_sequences(x, cos, sin, cu_seqlens)
@@ -141,8 +174,8 @@ class GatedAttention(nn.Module):
     def prefill(
         self,
         x: Tensor,
-        cos: Tensor,
-        sin: Tensor,
+        cos: Tensor | None,
+        sin: Tensor | None,
         cache: KVCache,
         slots: Tensor,
         start_positions: Tensor,
@@ -151,19 +184,23 @@ class GatedAttention(nn.Module):
         """As `forward`, but each sequence continues from the cache, and adds its tokens to it.
 
         Args:
+            x: `[B, T, E]`, or an engine's flat `[T, E]` for B = 1. The result has the same shape.
             slots: `[N]`, the one page of each sequence, or `[N, pages]`, its pages in order. A
                 negative first page marks padding: it stores nothing and gives zeros.
             start_positions: `[N]`, how many tokens each sequence had before this call.
         """
+        if is_flat := isinstance(x, Tensor) and x.dim() == 2:
+            x = x[None]
         sequences = self._check_sequences(x, cos, sin, cu_seqlens)
         self._check_state("prefill", x, cache, slots, start_positions, sequences)
-        return self._continue(x, cos, sin, cache, slots, start_positions, cu_seqlens)
+        y = self._continue(x, cos, sin, cache, slots, start_positions, cu_seqlens)
+        return y[0] if is_flat else y
 
     def decode(
         self,
         x: Tensor,
-        cos: Tensor,
-        sin: Tensor,
+        cos: Tensor | None,
+        sin: Tensor | None,
         cache: KVCache,
         slots: Tensor,
         start_positions: Tensor,
@@ -174,17 +211,20 @@ class GatedAttention(nn.Module):
             x: `[N, E]`, `[N, 1, E]` or `[1, N, E]`. The result has the same shape.
             cos, sin: shaped as x, with R for E.
         """
-        check_tensors(x=x, cos=cos, sin=sin)
+        check_tensors(x=x)
+        check_optional_tensors(cos=cos, sin=sin)
         if x.dim() != 2 and (x.dim() != 3 or (x.shape[1] != 1 and x.shape[0] != 1)):
             raise ValueError(
                 f"x must have shape [N, E], [N, 1, E] or [1, N, E], got {show_shape(x.shape)}; "
                 "use prefill for longer sequences"
             )
         check_shape("x", x, "..., E", (*x.shape[:-1], self.hidden_size))
-        check_rank("cos", cos, "N, R" if x.dim() == 2 else "N or 1, 1 or N, R")
-        check_shape("cos", cos, "..., R", (*x.shape[:-1], cos.shape[-1]))
-        check_shape("sin", sin, "..., R", cos.shape)
-        tokens, cos, sin = (each.flatten(0, -2)[:, None] for each in (x, cos, sin))
+        if cos is not None and sin is not None:
+            check_rank("cos", cos, "N, R" if x.dim() == 2 else "N or 1, 1 or N, R")
+            check_shape("cos", cos, "..., R", (*x.shape[:-1], cos.shape[-1]))
+            check_shape("sin", sin, "..., R", cos.shape)
+            cos, sin = (each.flatten(0, -2)[:, None] for each in (cos, sin))
+        tokens = x.flatten(0, -2)[:, None]
         sequences = self._check_sequences(tokens, cos, sin, None)
         self._check_state("decode", x, cache, slots, start_positions, sequences)
         return self._continue(tokens, cos, sin, cache, slots, start_positions, None).view(x.shape)
@@ -195,18 +235,27 @@ class GatedAttention(nn.Module):
         return self.k_norm.weight
 
     def _project(
-        self, x: Tensor, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        q, gate = self.q_proj(x).unflatten(-1, (self.num_heads, 2, self.head_dim)).unbind(-2)
+        self, x: Tensor, cos: Tensor | None, sin: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        q, gate = self.q_proj(x).unflatten(-1, (self.num_heads, -1)), None
+        if self.output_gate:
+            q, gate = q.unflatten(-1, (2, self.head_dim)).unbind(-2)
         shape = (self.num_kv_heads, self.head_dim)
         k, v = self.k_proj(x).unflatten(-1, shape), self.v_proj(x).unflatten(-1, shape)
-        return _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin), v, gate
+        if self.norm_per_head:
+            q, k = self.q_norm(q), self.k_norm(k)
+        else:
+            q, k = (
+                self.q_norm(q.flatten(-2)).view(q.shape),
+                self.k_norm(k.flatten(-2)).view(k.shape),
+            )
+        return _rotate(q, cos, sin), _rotate(k, cos, sin), v, gate
 
     def _continue(
         self,
         x: Tensor,
-        cos: Tensor,
-        sin: Tensor,
+        cos: Tensor | None,
+        sin: Tensor | None,
         cache: KVCache,
         slots: Tensor,
         starts: Tensor,
@@ -241,14 +290,24 @@ class GatedAttention(nn.Module):
             return self.o_proj(output.flatten(-2))
 
     def _check_sequences(
-        self, x: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor | None
+        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, cu_seqlens: Tensor | None
     ) -> int:
         """Return their number."""
-        check_tensors(x=x, cos=cos, sin=sin)
+        check_tensors(x=x)
         check_optional_tensors(cu_seqlens=cu_seqlens)
         check_rank("x", x, "B, T, E")
         batch, tokens, _ = x.shape
         check_shape("x", x, "B, T, E", (batch, tokens, self.hidden_size))
+        check_dtype("x", x)
+        if cos is not None or sin is not None:
+            self._check_rotation(cos, sin, batch, tokens)
+        check_same_device(
+            "the layer", self._parameter(), x=x, cos=cos, sin=sin, cu_seqlens=cu_seqlens
+        )
+        return check_cu_seqlens(cu_seqlens, batch)
+
+    def _check_rotation(self, cos: Any, sin: Any, batch: int, tokens: int) -> None:
+        check_tensors(cos=cos, sin=sin)
         if cos.dim() == 2:
             check_shape("cos", cos, "T, R", (tokens, cos.shape[1]))
         else:
@@ -261,12 +320,8 @@ class GatedAttention(nn.Module):
                 f"cos must have an even last size of at most the head size, {self.head_dim}, "
                 f"got {int(cos.shape[-1])}"
             )
-        for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
-            check_dtype(name, tensor)
-        check_same_device(
-            "the layer", self._parameter(), x=x, cos=cos, sin=sin, cu_seqlens=cu_seqlens
-        )
-        return check_cu_seqlens(cu_seqlens, batch)
+        check_dtype("cos", cos)
+        check_dtype("sin", sin)
 
     def _check_state(
         self, method: str, x: Tensor, cache: KVCache, slots: Tensor, starts: Tensor, sequences: int

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +43,7 @@ from gdn_ops.delta_rule import (
 from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn.arguments import (
     check_drafts,
+    check_flags,
     check_multiple,
     check_positive,
     check_ring_pool,
@@ -51,6 +52,7 @@ from gdn_ops.nn.arguments import (
     check_slots,
     check_tokens,
 )
+from gdn_ops.nn.conversion import convert_mixer
 from gdn_ops.nn.norm import GatedRMSNorm
 from gdn_ops.nn.state_pool import RingPool, StatePool, allocate_pool, check_pool
 from gdn_ops.nn.unfused import convolve_with, is_plain
@@ -115,8 +117,7 @@ class GatedDeltaNet(nn.Module):
         check_finite("norm_eps", norm_eps, at_least=0)
         if not 0 < beta_scale <= 2:
             raise ValueError(f"beta_scale must be above 0 and at most 2, got {beta_scale}")
-        if not isinstance(batch_invariant, bool):
-            raise TypeError(f"batch_invariant must be a bool, got {type(batch_invariant).__name__}")
+        check_flags(batch_invariant=batch_invariant)
         self.hidden_size, self.conv_width, self.beta_scale = hidden_size, conv_width, beta_scale
         self.num_key_heads, self.num_value_heads = num_key_heads, num_value_heads
         self.key_head_dim, self.value_head_dim = key_head_dim, value_head_dim
@@ -141,6 +142,18 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = linear(value_width, hidden_size)
         self.backend, self.batch_invariant = backend, batch_invariant
         self.reset_parameters()
+
+    @classmethod
+    def from_transformers(
+        cls, layer: nn.Module, *, backend: Backend = "auto", batch_invariant: bool = False
+    ) -> Self:
+        """The layer that equals a transformers model's `linear_attn`, patched or not.
+
+        It shares that module's parameters and projections. Only those input projections of
+        Qwen3-Next and OLMo that need rearranging are copies. If the two differ on random tokens,
+        it raises ValueError.
+        """
+        return convert_mixer(cls, layer, backend=backend, batch_invariant=batch_invariant)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -231,6 +244,7 @@ class GatedDeltaNet(nn.Module):
         """As `forward`, but sequence n continues from a slot and leaves its state in `slots[n]`.
 
         Args:
+            x: `[B, T, E]`, or an engine's flat `[T, E]` for B = 1. The result has the same shape.
             slots: `[N]`, int32 or int64, distinct. Nothing is stored for a negative one.
             fresh: `[N]`, bool. Where true, the sequence starts from zero whatever its source holds.
             sources: `[N]`, the slots to continue from; `slots` by default. A negative one means
@@ -240,6 +254,8 @@ class GatedDeltaNet(nn.Module):
                 state after its first `position` tokens in `slot`. A row is skipped unless its token
                 is one of this call's. It needs `start_positions`.
         """
+        if is_flat := isinstance(x, Tensor) and x.dim() == 2:
+            x = x[None]
         sequences = check_sequences(x, cu_seqlens, self.hidden_size, self.A_log)
         self._check_state("prefill", pool, slots, x=x)
         check_shape("slots", slots, "N", (sequences,))
@@ -272,7 +288,8 @@ class GatedDeltaNet(nn.Module):
                 batch_invariant=self.batch_invariant,
                 **routes,
             )
-            return self._gate_and_project(o, z)
+            y = self._gate_and_project(o, z)
+            return y[0] if is_flat else y
 
     def decode(
         self, x: Tensor, pool: StatePool, slots: Tensor, *, stochastic_rounding: bool = False

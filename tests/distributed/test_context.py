@@ -101,6 +101,12 @@ def test_layer(cut):
     assert_step_matches(*context_layers(mesh, beta_scale=2.0), lengths, edges, mesh)
 
 
+def share_a_direction(q, k, *others):
+    """A piece of one token is judged by a few dot products, which random rows let cancel."""
+    for x in (q, k):
+        x.copy_(oracle.unit_rows(x + 0.1))
+
+
 @pytest.mark.parametrize("draws", [8, 200])
 @on_ranks
 def test_random_cuts(draws):
@@ -112,7 +118,7 @@ def test_random_cuts(draws):
         edges = [0, *edges, sum(lengths)]
         assert_conv_matches(lengths, edges, draw.choice([2, 3, 4]))
         if any(end - start > 1 for start, end in zip(edges, edges[1:], strict=False)):
-            assert_delta_rule_matches(lengths, edges)
+            assert_delta_rule_matches(lengths, edges, change=share_a_direction)
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
