@@ -153,3 +153,13 @@ def test_edges_edited_in_place_are_read_anew(target):
 def test_edges_past_the_tensor_are_clamped(target):
     probe = make_probe(target.device, (-9, 2, 2**31 - 1), tokens=4)
     assert_reads(run(target, probe)[0], [0.5, 0.75, 0.5, 0.75])
+
+
+@pytest.mark.quick
+def test_fp32_keys_that_are_not_normalised_give_the_growing_recurrence(target):
+    arguments = make_chunk(target.device, (1, 20), None, (1, 1), (64, 16), torch.float32)
+    arguments["k"].normal_()
+    want = in_fp64(**arguments)
+    assert want[0].abs().max() > 1e6
+    for got, exact in zip(run(target, arguments), want, strict=True):
+        assert_within(got, exact, 2e-4)

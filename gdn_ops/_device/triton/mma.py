@@ -45,6 +45,17 @@ def split_mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PART: tl.constexpr) ->
 
 
 @triton.jit
+def three_part_mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`acc + a @ b` with both the 24 bits and the range of fp32, from three bf16 parts of each."""
+    a_high, b_high = high_part(a, tl.bfloat16), high_part(b, tl.bfloat16)
+    a_middle, a_low = split_operand(a - a_high, tl.bfloat16)
+    b_middle, b_low = split_operand(b - b_high, tl.bfloat16)
+    a_high, b_high = a_high.to(tl.bfloat16), b_high.to(tl.bfloat16)
+    acc = tl.dot(a_middle, b_middle, tl.dot(a_low, b_high, tl.dot(a_high, b_low, acc)))
+    return tl.dot(a_high, b_high, tl.dot(a_middle, b_high, tl.dot(a_high, b_middle, acc)))
+
+
+@triton.jit
 def mma(
     a: tl.tensor, b: tl.tensor, acc: tl.tensor, DTYPE: tl.constexpr, SPLIT: tl.constexpr = False
 ) -> tl.tensor:

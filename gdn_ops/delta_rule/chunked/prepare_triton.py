@@ -201,7 +201,7 @@ def prepare_kernel(
     inverse_tile = triangles + (head * tokens + top) * (2 * CHUNK) + triangle
     score_tile = inverse_tile + CHUNK
     tl.store(score_tile, score, valid[:, None])
-    inverse = unit_lower_inverse(lower, CHUNK, DTYPE == tl.float32)
+    inverse = unit_lower_inverse(lower, CHUNK, 3 if DTYPE == tl.float32 else 1)
     rounded = dithered(inverse, CHUNK) if DTYPE == tl.bfloat16 else inverse
     tl.store(inverse_tile, rounded, valid[:, None])
     if DTYPE != tl.float32:
@@ -219,7 +219,7 @@ def prepare_kernel(
             keys = tl.load(first_key + k_tile, in_tile, 0.0)
             score, lower = decayed_scores(queries, keys, (sums[0] * split,), weights, CHUNK)
             tl.store(score_tile, pack_triangle(score, DTYPE, CHUNK), valid[:, None])
-            packed = pack_triangle(unit_lower_inverse(lower, CHUNK, True), DTYPE, CHUNK)
+            packed = pack_triangle(unit_lower_inverse(lower, CHUNK, 2), DTYPE, CHUNK)
             tl.store(inverse_tile, packed, valid[:, None])
 
 

@@ -73,10 +73,12 @@ def wy_inverse_kernel(
         betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
         decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
         lower = tl.where(below, betas[:, None] * gram * decay, 0.0)
-        if A.dtype.element_ty == tl.bfloat16:
-            inverse = unit_lower_inverse(lower, CHUNK, False)
+        if k.dtype.element_ty == tl.float32:
+            inverse = unit_lower_inverse(lower, CHUNK, 3)
         else:
-            inverse = unit_lower_inverse(lower, CHUNK, True)
+            inverse = unit_lower_inverse(
+                lower, CHUNK, 1 if A.dtype.element_ty == tl.bfloat16 else 2
+            )
         store_tile(A + rows[:, None] * CHUNK, valid, 0, inverse.to(tl.float32))
 
 
