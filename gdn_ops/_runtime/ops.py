@@ -209,6 +209,10 @@ class Op(Generic[Arguments]):
             recording, addresses, _ = found
             return _filled(recording.run(addresses), call[0])
         backend = self._check_and_choose(call)
+        if backend == "reference" and any(x.is_inference() for x in self.written(values)):
+            with torch.inference_mode():  # elsewhere torch would raise, and after the write
+                results = self.run(call, backend, UNRECORDED)
+            return None if results is None else results.clone()
         with on_device_of(call[0]):
             results = replay.record(
                 self.name, values, lambda launch: self.run(call, backend, launch)

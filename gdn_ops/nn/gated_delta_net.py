@@ -1,7 +1,8 @@
 """The Gated DeltaNet layer of Qwen3-Next, Qwen3.5 and OLMo hybrid."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -400,8 +401,11 @@ class GatedDeltaNet(nn.Module):
             bias = self._conv_bias()
             qkv = causal_conv1d_update(qkv, pool.conv, slots, weight, bias, backend=backend)
             qkv = qkv if called is None else F.silu(called).reshape(qkv.shape)
-            inputs = (*self._heads().split(_in_range(qkv)), a, b, A_log, dt_bias, states, slots)
-            o = gated_delta_rule_update(*inputs, beta_scale=self.beta_scale, backend=self.backend)
+            with _beyond_fp16(qkv) as qkv:
+                inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, states, slots)
+                o = gated_delta_rule_update(
+                    *inputs, beta_scale=self.beta_scale, backend=self.backend
+                )
             y = self._gate_and_project(o, z)
             return y.squeeze(1) if x.dim() == 2 else y
 
@@ -417,10 +421,9 @@ class GatedDeltaNet(nn.Module):
             flush_ring(
                 conv, states, ring, slots, stochastic_rounding=stochastic_rounding, **options
             )
-            rule = self._rule_arguments(_in_range(F.silu(called)), a, b)
-            o, _ = recurrent_gated_delta_rule(
-                **rule, initial_state=read_slots(states, slots), **options
-            )
+            with _beyond_fp16(F.silu(called)) as activated:
+                rule, initial = self._rule_arguments(activated, a, b), read_slots(states, slots)
+                o, _ = recurrent_gated_delta_rule(**rule, initial_state=initial, **options)
             y = self._gate_and_project(o.where(slots[:, None, None, None] >= 0, 0), z)
             taps = F.pad(called.new_ones(called.shape[2], 1), (self.conv_width - 1, 0))
             weights = (taps, rule["A_log"], rule["dt_bias"], taps.new_ones(self.value_head_dim))
@@ -508,6 +511,11 @@ class GatedDeltaNet(nn.Module):
         return self.out_proj(y if y.dtype == z.dtype else y.to(z.dtype))
 
 
-def _in_range(qkv: Tensor) -> Tensor:
+@contextlib.contextmanager
+def _beyond_fp16(qkv: Tensor) -> Iterator[Tensor]:
     """The rule's output takes this dtype, and until the norm it is as large as the state."""
-    return qkv.float() if qkv.dtype == torch.float16 else qkv
+    if qkv.dtype != torch.float16:
+        yield qkv
+        return
+    with torch.autocast("cuda" if qkv.is_cuda else "cpu", enabled=False):
+        yield qkv.float()

@@ -90,7 +90,7 @@ def doubling_hook(module):
         ("qwen3_5", "linear_attn", 0, lambda x: x.to("meta"), "must have its weights loaded"),
         ("qwen3_next", "linear_attn", 0, lambda x: doubling_hook(x.in_proj_ba), "in_proj_ba must"),
         ("qwen3_5", "self_attn", 0, lambda x: setattr(x, "scaling", 1.0), "must compute what"),
-        ("qwen4", "self_attn", 0, lambda x: None, "must have the submodules .* 'indexer'"),
+        ("qwen4", "self_attn", 0, lambda x: None, "must have the submodules .*'indexer'"),
         ("lara_mini", "self_attn", 1, lambda x: None, "got a window of 4"),
     ],
 )

@@ -6,9 +6,10 @@ import io
 import pytest
 import torch
 
+import gdn_ops
 from gdn_ops.nn import StatePool
 from tests.harness.compare import assert_within
-from tests.harness.targets import INTERPRETER, REFERENCE, on
+from tests.harness.targets import INTERPRETER, REFERENCE, TRITON, on
 from tests.nn.batching import Engine, Load
 from tests.nn.support import expected_layer, integers, make_layer, tokens_for
 
@@ -95,15 +96,35 @@ def test_stochastic_rounding_lets_a_bf16_state_decay(ring_size):
     assert means == [1.0, pytest.approx((-100 * rate).exp().item(), abs=5e-3)]
 
 
-@pytest.mark.parametrize("ring_size", [None, 2])
-def test_fp16_tokens_decode_from_a_state_beyond_their_range(target, ring_size):
-    layer = make_layer(target.device, torch.float16, backend=target.backend)
-    layer.A_log.data.fill_(-5.0)
-    x, state = tokens_for(layer, 1), 1e6 * torch.randn(2, 16, 32)
-    outputs = []
-    for each in (layer, copy.deepcopy(layer).float()):
-        pool = each.new_pool(1, ring_size=ring_size)
-        pool.recurrent[0] = state
-        outputs.append(each.decode(x.to(each.A_log.dtype), pool, integers([0], target.device)))
-    assert outputs[0].dtype == torch.float16
-    assert_within(*outputs, 4e-3)
+@pytest.mark.parametrize("how", ["plain", "ring", "autocast", "compiled"])
+def test_fp16_tokens_decode_from_a_state_beyond_their_range(target, how):
+    exact = make_layer(target.device, torch.float16, backend=target.backend).float()
+    exact.A_log.data.fill_(-5.0)
+    x, slots = tokens_for(exact, 1).half(), integers([0], target.device)
+    layer = exact if how == "autocast" else copy.deepcopy(exact).half()
+    pools = [each.new_pool(1, ring_size=2 if how == "ring" else None) for each in (layer, exact)]
+    pools[1].recurrent[:] = pools[0].recurrent.normal_(std=1e6)
+    decode = layer.decode
+    if how == "compiled":
+        decode = torch.compile(decode, backend="eager", fullgraph=True)
+    with torch.autocast(target.device, torch.float16, enabled=how == "autocast"):
+        y = decode(x, pools[0], slots)
+    assert y.dtype == torch.float16
+    assert_within(y, exact.decode(x.float(), pools[1], slots), 4e-3)
+
+
+@on(REFERENCE, TRITON)
+@pytest.mark.parametrize("ring_size", [None, 4])
+def test_a_pool_from_inference_mode_is_served_outside_it(target, ring_size):
+    layer, slots = make_layer(target.device, backend=target.backend), integers([1], target.device)
+    x = tokens_for(layer, 1, 4)
+    with torch.inference_mode():
+        pool = layer.new_pool(2, ring_size=ring_size)
+    outputs = [layer.prefill(x[:, :2], pool, slots - 1), layer.decode(x[:, 2:3], pool, slots - 1)]
+    pool.copy(1, sources=0)
+    pool.load_state_dict(pool.state_dict())
+    outputs += [layer.decode(x[:, 3:], pool, slots)]
+    assert_within(torch.cat(outputs, 1), expected_layer(layer, x)[0], LIMIT)
+    qkv = torch.ones(1, layer.conv_channels, device=target.device)
+    weight = layer.conv1d.weight.detach()[:, 0]
+    assert not gdn_ops.causal_conv1d_update(qkv, pool.conv, slots, weight).is_inference()
