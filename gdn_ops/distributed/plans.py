@@ -11,6 +11,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from gdn_ops.distributed.collectives import check_mesh
+from gdn_ops.distributed.cut import Cut
 from gdn_ops.distributed.heads import LocalProjection, QkvProjection, qkv_widths
 from gdn_ops.distributed.layer import ParallelGatedDeltaNet
 from gdn_ops.nn import GatedDeltaNet, GatedRMSNorm
@@ -82,9 +83,17 @@ class ContextParallel(ParallelStyle):
     `forward` then takes and returns this rank's piece, and `cu_seqlens` counts all ranks' tokens.
     The parameters are left alone. Each gets this rank's share of its gradient, so reduce them over
     this mesh too, as over a data-parallel one.
+
+    A patched transformers model instead takes the whole batch on every rank, and returns this
+    rank's piece. The mean of the ranks' losses is the batch's loss.
     """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if patched := [x for x in module.modules() if hasattr(type(x), "_cut_tokens")]:
+            check_mesh("device_mesh", device_mesh)
+            for text_model in patched:
+                cast(Any, text_model)._cut_tokens(module, functools.partial(Cut, device_mesh))
+            return module
         _check_target("ContextParallel", module, device_mesh, "context_mesh", "head_mesh")
         layer = cast(ParallelGatedDeltaNet, module)
         layer.__class__, layer.context_mesh = _parallel_class(cast(type, type(layer))), device_mesh

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from gdn_ops._pools.indices import PADDING
@@ -22,7 +23,7 @@ Group = list[Call]
 
 
 def warmup(
-    layer: GatedDeltaNet,
+    layer: nn.Module,
     pool: StatePool | None = None,
     *,
     index_dtypes: Sequence[torch.dtype] = INDEX_DTYPES,
@@ -36,18 +37,25 @@ def warmup(
     no state, gradient or random generator, except that it flushes a `RingPool`.
 
     Args:
+        layer: a `GatedDeltaNet`, or a patched transformers model. For a model it compiles what
+            training and `generate` need, but for attention's variants for other lengths.
         pool: with one, it compiles the serving methods, for pools of that kind, dtypes and layout.
             Without, it compiles `forward` and its backward pass.
         index_dtypes: those that slots, `cu_seqlens` and the other integers will have.
         workers: threads that compile; one for each processor by default.
         progress: whether to show a progress bar.
     """
-    _check_arguments(layer, pool, index_dtypes, workers)
-    device = layer.A_log.device
-    if pool is None:
-        groups = list(_training_calls(layer, index_dtypes))
+    _check_options(index_dtypes, workers)
+    if isinstance(layer, GatedDeltaNet):
+        _check_loaded(layer)
+        if pool is None:
+            groups = list(_training_calls(layer, index_dtypes))
+        else:
+            layer._check_state("flush", pool, None)
+            groups = list(_serving_calls(layer, pool, index_dtypes))
     else:
-        groups = list(_serving_calls(layer, pool, index_dtypes))
+        groups = _model_calls(layer, pool, index_dtypes)
+    device = next(layer.parameters()).device
     leaders = [group[0] for group in groups]
     followers = [call for group in groups for call in group[1:]]
     run = partial(
@@ -73,18 +81,33 @@ def warmup(
         torch.cuda.synchronize(device)
 
 
-def _check_arguments(
-    layer: GatedDeltaNet,
-    pool: StatePool | None,
-    index_dtypes: Sequence[torch.dtype],
-    workers: int | None,
-) -> None:
-    if not isinstance(layer, GatedDeltaNet):
-        raise TypeError(f"layer must be a GatedDeltaNet, got {type(layer).__name__}")
-    if layer.A_log.is_meta:
+def _check_loaded(layer: nn.Module) -> None:
+    if any(parameter.is_meta for parameter in layer.parameters()):
         raise ValueError("layer must be on the device that it will run on, got one on meta")
-    if pool is not None:
-        layer._check_state("flush", pool, None)
+
+
+def _model_calls(model: Any, pool: Any, index_dtypes: Sequence[torch.dtype]) -> list[Group]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    patched: list[Any] = [x for x in modules if hasattr(type(x), "_warmup_calls")]
+    if not patched:
+        raise TypeError(
+            "layer must be a GatedDeltaNet or a patched transformers model, "
+            f"got {type(model).__name__}"
+        )
+    if pool is not None or index_dtypes is not INDEX_DTYPES:
+        raise ValueError(
+            "pool and index_dtypes must be left out for a patched model, which has its own"
+        )
+    _check_loaded(model)
+    # Threads would take turns at the collectives in another order on each rank.
+    if any(x._make_cut for x in patched) or any(
+        hasattr(x, "device_mesh") for x in model.parameters()
+    ):
+        raise ValueError("layer must be warmed up before it is sharded, got a parallel model")
+    return [group for text_model in patched for group in text_model._warmup_calls()]
+
+
+def _check_options(index_dtypes: Sequence[torch.dtype], workers: int | None) -> None:
     if not isinstance(index_dtypes, Sequence) or not index_dtypes:
         raise TypeError(f"index_dtypes must be a sequence of one or two dtypes, got {index_dtypes}")
     for dtype in index_dtypes:

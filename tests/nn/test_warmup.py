@@ -74,3 +74,23 @@ def test_a_call_that_fails_is_raised():
 def test_bad_arguments(name, value, error):
     with pytest.raises(error, match=rf"^{name} must .*got"):
         gdn_ops.warmup(**{"layer": make_layer(), name: value})
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("olmo_hybrid", marks=pytest.mark.slow)])
+def test_a_patched_model(family):
+    from tests.adapters.transformers_models import left_padded, packing_marks, patch, stock_model
+
+    model = patch(stock_model(family).bfloat16())
+    gdn_ops.warmup(model, progress=False)
+    patch(model, parts=["mixers", "norms"], backend="triton")  # attention's backward needs a GPU
+    with wanted_kernels() as warmed:
+        gdn_ops.warmup(model, progress=False, workers=2)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    padded, marks = left_padded([70, 3, 17]), packing_marks([[1, 60, 9]])
+    with wanted_kernels() as used:
+        for batch in (padded, {"input_ids": padded["input_ids"][:1], **marks}):
+            model(**batch, use_cache=False).logits.sum().backward()
+        model.generate(**padded, max_new_tokens=3)
+    assert len(used) > 10 and not used - warmed
+    with pytest.raises(ValueError, match="pool and index_dtypes must be left out"):
+        gdn_ops.warmup(model, index_dtypes=[torch.int32])

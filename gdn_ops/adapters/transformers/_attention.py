@@ -31,9 +31,12 @@ class Attention(Patched):
         attention_mask: Any,
         *args: Any,
         gdn_visibility: Visibility | None = None,
+        gdn_cut: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         if gdn_visibility is None or attention_mask is not None:  # a hook may bring its own mask
+            if gdn_cut is not None:
+                raise ValueError("attention_mask must be None under ContextParallel, got a hook's")
             stock = super().forward  # type: ignore[misc]
             return stock(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
 
@@ -45,7 +48,12 @@ class Attention(Patched):
             if gdn_visibility.past is not None:
                 k, v = [x.transpose(1, 2) for x in cached]
         dropout = self.attention_dropout if self.training else 0.0
-        y, weights = _attend((q, k, v, gate), gdn_visibility, self.scaling, dropout, self._backend)
+        options = (gdn_visibility, self.scaling, dropout, self._backend)
+        if gdn_cut is None:
+            y, weights = _attend((q, k, v, gate), *options)
+        else:  # the gate stays behind, which saves its traffic
+            y = gdn_cut.attend(lambda q, k, v: _attend((q, k, v, None), *options)[0], q, k, v)
+            y, weights = y if gate is None else y * gate.sigmoid(), None
         return self.o_proj(y.flatten(2)), weights
 
 

@@ -12,6 +12,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 from gdn_ops._runtime.checks import check_choice
 from gdn_ops.adapters.transformers._core import Core, FusedCore, Projections, UnfusedCore
 from gdn_ops.adapters.transformers._packing import find_samples, last_samples
+from gdn_ops.adapters.transformers._parallel import mix_piece
 from gdn_ops.adapters.transformers._subclass import Patched, only_runs, parameters_of
 from gdn_ops.nn import GatedDeltaNet
 
@@ -73,6 +74,7 @@ class DeltaNet(Patched):
         *,
         cache_params: Cache | None = None,  # the name of `cache` in earlier versions
         gdn_batch: Batch | None = None,
+        gdn_cut: Any = None,
         **kwargs: Any,
     ) -> Tensor:
         if attention_mask is None and gdn_batch is not None:
@@ -82,7 +84,9 @@ class DeltaNet(Patched):
         # A mixer that is called by itself reads the marks that transformers' own would.
         cu_seqlens = find_samples(hidden_states, kwargs) if gdn_batch is None else gdn_batch[0]
         x, cache = self._project(hidden_states), cache_params if cache is None else cache
-        if self._can_fuse():
+        if gdn_cut is not None:
+            y = mix_piece(self, x, cu_seqlens, gdn_cut)
+        elif self._can_fuse():
             y = self._run_fused(x, cache, cu_seqlens)
         else:
             y = _run(UnfusedCore(self), x, cache, cu_seqlens)

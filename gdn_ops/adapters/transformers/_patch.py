@@ -118,6 +118,8 @@ def _change(model: nn.Module, wanted: dict[str, tuple[Any, Mixin | None]]) -> No
     for name, (module, mixin) in wanted.items():
         if isinstance(module, Patched) == (mixin is not None):
             continue
+        if mixin is None and any(getattr(x, "_make_cut", None) for x in model.modules()):
+            raise ValueError("model must stay patched, since it is ContextParallel")
         if has_foreign_forward(module):
             raise ValueError(
                 f"{name or 'model'} must run transformers' own forward, got one that another "

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 from transformers.masking_utils import create_masks_for_generate
 
@@ -18,9 +18,11 @@ from gdn_ops.adapters.transformers._cache import (
 from gdn_ops.adapters.transformers._delta_net import Batch, DeltaNet
 from gdn_ops.adapters.transformers._masks import Mask, Past, is_left_padded, read_mask
 from gdn_ops.adapters.transformers._packing import find_samples, position_restarts, samples_of
+from gdn_ops.adapters.transformers._parallel import CutMaker, cut_heads, cut_inputs
 from gdn_ops.adapters.transformers._require import require
 from gdn_ops.adapters.transformers._subclass import Patched, has_foreign_forward
 from gdn_ops.adapters.transformers._visibility import Visibility, find_ranges
+from gdn_ops.adapters.transformers._warmup import warmup_calls
 
 TAKES_MASKS = (None, "eager", "sdpa", "flex_attention")
 FLASH = ("flash_attention_", "kernels-community/flash-attn", "kernels-community/vllm-flash-attn")
@@ -47,6 +49,8 @@ class Call(NamedTuple):
 class AnyTextModel(Patched):
     """One whose other layers we do not know, and so cannot give packed samples."""
 
+    _make_cut: CutMaker | None = None  # under `ContextParallel`
+
     def forward(
         self: Any,
         input_ids: Tensor | None = None,
@@ -67,13 +71,15 @@ class AnyTextModel(Patched):
             attention_mask, past = self._describe(
                 given, attention_mask, position_ids, cache, kwargs
             )
-        output = super().forward(  # type: ignore[misc]
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            inputs_embeds=inputs_embeds,
-            **kwargs,
-        )
+        inputs = kwargs | {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "position_ids": position_ids,
+            "inputs_embeds": inputs_embeds,
+        }
+        if self._make_cut is not None and given is not None:
+            inputs = cut_inputs(self._make_cut(given.shape[1]), inputs, self.config)
+        output = super().forward(**inputs)  # type: ignore[misc]
         if past is None and any(kind != "linear_attention" for kind in self.config.layer_types):
             cu_seqlens = kwargs["gdn_batch"].cu_seqlens
             if cache is None and cu_seqlens is not None:  # the stock forward may have made one
@@ -82,6 +88,27 @@ class AnyTextModel(Patched):
             if cache is not None:
                 note_samples(cache, cu_seqlens, given)
         return output
+
+    def _warmup_calls(self) -> Any:
+        """`gdn_ops.warmup` finds a patched model by this method."""
+        return warmup_calls(self, packs=self._mixin is not AnyTextModel)
+
+    def _cut_tokens(self: Any, root: nn.Module, make_cut: CutMaker) -> None:
+        """`ContextParallel` finds a patched model by this method."""
+        if self._make_cut is not None:
+            raise ValueError("module is already ContextParallel")
+        for layer in self.layers:
+            if not any(isinstance(x, DeltaNet | Attention) for x in layer.modules()):
+                raise ValueError(
+                    "module must have all its mixers and attention patched for ContextParallel, "
+                    f"got a {type(layer).__name__} with neither"
+                )
+        if (ranks := make_cut(0).ranks) > (heads := self.config.num_attention_heads):
+            raise ValueError(
+                f"device_mesh must have at most {heads} ranks, one an attention head, got {ranks}"
+            )
+        cut_heads(root, self, make_cut)
+        self._make_cut = make_cut
 
     def _describe(
         self: Any, given: Tensor, mask: Any, positions: Any, cache: Any, kwargs: dict[str, Any]
