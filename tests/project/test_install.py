@@ -45,7 +45,8 @@ def wheel(repository, tmp_path_factory):
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel, repository):
     with zipfile.ZipFile(wheel) as files:
         names = {name for name in files.namelist() if ".dist-info/" not in name}
-    assert names == set(run("git", "ls-files", "gdn_ops", cwd=repository).splitlines())
+    tracked = run("git", "ls-files", "gdn_ops", "gdn_ops_plugins", cwd=repository)
+    assert names == set(tracked.splitlines())
     assert "gdn_ops/py.typed" in names
 
 

@@ -1,0 +1,124 @@
+"""vLLM's own layers and metadata builder on the CPU, with our plugin loaded by its entry point."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.adapters.engines.installation import logged, switched_on
+from tests.adapters.engines.mixers import check_against, new_model
+from tests.adapters.engines.schedule import EVENTS, SEEDS, draw_schedule
+from tests.adapters.transformers_models import ops_called
+
+pytestmark = pytest.mark.slow
+PLATFORM = {"vllm.platform_plugins": {"host": "tests.adapters.engines.vllm_platform:find"}}
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    with switched_on("vllm", folder, PLATFORM):
+        driver = importlib.import_module("tests.adapters.engines.vllm_driver")
+        with driver.one_process(folder):
+            yield driver
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "olmo_hybrid"])
+@pytest.mark.parametrize(
+    "seed, ranks, state_dtype",
+    [(SEEDS[0], 1, "float32"), (SEEDS[1], 2, "float32"), (SEEDS[2], 1, "bfloat16")],
+)
+def test_a_random_schedule(vllm, family, seed, ranks, state_dtype, tmp_path):
+    model, mixers = new_model(family)
+    config = vllm.new_config(model, tmp_path, mamba_ssm_cache_dtype=state_dtype)
+    runner, schedule = vllm.Runner(config, mixers, ranks), draw_schedule(seed)
+    assert schedule.events == EVENTS
+    assert runner.pools[1].dtype == getattr(torch, state_dtype)
+    assert not any(pool.is_contiguous() for pool in runner.pools)
+    check_against(mixers, runner, schedule, state_dtype)
+
+
+def test_without_the_prefix_cache(vllm, tmp_path):
+    model, mixers = new_model("qwen3_next")
+    runner = vllm.Runner(vllm.new_config(model, tmp_path, enable_prefix_caching=False), mixers)
+    assert runner.builder.checkpoint_alignment is None
+    check_against(mixers, runner, draw_schedule(SEEDS[0], checkpoints=()))
+
+
+def test_conv_states_with_the_channels_first(vllm, tmp_path):
+    model, mixers = new_model("qwen3_next")
+    layout = "vllm.model_executor.layers.mamba.mamba_utils.get_conv_state_layout"
+    with mock.patch(layout, return_value="DS"):
+        runner = vllm.Runner(vllm.new_config(model, tmp_path), mixers)
+        assert runner.pools[0].shape[1:] == (mixers[0].conv_dim, 3)
+        check_against(mixers, runner, draw_schedule(SEEDS[0]))
+
+
+def test_the_profiling_run_calls_each_op_in_its_first_pass_only(vllm, tmp_path):
+    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path, torch.bfloat16)
+    layer = vllm.new_layer(config)
+    b, a = torch.zeros(2, 8, 4, dtype=torch.bfloat16)
+
+    def profile():
+        with torch.no_grad(), vllm.set_forward_context(None, config):
+            layer._forward_core(a.new_zeros(8, layer.conv_dim), b, a, a.new_zeros(8, 4, 32))
+
+    ops = {
+        f"{op}_{x}" for op in ("causal_conv1d", "gated_delta_rule") for x in ("prefill", "update")
+    }
+    assert ops_called(profile) == ops
+    assert ops_called(profile) == set()
+
+
+def speculate(config, monkeypatch):
+    config.speculative_config = mock.Mock(num_speculative_tokens=3)
+
+
+def replay_ssm(config, monkeypatch):
+    config.cache_config.use_replayssm = True
+
+
+def ask_for_batch_invariance(config, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+
+
+def split_the_context(config, monkeypatch):
+    config.parallel_config.decode_context_parallel_size = 2
+
+
+def widen_the_conv(config, monkeypatch):
+    config.model_config.hf_text_config.linear_conv_kernel_dim = 5
+
+
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        (speculate, "speculative decoding is not supported"),
+        (replay_ssm, "use_replayssm is not supported"),
+        (ask_for_batch_invariance, "VLLM_BATCH_INVARIANT is not supported"),
+        (split_the_context, "decode context parallelism is not supported"),
+        (widen_the_conv, "the conv must have 2 to 4 taps, got 5"),
+    ],
+)
+def test_it_says_once_what_it_leaves_to_vllm(vllm, change, reason, tmp_path, monkeypatch):
+    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path)
+    change(config, monkeypatch)
+    with logged("vllm") as lines:
+        layer, _ = (vllm.new_layer(config, index) for index in range(2))
+    assert lines == [f"gdn_ops leaves the GDN layers to the engine: {reason}"]
+    assert layer.get_cache_checkpoint_alignment() == vllm.QWEN.get_cache_checkpoint_alignment(layer)
+    with mock.patch.object(vllm.QWEN, "_forward_core") as theirs:
+        layer._forward_core("mixed_qkv", "b", "a", "out")
+    theirs.assert_called_once_with("mixed_qkv", "b", "a", "out")
+
+
+def test_it_can_load_twice_and_yields_to_another_plugin(vllm):
+    plugin = importlib.import_module("gdn_ops.adapters.engines.vllm_layers")
+    name = vllm.QWEN.__name__
+    with logged("vllm") as lines:
+        plugin.register()
+        with mock.patch.dict(plugin.op_registry_oot, {name: torch.nn.Identity}):
+            plugin.register()
+            assert plugin.op_registry_oot[name] is torch.nn.Identity
+    assert lines == [f"gdn_ops leaves {name} to the engine: another plugin has replaced it"]
