@@ -60,6 +60,8 @@ def assert_as_good_as_stock(ours, theirs, exact, name="logits"):
         ("qwen3_5", "packed", True),
         ("qwen3_next", "plain", False),
         ("olmo_hybrid", "plain", False),
+        ("qwen4", "plain", False),
+        ("lara_mini", "packed", False),
     ],
 )
 def test_training(family, batch, compiled):
@@ -111,6 +113,27 @@ def test_generate_from_a_left_padded_batch(family, cache):
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps - 1), value=1)
     want = (model(got.sequences[:, :-1], mask).logits[:, -steps:] for model in stock)
     assert_as_good_as_stock(torch.stack(got.logits, 1), *want)
+
+
+@pytest.mark.parametrize("max_length", [None, 256])
+@torch.no_grad()
+def test_packages_generate_from_a_left_padded_batch(max_length, tmp_path):
+    from gdn_ops.adapters.transformers import export_for_generation
+
+    patched, *stock = three_models("qwen3_5")
+    paths = [
+        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / f"{n}.pt2"))
+        for n, program in enumerate(export_for_generation(patched, max_length=max_length))
+    ]
+    prefill, decode = map(torch._inductor.aoti_load_package, paths)
+    ids, mask = left_padded([150, 61, 9], DEVICE).values()
+    logits, cache = prefill(ids[:, :-4].contiguous(), mask[:, :-4].contiguous())
+    got = [logits]
+    for token in ids[:, -4:].T.contiguous():
+        logits, cache = decode(token.clone(), cache)
+        got.append(logits)
+    want = (model(ids, mask).logits[:, -5:] for model in stock)
+    assert_as_good_as_stock(torch.stack(got, 1), *want)
 
 
 @torch.no_grad()

@@ -91,6 +91,18 @@ def test_a_compiled_model_needs_a_mark_that_it_can_count(convention):
     assert_as_if_alone(patched, stock, inputs | {"seq_idx": MARKS["seq_idx"]}, compiled)
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_compiled_packed_call_fills_a_cache():
+    stock, patched = stock_and_patched("qwen3_5")
+    ids, last = draw_tokens(2, 10), torch.arange(10) >= torch.tensor([[7], [3]])
+    cache = cache_of(traced(patched)(ids[:, :9], seq_idx=MARKS["seq_idx"], use_cache=True))
+    with pytest.raises(ValueError, match="the cache holds packed samples"):
+        patched(ids[:, 9:], past_key_values=cache)
+    got = patched(ids[:, 9:], last, past_key_values=cache).logits
+    assert_within(got, stock(ids, last).logits[:, 9:], LIMIT, per=0)
+
+
 def test_positions_of_an_image_that_a_shift_takes_through_zero_start_no_sample():
     stock, patched = stock_and_patched("qwen3_5")
     ids, positions = draw_tokens(1, 6), torch.arange(-2, 4).expand(3, 1, -1)
@@ -150,6 +162,15 @@ def test_no_sample_starts_in_a_call_that_continues_a_cache(inputs, message):
     cache = cache_of(patched(draw_tokens(1, 3)))
     with pytest.raises(ValueError, match=message):
         patched(draw_tokens(1, 4), past_key_values=cache, **inputs)
+
+
+@torch.no_grad()
+def test_the_mask_of_a_static_cache_must_reach_the_new_tokens():
+    patched = patch(stock_model("qwen3_5"))
+    cache = transformers.StaticCache(patched.config, 12)
+    patched(draw_tokens(2, 8), REAL[:, :8], past_key_values=cache)
+    with pytest.raises(ValueError, match="a column for each cached and new token"):
+        patched(draw_tokens(2, 1), REAL[:, :8], past_key_values=cache)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])

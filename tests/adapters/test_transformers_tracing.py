@@ -1,5 +1,6 @@
 """A patched dense model under torch.compile and torch.export."""
 
+import copy
 import io
 
 import pytest
@@ -9,6 +10,7 @@ from torch._dynamo.utils import counters
 from torch.export import Dim
 
 from tests.adapters.transformers_models import (
+    GENERATE,
     draw_tokens,
     left_padded,
     logits_and_gradients,
@@ -79,6 +81,22 @@ def test_generate_compiles_one_decode_step_for_a_static_cache(lengths):
     got = patch(stock).generate(**inputs, cache_implementation="static", compile_config=config)
     assert counters["stats"]["unique_graphs"] == 1
     assert_within(torch.stack(got.logits), torch.stack(want.logits), 2e-5, per=0)
+
+
+def test_the_compiled_step_gathers_its_cache_only_for_a_mask_with_holes():
+    stock, graphs = stock_model("qwen3_5", **TWO_LAYERS), AotEagerAndRecordGraphs()
+    model, inputs = patch(copy.deepcopy(stock)), left_padded([6, 4])
+    config = transformers.CompileConfig(fullgraph=True, mode=None, backend="aot_eager")
+    config._compile_all_devices = True
+    model.get_compiled_call = lambda _: torch.compile(
+        model.__call__, backend=graphs, fullgraph=True
+    )
+    for has_hole in (False, True):
+        inputs["attention_mask"][0, 2] = not has_hole
+        options = GENERATE | {"cache_implementation": "static", "compile_config": config}
+        got, want = model.generate(**inputs, **options), stock.generate(**inputs, **GENERATE)
+        assert_within(torch.stack(got.logits), torch.stack(want.logits), 2e-5, per=0)
+        assert ("gather" in graphs.fw_graphs[-1].code) == has_hole
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -7,6 +7,8 @@ import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor import compile_fx
+from torch._inductor.codegen.common import TritonScratchWorkspace
+from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 from torch.utils._pytree import tree_leaves
 
 from tests.every_op.case import all_cases
@@ -111,6 +113,24 @@ def inductor_nodes(compiled, *args, **kwargs):
     ):
         compiled(*args, **kwargs)
     return nodes
+
+
+def packaged_nodes(program):
+    """What AOTInductor is given to build a program on the kernel path, from CPU tensors."""
+    return inductor_nodes(torch._inductor.aoti_compile_and_package, program)
+
+
+def python_ops_in(nodes):
+    """A mutating op is the first argument of a node that makes it functional."""
+    names = (str(x) for node in nodes for x in (node.target, *node.args[:1]))
+    return sorted(name.split(".")[1] for name in names if name.startswith("gdn."))
+
+
+def cpp_wrapper_scales_scratch():
+    """Whether this torch's gives each program of a kernel's grid its own."""
+    workspace = TritonScratchWorkspace(128, lambda: "uint8")
+    lines, _ = CUDADeviceOpOverrides().cpp_scratch(0, workspace)
+    return "grid_0" in lines[0]
 
 
 def inductor_copies(function, *args, **kwargs):

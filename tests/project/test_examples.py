@@ -10,6 +10,7 @@ FOLDER = Path(__file__).parents[2] / "examples"
 COMMANDS = [
     *(script.name for script in sorted(FOLDER.glob("*.py"))),
     pytest.param("export.py --package", marks=pytest.mark.slow),
+    pytest.param("export.py --model", marks=pytest.mark.slow),
 ]
 
 

@@ -9,7 +9,7 @@ from transformers.utils.import_utils import is_tracing
 
 from gdn_ops._runtime.checks import show_shape
 from gdn_ops.adapters.transformers._packing import changes, previous_real
-from gdn_ops.adapters.transformers._require import require
+from gdn_ops.adapters.transformers._require import is_exporting, require
 
 Past = int | Tensor | None  # how many tokens a cache holds; a static one counts on the device
 HIDING_BIAS = -1e3  # callers hide a key with anything from -1e4 to -inf
@@ -29,8 +29,8 @@ class Mask(NamedTuple):
     pattern: Tensor | None = None  # [B, T, T], true where one new token sees another
 
 
-def read_mask(mask: Any, given: Tensor, past: Past) -> Mask:
-    """`given` is the call's tokens or their embeddings."""
+def read_mask(mask: Any, given: Tensor, past: Past, is_left: bool = False) -> Mask:
+    """`given` is the call's tokens or their embeddings. `is_left` promises where padding is."""
     if mask is None:
         return Mask()
     if isinstance(mask, dict):
@@ -39,7 +39,9 @@ def read_mask(mask: Any, given: Tensor, past: Past) -> Mask:
         raise TypeError(f"attention_mask must be a tensor or a dict, got {type(mask).__name__}")
     if len(mask.shape) == 4:
         return _read_pattern(mask, given, past)
-    return _read_rows(mask, given, past)
+    # An exported program would keep the promise of its example for every later input.
+    is_left |= getattr(mask, "gdn_is_left_padded", False) and not is_exporting()
+    return _read_rows(mask, given, past, is_left)
 
 
 def _read_dict(masks: dict[str, Any], given: Tensor, past: Past) -> Mask:
@@ -55,7 +57,7 @@ def _read_dict(masks: dict[str, Any], given: Tensor, past: Past) -> Mask:
     return Mask(padding, restarts, pattern)
 
 
-def _read_rows(mask: Any, given: Tensor, past: Past) -> Mask:
+def _read_rows(mask: Any, given: Tensor, past: Past, is_left: bool) -> Mask:
     rows, tokens = given.shape[:2]
     seen = tokens if past is None or isinstance(past, Tensor) else past + tokens
     if mask.dim() != 2 or mask.shape[0] != rows or mask.shape[1] < seen:
@@ -63,8 +65,9 @@ def _read_rows(mask: Any, given: Tensor, past: Past) -> Mask:
             "attention_mask must have 4 dimensions, or shape [B, cached and new tokens] = "
             f"{show_shape((rows, seen))}, got {show_shape(mask.shape)}"
         )
-    # An exported program would keep the promise of its example for every later input.
-    is_left = getattr(mask, "gdn_is_left_padded", False) and not torch.compiler.is_exporting()
+    if isinstance(past, Tensor) and not is_left:
+        message = "attention_mask must have a column for each cached and new token"
+        require(past + tokens <= mask.shape[1], message, may_sync=False)
     mask = mask.to(given.device)
     keys = mask.bool()
     padding = Padding(keys, _new_columns(keys, past, tokens), "left" if is_left else None)

@@ -99,32 +99,38 @@ def position_restarts(
     if positions.dim() == 3 and positions.shape[0] != 4:
         # An image's time, height and width, without the text's own positions. They repeat and fall
         # within a sample, and a negative shift may take them through 0.
-        begins = (positions[..., 1:] == 0) & (positions[..., :-1] >= 0)
-        return {"3-D position_ids": _among_real(begins.all(0).expand(shape[0], -1), real)}
+        begins = (positions == 0) & (positions.roll(1, -1) >= 0)
+        return {"3-D position_ids": _among_real(begins.all(0).expand(shape), real)}
     positions = (positions[0] if positions.dim() == 3 else positions).expand(shape)
     # A jump forward stays within its sample.
-    begins = positions[:, 1:] == 0 if only_at_zero else positions.diff() <= 0
+    begins = positions == 0 if only_at_zero else positions <= positions.roll(1, 1)
     return {"position_ids": _among_real(begins, real)}
 
 
 def _among_real(begins: Tensor, real: Tensor | None) -> Tensor:
-    """`begins` leaves out each row's first column."""
-    begins = F.pad(begins, (1, 0))
-    return begins if real is None else begins & real & (real.cumsum(1) > 1)
+    """Without a row's first token. Slicing it off would make export refuse rows of two."""
+    if real is None:
+        return begins & (_columns(begins) > 0)
+    return begins & real & (real.cumsum(1) > 1)
+
+
+def _columns(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[1], device=x.device)
 
 
 def changes(labels: Tensor, real: Tensor | None) -> Tensor:
     """The restarts where a token's label is not that of the token before it."""
     if real is None:
-        return F.pad(labels[:, 1:] != labels[:, :-1], (1, 0))
+        return _among_real(labels != labels.roll(1, 1), None)
     previous = previous_real(real)
     return real & (previous >= 0) & (labels != labels.gather(1, previous.clamp(min=0)))
 
 
 def previous_real(real: Tensor) -> Tensor:
     """For each column, that of the nearest real token before it, or -1."""
-    columns = torch.arange(real.shape[1], device=real.device)
-    return F.pad(torch.where(real, columns, -1).cummax(1).values, (1, -1), value=-1)
+    columns = _columns(real)
+    latest = torch.where(real, columns, -1).cummax(1).values
+    return torch.where(columns > 0, latest.roll(1, 1), -1)
 
 
 def samples_of(cu_seqlens: Tensor, given: Tensor) -> Tensor:
@@ -143,7 +149,7 @@ def last_samples(cu_seqlens: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _cu_seqlens(restarts: Tensor) -> Tensor | None:
-    starts = F.pad(restarts[:, 1:], (1, 0), value=True).flatten()
+    starts = (restarts | (_columns(restarts) == 0)).flatten()
     cu_seqlens = F.pad(starts, (0, 1), value=True).nonzero()[:, 0].to(torch.int32)
     if is_tracing(cu_seqlens):
         torch_private.check(cu_seqlens.shape[0] >= 2)

@@ -19,7 +19,7 @@ from gdn_ops.adapters.transformers._delta_net import Batch, DeltaNet
 from gdn_ops.adapters.transformers._masks import Mask, Past, is_left_padded, read_mask
 from gdn_ops.adapters.transformers._packing import find_samples, position_restarts, samples_of
 from gdn_ops.adapters.transformers._parallel import CutMaker, cut_heads, cut_inputs
-from gdn_ops.adapters.transformers._require import require
+from gdn_ops.adapters.transformers._require import is_exporting, require
 from gdn_ops.adapters.transformers._subclass import Patched, has_foreign_forward
 from gdn_ops.adapters.transformers._visibility import Visibility, find_ranges
 from gdn_ops.adapters.transformers._warmup import warmup_calls
@@ -116,7 +116,7 @@ class AnyTextModel(Patched):
         """Fill `kwargs` for the layers. Returns the stock forward's mask, and the past."""
         tokens = given.shape[1]
         past = count_past(self.config.layer_types, cache, tokens, mask)
-        read = read_mask(mask, given, past)
+        read = read_mask(mask, given, past, kwargs.pop("gdn_is_left_padded", False))
         call = Call(given, mask, read, cache, past, kwargs)
         real = None if read.padding is None else read.padding.queries
         if past is not None:
@@ -151,8 +151,8 @@ class AnyTextModel(Patched):
         """What this call lacks for them to keep packed samples apart, if anything."""
         if call.past is not None:
             return "an empty cache or none, got one with tokens"
-        if torch.compiler.is_exporting() and (call.cache is not None or call.kwargs["use_cache"]):
-            return "a program that was exported without a cache"
+        if is_exporting() and (call.cache is not None or call.kwargs["use_cache"]):
+            return "a program exported without a cache, and padding one exported with a mask"
         for layer in self.layers:
             mixer = getattr(layer, "linear_attn", None)
             if mixer is not None and not any(isinstance(x, DeltaNet) for x in mixer.modules()):
