@@ -1,15 +1,17 @@
-"""A Qwen3-Next-sized layer's AOTInductor package of Triton kernels, beside the eager layer."""
+"""A Qwen3-Next-sized layer, exported and as AOTInductor packages, beside eager and compiled."""
 
 import functools
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 
 from benchmarks.row import OURS, Row
 from benchmarks.timer import Call
+from gdn_ops import cute_in_packages
 from gdn_ops.nn import GatedDeltaNet, StatePool
 
 E, H, HV, D = 2048, 16, 32, 128
@@ -36,17 +38,16 @@ class Serve(torch.nn.Module):
 module_for = functools.cache(Serve)
 
 
-@functools.cache
-def package_for(method: str) -> Any:
-    module, size, batch = module_for(method), {0: Dim("size")}, {0: Dim("batch")}
-    module.layer.backend = "triton"
-    shapes = [{1: Dim("tokens")}, None] if method == "prefill" else [batch, batch]
-    program = torch.export.export(
-        module, module.draw_inputs(), dynamic_shapes=[*shapes, size, size]
-    )
+def export(module: Serve) -> ExportedProgram:
+    size, batch = {0: Dim("size")}, {0: Dim("batch")}
+    shapes = [{1: Dim("tokens")}, None] if module.method == "prefill" else [batch, batch]
+    return torch.export.export(module, module.draw_inputs(), dynamic_shapes=[*shapes, size, size])
+
+
+def package(module: Serve) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = torch._inductor.aoti_compile_and_package(
-            program,
+            export(module),
             package_path=f"{folder}/layer.pt2",
             inductor_configs={"aot_inductor.precompile_headers": False},
         )
@@ -54,17 +55,31 @@ def package_for(method: str) -> Any:
         return torch._inductor.aoti_load_package(path, run_single_threaded=True)
 
 
-def eager(method: str) -> Call:
-    return functools.partial(module_for(method), *module_for(method).draw_inputs())
+def package_with_cute(module: Serve) -> Any:
+    with cute_in_packages():
+        return package(module)
 
 
-def packaged(method: str) -> Call:
-    return functools.partial(package_for(method), *module_for(method).draw_inputs())
+BUILDERS: dict[str, Callable[[Serve], Any]] = {
+    OURS: lambda module: module,
+    f"{OURS} compiled": lambda module: torch.compile(module, fullgraph=True),
+    f"{OURS} exported": lambda module: export(module).module(),
+    f"{OURS} AOTInductor": package,
+    f"{OURS} AOTInductor with CuTe DSL": package_with_cute,
+}
+
+
+@functools.cache
+def built(contender: str, method: str) -> Any:
+    return BUILDERS[contender](module_for(method))
+
+
+def new_call(contender: str, method: str) -> Call:
+    return functools.partial(built(contender, method), *module_for(method).draw_inputs())
 
 
 def row(method: str, sizes: str, traffic: int) -> Row:
-    contenders = {OURS: eager, f"{OURS} AOTInductor": packaged}
-    calls: Any = {name: functools.partial(make, method) for name, make in contenders.items()}
+    calls: Any = {name: functools.partial(new_call, name, method) for name in BUILDERS}
     return Row("packaged", f"{method} {sizes}", WEIGHT_BYTES + traffic, calls)
 
 

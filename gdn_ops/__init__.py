@@ -1,6 +1,7 @@
 """Gated DeltaNet kernels as PyTorch custom ops. Importing registers every `torch.ops.gdn.*` op."""
 
 from gdn_ops import adapters, nn  # noqa: F401
+from gdn_ops._runtime.backend import cute_in_packages
 from gdn_ops._runtime.debug import debug_indices
 from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_compile_caches
 from gdn_ops.attention import gqa_attention
@@ -33,6 +34,7 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gate_cumsum",
     "chunk_gated_delta_rule",
+    "cute_in_packages",
     "debug_indices",
     "decode_step",
     "deferred_decode_step",

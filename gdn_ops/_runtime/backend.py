@@ -1,9 +1,11 @@
 """Resolves the `backend` argument that every op takes."""
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
 import re
+from collections.abc import Iterator
 from typing import Literal, get_args
 
 import torch
@@ -14,6 +16,23 @@ from gdn_ops._runtime.device import gpu_of, runs_kernels
 Backend = Literal["auto", "triton", "cute", "reference"]
 BACKENDS = get_args(Backend)
 OLDEST_CUTE = (4, 8)
+_packages_may_call_python = False
+
+
+@contextlib.contextmanager
+def cute_in_packages() -> Iterator[None]:
+    """Give the AOTInductor packages that are built inside the kernels of `torch.compile`.
+
+    Elsewhere `backend="auto"` builds a package of Triton kernels, which needs no Python. Here it
+    calls into gdn_ops wherever a CuTe DSL kernel is faster, so import gdn_ops before loading it.
+    An exported program is the same either way: only `aoti_compile_and_package` need be inside.
+    """
+    global _packages_may_call_python
+    previous, _packages_may_call_python = _packages_may_call_python, True
+    try:
+        yield
+    finally:
+        _packages_may_call_python = previous
 
 
 @functools.cache
@@ -53,7 +72,7 @@ def choose_backend(
             "pass backend='reference'"
         )
     # AOTInductor builds Triton kernels into a package, but would call Python for CuTe DSL.
-    prefer_cute = prefer_cute and not torch.compiler.is_exporting()
+    prefer_cute = prefer_cute and (_packages_may_call_python or not torch.compiler.is_exporting())
     if backend == "triton" or (backend == "auto" and not prefer_cute):
         return "triton"
     if unsupported_reason is None and not cute_is_installed():

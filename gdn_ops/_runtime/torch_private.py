@@ -130,7 +130,10 @@ def key_compile_caches_on(key: str) -> None:
 
 def undersizes_kernel_scratch() -> bool:
     """Whether Inductor will use a C++ wrapper that gives a kernel the scratch of one program."""
-    return torch._inductor.config.cpp_wrapper and torch.__version__ < "2.14"
+    if torch.compiler.is_exporting():
+        return torch.__version__ < "2.12"
+    # The wrapper that compiles its kernels lazily, which no package uses, was mended later.
+    return torch._inductor.config.cpp_wrapper and torch.__version__ < "2.13"
 
 
 def mark_static_address(tensor: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Patched bf16 models with the head sizes of released ones, on the kernels, against fp64."""
 
+import contextlib
 import copy
 import functools
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+import gdn_ops
 from tests.adapters.transformers_models import (
     draw_tokens,
     left_padded,
@@ -115,16 +117,17 @@ def test_generate_from_a_left_padded_batch(family, cache):
     assert_as_good_as_stock(torch.stack(got.logits, 1), *want)
 
 
-@pytest.mark.parametrize("max_length", [None, 256])
+@pytest.mark.parametrize("max_length, with_cute", [(None, False), (256, False), (256, True)])
 @torch.no_grad()
-def test_packages_generate_from_a_left_padded_batch(max_length, tmp_path):
+def test_packages_generate_from_a_left_padded_batch(max_length, with_cute, tmp_path):
     from gdn_ops.adapters.transformers import export_for_generation
 
     patched, *stock = three_models("qwen3_5")
-    paths = [
-        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / f"{n}.pt2"))
-        for n, program in enumerate(export_for_generation(patched, max_length=max_length))
-    ]
+    with gdn_ops.cute_in_packages() if with_cute else contextlib.nullcontext():
+        paths = [
+            torch._inductor.aoti_compile_and_package(x, package_path=str(tmp_path / f"{n}.pt2"))
+            for n, x in enumerate(export_for_generation(patched, max_length=max_length))
+        ]
     prefill, decode = map(torch._inductor.aoti_load_package, paths)
     ids, mask = left_padded([150, 61, 9], DEVICE).values()
     logits, cache = prefill(ids[:, :-4].contiguous(), mask[:, :-4].contiguous())

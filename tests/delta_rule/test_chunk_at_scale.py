@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from gdn_ops.delta_rule.chunked import plan
 from tests.delta_rule.chunk_support import (
     draw_cotangents,
     everything,
@@ -28,7 +29,7 @@ QWEN = (16, 32)
 def test_a_full_card_matches_fp64_with_equal_bits_on_a_rerun(target, tma):
     arguments = make_chunk("cuda", (1, 700), (0, 333, 400, 401, 529, 700), QWEN, fused=True)
     cotangents = draw_cotangents(arguments)
-    with mock.patch.object(torch.compiler, "is_exporting", lambda: not tma):
+    with mock.patch.object(plan, "_lacks_scratch", lambda _: not tma):
         got = everything(target, arguments, cotangents)
         for _ in range(3):
             assert_same_bits(everything(target, arguments, cotangents), got)

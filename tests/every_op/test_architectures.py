@@ -11,6 +11,7 @@ from triton.compiler import ASTSource
 from triton.runtime import _allocation
 
 from gdn_ops._runtime.device import KNOWN_GPUS
+from gdn_ops.delta_rule.chunked import plan
 from tests.every_op.calls import (
     arguments_of,
     as_function,
@@ -40,14 +41,14 @@ def test_kernels_fit_in_shared_memory(case, arch):
 
 
 @for_kernel_cases
-def test_descriptors_have_an_allocator_on_any_thread_and_are_off_when_exporting(case):
-    """Backward runs on a thread of its own. AOTInductor sizes their scratch for one block."""
+def test_descriptors_have_an_allocator_on_any_thread_and_are_off_without_scratch(case):
+    """Backward runs on a thread of its own. AOTInductor 2.11 gives one block its scratch."""
     new_thread = contextvars.Context()
     kernels = new_thread.run(compiled_kernels, case, 90)
     if any(kernel.metadata.global_scratch_size for kernel in kernels):
         allocator = new_thread.run(_allocation._allocator.get)
         assert not isinstance(allocator, _allocation.NullAllocator)
-    with mock.patch.object(torch.compiler, "is_exporting", lambda: True):
+    with mock.patch.object(plan, "_lacks_scratch", lambda _: True):
         assert not any(kernel.metadata.global_scratch_size for kernel in compiled_kernels(case, 90))
 
 

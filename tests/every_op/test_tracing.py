@@ -8,14 +8,13 @@ import torch
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.codecache import FxGraphHashDetails
-from torch._inductor.codegen.common import TritonScratchWorkspace
-from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 
 import gdn_ops
 from gdn_ops._runtime import fingerprint
 from tests.every_op.calls import (
     arguments_of,
     as_function,
+    cpp_wrapper_scales_scratch,
     for_cases,
     inductor_copies,
     inductor_nodes,
@@ -88,9 +87,7 @@ def test_that_key_holds_on_every_thread():
 
 @pytest.mark.parametrize("cpp_wrapper", [False, True])
 def test_tma_is_used_where_inductor_gives_every_program_its_scratch(cpp_wrapper):
-    workspace = TritonScratchWorkspace(128, lambda: "uint8")
-    lines, _ = CUDADeviceOpOverrides().cpp_scratch(0, workspace)
-    has_scratch = not cpp_wrapper or "grid_0" in lines[0]
+    has_scratch = not cpp_wrapper or cpp_wrapper_scales_scratch()
     (case,) = (x for x in all_cases() if x.id == "chunk_gated_delta_rule-packed")
     call, tensors = as_function(case, arguments_of(case, "cpu", kernels=True))
     compiled = torch.compile(call, fullgraph=True, options={"cpp_wrapper": cpp_wrapper})

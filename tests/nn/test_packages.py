@@ -1,5 +1,7 @@
 """A layer's AOTInductor package, run by a process of its own, against fp64."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
@@ -9,10 +11,17 @@ from unittest import mock
 import pytest
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch._inductor import compile_fx
 from torch.export import Dim
 
+import gdn_ops
+from gdn_ops.delta_rule import pool_ops
 from gdn_ops.nn import StatePool
+from tests.every_op.calls import (
+    cpp_wrapper_scales_scratch,
+    inductor_nodes,
+    packaged_nodes,
+    python_ops_in,
+)
 from tests.harness.compare import assert_within
 from tests.harness.offline import compile_only
 from tests.nn.support import NARROW, expected_layer, integers, make_layer, tokens_for
@@ -59,67 +68,91 @@ def make_inputs(layer, edges, pool_size):
     return x, integers(edges, device), step, slots, pool.conv, pool.recurrent
 
 
-def build_package(layer, folder):
-    """From a program that was saved and loaded."""
+def saved_and_loaded(layer):
     sequences, size = Dim("sequences"), {0: Dim("pool_size")}
     each = {0: sequences}
     shapes = [{1: Dim("tokens")}, {0: sequences + 1}, each, each, size, size]
-    example = make_inputs(layer, [0, 64, 77], 5)
-    program = torch.export.export(Serve(layer), example, dynamic_shapes=shapes)
-    torch.export.save(program, folder / "program.pt2")
-    return torch._inductor.aoti_compile_and_package(
-        torch.export.load(folder / "program.pt2"),
-        package_path=str(folder / "serve.pt2"),
-        inductor_configs=dict(QUICK_BUILD),
-    )
+    example, file = make_inputs(layer, [0, 64, 77], 5), io.BytesIO()
+    torch.export.save(torch.export.export(Serve(layer), example, dynamic_shapes=shapes), file)
+    return torch.export.load(file)
+
+
+@pytest.fixture
+def cute_takes_the_cpu(monkeypatch):
+    """Of a simulated GPU's kernels, only the update refuses CPU tensors."""
+    pytest.importorskip("cutlass")
+    monkeypatch.setattr(pool_ops, "unsupported_reason", lambda _: None)
+
+
+def simulated_program(backend="auto"):
+    with compile_only(90):
+        return saved_and_loaded(make_layer("cpu", torch.bfloat16, NARROW, backend=backend))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "triton"])
-def test_what_aot_inductor_is_given_on_the_kernel_path(backend, tmp_path):
-    """An op that is left needs Python, and a descriptor would get too little scratch."""
-    nodes = []
-
-    def stop(module, *_, **__):
-        nodes.extend(module.graph.nodes)
-        raise InterruptedError("enough")
-
-    with (
-        compile_only(90),
-        mock.patch.object(compile_fx, "_recursive_post_grad_passes", stop),
-        pytest.raises(Exception, match="enough"),
-    ):
-        build_package(make_layer("cpu", torch.bfloat16, NARROW, backend=backend), tmp_path)
-    # A mutating op is the first argument of a node that makes it functional.
-    ops = [x for node in nodes for x in (node.target, *node.args[:1]) if str(x).startswith("gdn.")]
-    assert ops == []
+def test_what_aot_inductor_is_given_on_the_kernel_path(backend):
+    """An op that is left needs Python, and a descriptor needs scratch for the whole grid."""
+    nodes = packaged_nodes(simulated_program(backend))
+    assert python_ops_in(nodes) == []
     launches = [node.kwargs for node in nodes if "kernel_idx" in node.kwargs]
     constants = [kernel_side_table.get_constant_args(x["constant_args_idx"]) for x in launches]
-    tma = [{**x["kwargs"], **more}.get("TMA") for x, more in zip(launches, constants, strict=True)]
-    assert False in tma and True not in tma
+    tma = {{**x["kwargs"], **more}.get("TMA") for x, more in zip(launches, constants, strict=True)}
+    assert tma - {None} == {cpp_wrapper_scales_scratch()}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cute_takes_the_cpu")
+def test_a_package_can_have_the_kernels_of_a_compiled_layer():
+    program, layer = simulated_program(), make_layer("cpu", torch.bfloat16, NARROW)
+    compiled, inputs = torch.compile(Serve(layer), fullgraph=True), make_inputs(layer, [0, 5, 9], 3)
+    want = ["_opaque_gated_delta_rule_prefill", "_opaque_gated_delta_rule_update"]
+    assert python_ops_in(inductor_nodes(compiled, *inputs)) == want
+    with gdn_ops.cute_in_packages():
+        nodes = packaged_nodes(program)
+    assert python_ops_in(nodes) == want
+    clones = [x.meta["val"] for x in nodes if x.target is torch.ops.aten.clone.default]
+    assert not any(x.shape[1:] == inputs[-1].shape[1:] for x in clones), "the pool is copied"
+    assert python_ops_in(packaged_nodes(program)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cute_takes_the_cpu")
+def test_a_loaded_program_chooses_its_kernels_when_it_runs():
+    program = simulated_program().module()
+    inputs = make_inputs(make_layer("cpu", torch.bfloat16, NARROW), [0, 5, 9], 3)
+    with (
+        compile_only(90),
+        mock.patch.object(pool_ops, "launch_update") as update,
+        mock.patch.object(pool_ops, "launch_hopper_prefill") as prefill,
+    ):
+        prefill.side_effect = lambda rule, *_: rule.v.clone()
+        program(*inputs)
+    assert prefill.call_count == update.call_count == 1
 
 
 @pytest.mark.parametrize(
-    "device, backend",
+    "device, needs_gdn_ops",
     [
-        pytest.param("cuda", "triton", marks=pytest.mark.gpu),
-        pytest.param("cuda", "cute", marks=pytest.mark.gpu),
-        pytest.param("cpu", "reference", marks=pytest.mark.slow),
+        pytest.param("cuda", False, marks=pytest.mark.gpu, id="triton"),
+        pytest.param("cuda", True, marks=pytest.mark.gpu, id="cute"),
+        pytest.param("cpu", True, marks=pytest.mark.slow, id="reference"),
     ],
 )
-def test_only_a_package_of_triton_kernels_runs_without_gdn_ops(device, backend, tmp_path):
-    layer = make_layer(device, torch.bfloat16, NARROW, backend=backend)
-    if backend == "cute":  # the layer would leave its prefill to "auto", which exports Triton
-        layer._rule_backend = lambda _: "cute"
-    path = build_package(layer, tmp_path)
-    needs_gdn_ops = backend != "triton"
+def test_only_a_package_of_triton_kernels_runs_without_gdn_ops(device, needs_gdn_ops, tmp_path):
+    layer = make_layer(device, torch.bfloat16, NARROW)
+    program, path = saved_and_loaded(layer), str(tmp_path / "serve.pt2")
+    with gdn_ops.cute_in_packages() if needs_gdn_ops else contextlib.nullcontext():
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=path, inductor_configs=dict(QUICK_BUILD)
+        )
     with zipfile.ZipFile(path) as files:
         listings = [files.read(name) for name in files.namelist() if name.endswith(".json")]
     assert any(b"gdn::" in listing for listing in listings) == needs_gdn_ops
 
     calls = [make_inputs(layer, edges, 9) for edges in ([0, 1, 1, 131, 133, 200], [0, 300])]
     torch.save(calls, tmp_path / "calls.pt")
-    (tmp_path / "gdn_ops").symlink_to(sys.modules["gdn_ops"].__path__[0])
+    (tmp_path / "gdn_ops").symlink_to(gdn_ops.__path__[0])
     command = [sys.executable, "-c", RUN, str(needs_gdn_ops)]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | TRUST_THE_CPU)
 

@@ -33,6 +33,11 @@ class Plan(NamedTuple):
         return {**heads, "K": self.key_dim, "V": self.value_dim, "CHUNK": self.chunk}
 
 
+def _lacks_scratch(call: DeltaRule) -> bool:
+    """For TMA descriptors, of which every program of the grid builds its own."""
+    return is_traced(call.k) and torch_private.undersizes_kernel_scratch()
+
+
 def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
     key_heads, key_dim = (int(size) for size in call.k.shape[2:])
     value_heads, value_dim = (int(size) for size in call.v.shape[2:])
@@ -40,10 +45,6 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
     # Wide keys and fp32 each double the bytes of a tile; fewer tokens make up for them.
     bulk = (2 if key_block > 128 else 1) * (2 if call.k.dtype == torch.float32 else 1)
     roomy = gpu.shared_memory >= 200 * 1024
-    # AOTInductor's wrapper sizes the descriptors' scratch for one program rather than for the grid.
-    lacks_scratch = torch.compiler.is_exporting() or (
-        is_traced(call.k) and torch_private.undersizes_kernel_scratch()
-    )
     return Plan(
         key_heads=key_heads,
         value_heads=value_heads,
@@ -52,7 +53,7 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
         chunk=64 // bulk,
         key_block=key_block,
         value_block=min(next_power_of_2(value_dim), 64 if bulk == 1 else 32),
-        use_tma=gpu.arch == 90 and bulk == 1 and not lacks_scratch,
+        use_tma=gpu.arch == 90 and bulk == 1 and not _lacks_scratch(call),
         scan_stages=3 if roomy else 2 if gpu.shared_memory >= 160 * 1024 else 1,
         inter_key_block=min(key_block, 64),
     )
