@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gdn_ops._runtime import replay
+from tests.harness.assertions import failed_assertions
 from tests.harness.targets import INTERPRETER, REFERENCE, TRITON
 
 pytest_plugins = ["tests.harness.fresh_caches", "tests.harness.slow"]
@@ -44,6 +45,14 @@ def target(request):
     """Pass `device=target.device` to tensors and `backend=target.backend` to ops."""
     with request.param.activate():
         yield request.param
+
+
+@pytest.fixture
+def past_assertions():
+    """An assertion must fail, and kernels run on. On a GPU it would end the CUDA context."""
+    with failed_assertions() as failed:
+        yield
+    assert failed
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ from gdn_ops._pools.indices import (
     check_counts,
     check_cu_seqlens_values,
 )
+from gdn_ops._pools.rounding import dither
 from gdn_ops._runtime.checks import (
     INDEX_DTYPES,
     check_cu_seqlens,
@@ -119,7 +120,7 @@ class Routing(NamedTuple):
                 route.stops.append(Stop(end, indices[n], f"{name}[{n}]"))
         return routes
 
-    def follow(self, advance: Advance, like: Tensor, pool: Tensor) -> Tensor:
+    def follow(self, advance: Advance, like: Tensor, pool: Tensor, decays: bool = False) -> Tensor:
         """The loop of the references. Return the output, which is shaped and typed as `like`."""
         output = like.new_zeros(like.shape)
         for start, source, stops in self.routes(like):
@@ -131,7 +132,7 @@ class Routing(NamedTuple):
                 rows, state = advance(state, slice(start, end))
                 output.flatten(0, 1)[start:end] = rows[0]
                 if 0 <= slot < len(pool):
-                    pool[slot] = state[0]
+                    pool[slot] = dither(state[0], pool.dtype) if decays else state[0]
                 start = end
         return output
 

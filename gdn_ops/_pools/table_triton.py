@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import clamp_cu_seqlen
+from gdn_ops._pools.assertions_triton import assert_routing
 from gdn_ops._pools.routing import Routing
 from gdn_ops._runtime.replay import UNRECORDED, Launch
 
@@ -60,6 +61,7 @@ def count_cuts_before(
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=["sequences", "requests", "length", "tokens", "slots"],
     do_not_specialize_on_alignment=list(Routing._fields),
 )
@@ -86,7 +88,14 @@ def table_kernel(
     MOST_STEPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program, so that a barrier lets each pass read what the one before it wrote."""
+    """One program builds it, so that a barrier lets each pass read what the one before it wrote.
+
+    The others assert the routing meanwhile.
+    """
+    if tl.program_id(0) > 0:
+        routing = (indices, cu_seqlens, sources, fresh, start_positions, checkpoints)
+        assert_routing(routing, tl.program_id(0) - 1, sequences, requests, length, slots)
+        return
     lanes = tl.arange(0, BLOCK)
     for first in range(0, sequences + 1, BLOCK):
         n = first + lanes
@@ -183,7 +192,7 @@ def launch_table(
     cuts = None if routing.checkpoints is None else launch.empty(batch, (requests,), torch.int64)
     launch.triton(
         table_kernel,
-        (1,),
+        (1 + segments,),
         *_in_one_dtype(routing),
         *table,
         cuts,

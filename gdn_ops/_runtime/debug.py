@@ -1,7 +1,7 @@
 """When the host checks the values of indices: if it reads them anyway, or under the debug switch.
 
 An op's body asks `is_checking`, and then calls the checks of `_pools.indices` before it writes.
-Unchecked, a wrong index gives a kernel wrong numbers, though never a stray access.
+Otherwise the kernels assert the same on the device.
 """
 
 import warnings
@@ -16,7 +16,7 @@ enabled = False
 
 
 class debug_indices:
-    """Check indices and `cu_seqlens` on a GPU as on the CPU, and name the first fault.
+    """Turn the device-side assertions of indices and `cu_seqlens` into the errors of the CPU.
 
     Call it to set the switch for the process, or use it in a `with` statement. The checks copy
     the indices to the host, so they run in eager calls only: not in compiled code, nor in a CUDA

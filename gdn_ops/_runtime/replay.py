@@ -56,7 +56,10 @@ class Launch:
 
     def triton(self, kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **named: Any) -> None:
         """As `wrap_triton(kernel)[grid](...)`, for a kernel that makes no tensor descriptor."""
-        compiled = wrap_triton(kernel)[grid](*arguments, **named)
+        wrapped = wrap_triton(kernel)
+        if kernel.debug and wrapped is kernel:  # for our assertions alone, as under Inductor
+            named["sanitize_overflow"] = False
+        compiled = wrapped[grid](*arguments, **named)
         self.is_recording &= compiled is not None  # Triton's interpreter returns none
         if self.is_recording:
             rest = (named[name] for name in kernel.arg_names[len(arguments) :])

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gdn_ops._device.triton.sequences import locate_chunk
+from gdn_ops._device.triton.sequences import assert_cu_seqlens, locate_chunk
 from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.arguments import Conv
@@ -60,6 +60,7 @@ def convolve_tokens(
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=[
         "sequences",
         "length",
@@ -97,6 +98,8 @@ def conv_forward_kernel(
     GROUP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    if cu_seqlens is not None:
+        assert_cu_seqlens(cu_seqlens, sequences, length, tl.program_id(0), tl.num_programs(0))
     chunk_index, channels, mask = channel_block(CHANNELS, BLOCK)
     taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
     sequence, start, seqlen, position = locate_chunk(

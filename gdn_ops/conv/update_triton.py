@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gdn_ops._pools.assertions_triton import assert_slots
 from gdn_ops._runtime.launch import cdiv, pdl_options
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops._runtime.replay import Launch
@@ -23,6 +24,7 @@ STEP_ROWS = 4  # sequences that share a program, and so its loads of the filter
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=[
         "tokens",
         "sequence_stride",
@@ -84,9 +86,11 @@ def conv_update_kernel(
     tl.debug_barrier()  # the compiler may give a column's load and its store to different threads
     for column in tl.static_range(COLUMNS):
         tl.store(state + column * column_stride, window[WIDTH - COLUMNS + column], mask & live)
+    assert_slots(indices, index_stride, None, tl.num_programs(0) // tl.cdiv(CHANNELS, BLOCK), slots)
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=[
         "sequences",
         "sequence_stride",
@@ -160,6 +164,7 @@ def conv_dense_step_kernel(
         for part in tl.static_range(COLUMNS):
             element = elements + part * BLOCK
             tl.store(state + element, shifted[part], live & (element < CHANNELS * COLUMNS))
+    assert_slots(indices, index_stride, None, sequences, slots)
 
 
 def launch_conv_update(call: ConvUpdate, launch: Launch) -> Tensor:

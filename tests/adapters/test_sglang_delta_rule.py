@@ -128,3 +128,15 @@ def test_recompute_w_u_is_the_op_and_compiles(cu_seqlens):
     compiled = torch.compile(sglang.recompute_w_u_fwd, backend="aot_eager", fullgraph=True)
     want = gdn_ops.recompute_w_u(*inputs, cu_seqlens=cu_seqlens)
     assert_same_bits(compiled(*inputs, cu_seqlens), want)
+
+
+@both
+def test_beside_sglang_rows_that_share_its_dummy_slot_are_padding(update, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang", types.SimpleNamespace(__version__="0.5.9"))
+    arguments = make_update("cpu", indices=(-1, 2, -1))
+
+    def padded_with_slot_0(indices, **rest):
+        return call(update, indices=indices.clamp(min=0), **rest)
+
+    assert_update_is_right(padded_with_slot_0, arguments)
+    assert_update_is_right(functools.partial(call, update), make_update("cpu", indices=(0, 2, 1)))

@@ -21,7 +21,8 @@ def test_torch_sees_every_write_of_the_portable_kernels_and_none_to_an_input(lay
     launches = launches_in(trace_kernel_path(attend, tensors))
     # cu_seqlens is a private copy.
     written = [set(launch.kwargs["tensors_to_clone"]) - {"cu_seqlens"} for launch in launches]
-    assert written == [{"output", "lse", "partial_outputs", "partial_lse"}, {"output", "lse"}]
+    results = {"output", "lse"}
+    assert written == [{"scratch"}, results | {"partial_outputs", "partial_lse"}, results]
 
 
 def test_auto_picks_the_hopper_kernel_as_one_opaque_node_for_every_size():

@@ -127,8 +127,8 @@ def test_strided_offset_and_expanded_input(target):
     checked(target, arguments | {"k": k[:1].expand_as(k), "v": v[:, :, :1].expand_as(v)})
 
 
-@on_all_but_slowly
-@on(INTERPRETER, TRITON)
+@on(INTERPRETER, SLOWLY_EMULATED)
+@pytest.mark.usefixtures("past_assertions")
 def test_indices_out_of_range_are_clamped(target):
     arguments = make(target.device, "packed-paged", (40, 30), (20, 9), spare=0.5)
     pages, tokens = arguments["k"].shape[0], arguments["q"].shape[1]

@@ -67,8 +67,7 @@ def test_mixed_dtypes_without_bias_or_activation(target, name):
 
 
 def test_padding_rows_touch_no_slot(target):
-    past_the_end = map(target.too_large, (SLOTS, 2**32 + 1))
-    inputs = draw(target, [0, -1, 3, -1, *past_the_end, -SLOTS, -(2**40)])
+    inputs = draw(target, [0, -1, 3, -1, -2, 1 - 2**32, -SLOTS, -(2**40)])
     inputs["x"][[1, 3, 4, 5, 6, 7]] = float("nan")
     assert_matches_fp64(target, inputs)
 

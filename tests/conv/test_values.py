@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import gdn_ops
 from tests.conv.oracle import ONE_ROUNDING, convolve
 from tests.harness.compare import assert_same_bits, assert_within
-from tests.harness.targets import INTERPRETER, REFERENCE, TRITON, on
+from tests.harness.targets import INTERPRETER, REFERENCE, on
 
 C = 24
 NAN = float("nan")
@@ -232,7 +232,8 @@ def test_no_sequences_or_no_channels(target, batch, sequences, channels, edges):
     assert not any(x.any() for x in (y, *gradients.values()))
 
 
-@on(INTERPRETER, TRITON)
+@on(INTERPRETER)
+@pytest.mark.usefixtures("past_assertions")
 def test_boundaries_beyond_the_tensor_are_clamped(target):
     inputs = draw(target, 1, 9, 2)
     assert_same_bits(run(target, inputs, [-3, 4, 500]), run(target, inputs, [0, 4, 9]))

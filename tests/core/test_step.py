@@ -57,7 +57,7 @@ def test_a_16_bit_pool_is_rounded_once_a_write(target, dtype, layout):
 
 def test_padding_touches_nothing_and_gives_zeros(target):
     engine = Engine(target, index_dtype=torch.int64, **SMALL)
-    slots = [-1, target.too_large(5), target.too_large(2**32), 3, -(2**40)]
+    slots = [-1, -5, -(2**32), 3, -(2**40)]
     engine.step(slots)
     engine.defer(slots)
     engine.verify(slots, 2)

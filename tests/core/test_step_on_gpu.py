@@ -41,7 +41,7 @@ def test_a_graph_of_early_launches_equals_calls_made_one_at_a_time(layout, pool_
     arguments = make_round("cuda", 40, 48, layout=layout, pool_dtype=pool_dtype, **MODEL)
     graph, got = capture(lambda: [run_round(**arguments) for _ in range(2)])
     for _ in range(10):
-        arguments["indices"].copy_(torch.randperm(52)[:40] - 2)
+        arguments["indices"].copy_(torch.randperm(52)[:40] - 4)
         arguments["accepted"].random_(5)
         arguments["qkv"].normal_()
         eager = cloned(arguments)

@@ -30,12 +30,11 @@ def write_state(writer, arguments, **options):
 
 
 @on(REFERENCE, TRITON)
-@pytest.mark.parametrize(("stochastic", "want"), [(False, 1.0), (True, math.exp(-1))])
-def test_slow_decay_stalls_only_without_it(target, stochastic, want):
+def test_slow_decay_does_not_stall(target):
     arguments = make_decaying_step(target.device, 1e-3)
-    for _ in range(1000 if stochastic else 10):
-        gdn_ops.decode_step(**arguments, stochastic_rounding=stochastic, backend=target.backend)
-    assert arguments["pool"].float().mean().item() == pytest.approx(want, rel=0.01)
+    for _ in range(1000):
+        gdn_ops.decode_step(**arguments, stochastic_rounding=True, backend=target.backend)
+    assert arguments["pool"].float().mean().item() == pytest.approx(math.exp(-1), rel=0.01)
 
 
 @pytest.mark.parametrize("layout", ["K", "V"])

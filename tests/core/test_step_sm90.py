@@ -28,7 +28,7 @@ UNUSUAL = {
 def test_drafts_fill_a_ring_and_padding_gives_zeros(target):
     engine = Engine(target, ring_size=4, slots=3, **PLAIN)
     for drafts, accepted in [(3, 2), (2, 1), (4, 4)]:
-        engine.verify([-1, 1, 3], drafts)
+        engine.verify([-1, 1, -3], drafts)
         engine.accept([1], [accepted])
     assert engine.flush() == [0, 4, 0]
 
@@ -43,7 +43,7 @@ def test_every_op_in_turn(target, layer, size):
         engine.verify([1], size // 2)
         engine.accept([1], [size // 2 - 1])
         engine.defer([1, 2])
-    engine.defer([2, 1, 2**31 - 1])
+    engine.defer([2, 1, -(2**31)])
     assert engine.flush() == [0, 1, 3]
 
 

@@ -14,7 +14,7 @@ from tests.delta_rule.chunk_support import (
     run,
 )
 from tests.harness.compare import assert_same_bits, assert_within
-from tests.harness.targets import CUTE, INTERPRETER, SLOWLY_EMULATED, TRITON, on
+from tests.harness.targets import CUTE, INTERPRETER, SLOWLY_EMULATED, on
 
 MORE_TARGETS = (CUTE, SLOWLY_EMULATED)
 
@@ -149,7 +149,8 @@ def test_edges_edited_in_place_are_read_anew(target):
     assert_reads(run(target, probe)[0][:, [64, 200]], [1.0, 0.5], 4e-3)
 
 
-@on(INTERPRETER, TRITON)
+@on(INTERPRETER)
+@pytest.mark.usefixtures("past_assertions")
 def test_edges_past_the_tensor_are_clamped(target):
     probe = make_probe(target.device, (-9, 2, 2**31 - 1), tokens=4)
     assert_reads(run(target, probe)[0], [0.5, 0.75, 0.5, 0.75])

@@ -153,7 +153,8 @@ def test_the_table_of_more_sequences_and_checkpoints_than_a_block(target):
 
 
 @for_both_ops
-@on(INTERPRETER, TRITON)
+@on(INTERPRETER)
+@pytest.mark.usefixtures("past_assertions")
 def test_indices_outside_the_pool_mean_no_slot(target, make):
     routing = SHORT | {"indices": [2**32, 3], "sources": [2**32 + 1, -2], "start_positions": [0, 0]}
     routing["checkpoints"] = [[1, 5, 3], [2, 5, 0], [2**32 + 1, 5, 1], [1, 2**32 + 5, 2]]
@@ -163,7 +164,8 @@ def test_indices_outside_the_pool_mean_no_slot(target, make):
 
 @for_both_ops
 @pytest.mark.parametrize("edges", [[-9, 2**31 - 1, 3, 2], [12, 2, 30, -(2**31)]], ids=str)
-@on(INTERPRETER, TRITON)
+@on(INTERPRETER)
+@pytest.mark.usefixtures("past_assertions")
 def test_wrong_cu_seqlens_touch_nothing_beyond_the_tensors(target, make, edges, monkeypatch):
     """Every tensor that the op allocates lies between guards, as does the pool."""
     routing = {"cu_seqlens": edges, "indices": [0, 1, 2], "start_positions": [0, 0, 0]}

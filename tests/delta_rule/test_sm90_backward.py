@@ -131,9 +131,10 @@ def test_fp16_rows_far_from_unit_length(target):
         assert_within(got[name], want[name], 4e-3, 1, name)
 
 
-@on(SLOWLY_EMULATED, CUTE)
+@on(SLOWLY_EMULATED)
+@pytest.mark.usefixtures("past_assertions")
 def test_wrong_edges_stay_inside_the_tensors(target):
-    """The emulator and memcheck refuse any other access."""
+    """The emulator refuses any other access."""
     arguments = make_chunk(target.device, (1, 70), (-9, 2, 2**31 - 1, 70, 70), ONE_HEAD)
     cotangents = draw_cotangents(arguments)
     with card_of(4):

@@ -100,9 +100,10 @@ def test_more_sequences_than_planning_threads(target):
     assert output[0, :, 0].tolist() == [[0.5] * 128, [0.75] * 128] * 3
 
 
-@on(EMULATED, CUTE)
+@on(EMULATED)
+@pytest.mark.usefixtures("past_assertions")
 def test_wrong_edges_stay_inside_the_tensors(target):
-    """The emulator and memcheck refuse any other access."""
+    """The emulator refuses any other access."""
     probe = make_probe(target.device, (-9, 2, 2**31 - 1, 3, 3), tokens=4, heads=ONE_HEAD)
     with card_of(4):
         _, state = run(target, probe)

@@ -84,7 +84,8 @@ def test_a_lone_sequence_that_is_mostly_padding(target, edges, source):
     assert_prefill_is_right(make_delta_rule(target.device, (1, 20), routing, 3, **ONE_HEAD), "cute")
 
 
-@on(SLOWLY_EMULATED, CUTE)
+@on(SLOWLY_EMULATED)
+@pytest.mark.usefixtures("past_assertions")
 def test_wide_indices_outside_the_pool_and_narrow_ones_beside_them(target):
     routing = {"cu_seqlens": [0, 10, 30], "indices": [2**32, 3], "sources": [2**32 + 1, -2]}
     routing["start_positions"] = [0, 2**40]
@@ -97,7 +98,7 @@ def test_wide_indices_outside_the_pool_and_narrow_ones_beside_them(target):
 def test_more_sequences_and_checkpoints_than_planning_threads(target):
     routing = {"cu_seqlens": list(range(0, 3010, 10)), "indices": list(range(300))}
     routing["start_positions"] = [0] * 300
-    routing["checkpoints"] = [[m * 7 % 311 - 1, m % 13, 300 + m] for m in range(400)]
+    routing["checkpoints"] = [[m * 7 % 311 - 11, m % 13, 300 + m] for m in range(400)]
     assert_prefill_is_right(make_delta_rule("cuda", (1, 3000), routing, 700, **ONE_HEAD), "cute")
 
 
@@ -165,10 +166,11 @@ def test_nan_stays_in_its_sequence_and_a_fresh_one_inherits_none(target):
     assert not got[:, 26:].any()
 
 
-@on(SLOWLY_EMULATED, CUTE)
+@on(SLOWLY_EMULATED)
 @pytest.mark.parametrize("edges", [[-9, 2**31 - 1, 3, 2], [12, 2, 30, -(2**31)]], ids=str)
+@pytest.mark.usefixtures("past_assertions")
 def test_wrong_routes_touch_nothing_beyond_the_tensors(target, edges):
-    """The emulator and memcheck refuse any access outside the others."""
+    """The emulator refuses any access outside the others."""
     routing = {"cu_seqlens": edges, "indices": [0, 5, 2], "sources": [-2, 5, 2**30]}
     routing |= {"start_positions": [0, 0, 0], "checkpoints": [[0, 5, 3], [1, 11, 4], [1, 3, 5]]}
     arguments = make_delta_rule(target.device, (1, 20), routing, 7, **ONE_HEAD)

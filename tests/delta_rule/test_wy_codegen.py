@@ -16,7 +16,7 @@ def compile_chain(arch, B, T, dim, dtype, chunk_size, cu_seqlens=None):
         A = gdn_ops.wy_inverse(k, g, G, cu_seqlens=cu_seqlens, chunk_size=chunk_size)
         w, u = gdn_ops.recompute_w_u(k, v, g, G, A, cu_seqlens=cu_seqlens)
         (w + u).sum().backward()
-    assert len(kernels) == 6
+    assert len(kernels) == (6 if cu_seqlens is None else 9)
     return kernels
 
 

@@ -81,7 +81,7 @@ def trace_kernel_path(function, tensors):
 
 
 def launches_in(graph):
-    """The Triton launches that eager mode makes too: only traced code copies cu_seqlens."""
+    """The Triton launches, but for the copies of cu_seqlens, of which traced code makes more."""
     target = torch.ops.higher_order.triton_kernel_wrapper_functional
     nodes = graph.find_nodes(op="call_function", target=target)
     kernels = (kernel_side_table.get_kernel(node.kwargs["kernel_idx"]) for node in nodes)

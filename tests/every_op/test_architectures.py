@@ -1,12 +1,16 @@
 """Every case's kernels, compiled without a GPU as eager mode, Inductor and export would."""
 
 import contextvars
+import importlib.util
 import re
 from unittest import mock
 
 import pytest
 import torch
 import triton
+from torch._inductor.codegen.wrapper import (
+    user_defined_triton_kernel_transitive_closure_source_code,
+)
 from triton.compiler import ASTSource
 from triton.runtime import _allocation
 
@@ -56,10 +60,30 @@ def test_descriptors_have_an_allocator_on_any_thread_and_are_off_without_scratch
 def test_dynamic_shapes_keep_wide_accesses_and_fp32(case):
     """Inductor has no divisibility hint for a symbolic integer, and declares floats fp64."""
     graph = trace_kernel_path(*as_function(case, arguments_of(case, "meta")))
-    for launch, eager in zip(launches_in(graph), compiled_kernels(case, 90), strict=True):
+    kernels = [x for x in compiled_kernels(case, 90) if x.name != "copy_cu_seqlens_kernel"]
+    for launch, eager in zip(launches_in(graph), kernels, strict=True):
         ptx = as_inductor_compiles(eager, launch.kwargs["kwargs"]).asm["ptx"]
         assert wide_accesses(ptx) >= wide_accesses(eager.asm["ptx"]), eager.name
         assert not re.search(r"\b(add|sub|mul|fma|div)(\.\w+)*\.f64", ptx), eager.name
+
+
+@pytest.mark.slow
+@for_kernel_cases
+def test_the_source_that_inductor_gathers_is_the_whole_kernel(case, tmp_path):
+    """It copies the globals that a body names into one file, and so misses a default's."""
+    for kernel in compiled_kernels(case, 90):
+        source, path = kernel.src, tmp_path / f"{kernel.name}.py"
+        text = user_defined_triton_kernel_transitive_closure_source_code(source.fn)
+        path.write_text(f"import triton\nimport triton.language as tl\n@triton.jit\n{text}")
+        module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("m", path))
+        module.__loader__.exec_module(module)
+        gathered = getattr(module, source.fn.__name__)
+        source = ASTSource(gathered, source.signature, source.constants, source.attrs)
+        options = {x: getattr(kernel.metadata, x) for x in ("num_warps", "num_stages")}
+        options |= {"debug": True, "sanitize_overflow": False}
+        again = triton.compile(source, kernel.metadata.target, options)
+        for operation in ("tt.load", "tt.store", "tt.assert", "tt.dot"):
+            assert again.asm["ttir"].count(operation) == kernel.asm["ttir"].count(operation)
 
 
 def as_inductor_compiles(kernel, traced_arguments):

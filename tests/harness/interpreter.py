@@ -17,8 +17,10 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from gdn_ops._runtime.device import simulate
+from tests.harness import assertions
 
 Builder = interpreter.InterpreterBuilder
+_running = []
 
 
 def _widen(handle):
@@ -83,6 +85,12 @@ def _constant_operand_repair():
     return mock.patch.object(TritonSemantic, "to_tensor", patched)
 
 
+def _device_assert(self, condition, message, mask):
+    assert mask is None and _running[-1].debug, "a GPU would not check this assertion"
+    if not condition.handle.data.all():
+        assertions.fail(message)
+
+
 @functools.cache
 def _twin(function):
     return interpreter.InterpretedFunction(function)
@@ -91,10 +99,12 @@ def _twin(function):
 def _launch(kernel, *args, **kwargs):
     # Triton's own device functions, such as tl.sum, reach the builtins through `core`.
     scope = interpreter._patch_lang(tl.standard.cdiv.fn)
+    _running.append(kernel)
     try:
         with np.errstate(all="ignore"):
             return _twin(kernel.fn).run(*args, **kwargs)
     finally:
+        _running.pop()
         scope.restore()
 
 
@@ -109,6 +119,7 @@ def interpreted(arch=90):
         _type_repairs(),
         _loop_bound_repair(),
         _constant_operand_repair(),
+        mock.patch.object(TritonSemantic, "device_assert", _device_assert),
         # A third of the interpreter's time, for a check whose result it throws away.
         mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
         # The interpreter takes this wrapper of a while loop's test for always true.

@@ -8,6 +8,7 @@ import pytest
 
 from gdn_ops._runtime import replay
 from gdn_ops._runtime.device import KNOWN_GPUS, simulate
+from gdn_ops.delta_rule import pool_ops
 from tests.harness.emulator import emulate
 from tests.harness.interpreter import interpreted
 
@@ -22,15 +23,15 @@ def card_of(sm_count):
         replay.forget()
 
 
+def _no_reason(pool):
+    """The CuTe DSL update refuses CPU tensors."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     name: str
     device: str
     backend: str
-
-    def too_large(self, slot):
-        """A slot past the pool's end, which kernels skip. The reference refuses it, so gets -1."""
-        return -1 if self.backend == "reference" else slot
 
     @contextlib.contextmanager
     def activate(self):
@@ -40,6 +41,7 @@ class Target:
             if self.name == "emulator":
                 stack.enter_context(emulate())
                 stack.enter_context(mock.patch.object(replay, "DEVICE_TYPES", ("cpu",)))
+                stack.enter_context(mock.patch.object(pool_ops, "unsupported_reason", _no_reason))
                 stack.enter_context(card_of(8))  # even an idle block takes time
             yield
 

@@ -77,7 +77,7 @@ def test_fresh_and_padding_sequences_touch_only_their_own_slots(target):
     for tensor in pool.state_dict().values():
         tensor.fill_(torch.nan)
     x, edges = tokens_for(layer, 1, 8), [0, 1, 3, 3, 6, 8]
-    slots = integers([2, -1, 0, target.too_large(4), -7], target.device)
+    slots = integers([2, -1, 0, -4, -7], target.device)
     want, window, state = expected_layer(layer, x, edges)
 
     y = layer.prefill(x, pool, slots, integers(edges, target.device), (slots == 2) | (slots == 0))

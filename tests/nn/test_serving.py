@@ -80,7 +80,7 @@ def test_a_checkpoint_holds_both_states_of_its_position(target):
 
 
 @pytest.mark.parametrize("ring_size", [None, 2])
-def test_stochastic_rounding_lets_a_bf16_state_decay(ring_size):
+def test_a_bf16_state_decays_with_either_noise(ring_size):
     """Zero input writes nothing, and each step decays the state by 1e-3 of itself, at most."""
     layer, slots = make_layer(), integers([0])
     layer.A_log.data.fill_(-7.0)
@@ -93,7 +93,7 @@ def test_stochastic_rounding_lets_a_bf16_state_decay(ring_size):
             assert layer.decode(x, pool, slots, stochastic_rounding=rounding).shape == x.shape
         means.append(pool.recurrent.float().mean().item())
     rate = torch.tensor(-7.0).exp() * torch.tensor(2.0).log()
-    assert means == [1.0, pytest.approx((-100 * rate).exp().item(), abs=5e-3)]
+    assert means == [pytest.approx((-100 * rate).exp().item(), abs=5e-3)] * 2
 
 
 @pytest.mark.parametrize("how", ["plain", "ring", "autocast", "compiled"])

@@ -3,6 +3,7 @@
 A *word* holds two 16-bit numbers. An smem address is a 32-bit number of bytes.
 """
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -200,6 +201,21 @@ def store_rounded(
 ) -> None:
     words = [value] if dtype.itemsize == 4 else pack([value, Float32(0.0)], ELEMENT_TYPES[dtype])
     _store(f"global{hint}", Int64(address), words, only_if, bits=8 * dtype.itemsize)
+
+
+def _string(text: str) -> Int64:
+    codes, name = [*text.encode(), 0], f"text_{zlib.crc32(text.encode())}"
+    variable = f".global .b8 {name}[{len(codes)}] = {{{', '.join(map(str, codes))}}};"
+    return asm(f"{{{variable} cvta.global.u64 $0, {name};}}", [Int64])[0]
+
+
+@cute.jit
+def device_assert(condition: Boolean, message: cutlass.Constexpr) -> None:
+    """CUDA's `assert`. The DSL's own needs a flag for the whole module, and ends in a bare trap."""
+    if ~condition:
+        fail = cute.ffi(name="__assertfail", params_types=[Int64, Int64, Int32, Int64, Int64])
+        fail(_string(message), _string("gdn_ops"), Int32(0), _string("kernel"), Int64(1))
+        asm("trap;", [])  # never reached: it tells ptxas that no register outlives the call
 
 
 def ldmatrix(address: Int32, transposed: bool = False) -> list[Int32]:

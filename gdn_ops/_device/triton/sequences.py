@@ -11,10 +11,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.launch import cdiv
+from gdn_ops._runtime.replay import UNRECORDED
+
+CU_SEQLENS_WRONG = tl.constexpr("cu_seqlens must not decrease or leave the tokens")
+KEY_CU_SEQLENS_WRONG = tl.constexpr("cu_seqlens_k must not decrease or leave the keys")
+ASSERTION_BLOCK = tl.constexpr(128)
 
 
 class Sequences(NamedTuple):
@@ -25,14 +29,14 @@ class Sequences(NamedTuple):
     length: int  # T: of each sequence if dense, of all together if packed
 
     @classmethod
-    def of(cls, batch: Tensor, cu_seqlens: Tensor | None) -> "Sequences":
-        """`batch` is any `[B, T, ...]` input."""
+    def of(cls, batch: Tensor, cu_seqlens: Tensor | None, asserts: bool = False) -> "Sequences":
+        """`batch` is any `[B, T, ...]` input. `asserts` launches a kernel to check `cu_seqlens`."""
         if cu_seqlens is None:
             return cls(None, batch.shape[0], batch.shape[1])
-        if torch_private.is_functional(cu_seqlens):
+        if asserts or torch_private.is_functional(cu_seqlens):
             # torch takes every argument of a device function for written once its result reaches
             # a store's address. It may believe that of a private copy, but not of a graph's input.
-            cu_seqlens = copy_cu_seqlens(cu_seqlens.contiguous())
+            cu_seqlens = copy_cu_seqlens(cu_seqlens.contiguous(), batch.shape[1])
         return cls(cu_seqlens.contiguous(), cu_seqlens.shape[0] - 1, batch.shape[1])
 
     def max_chunks(self, chunk: int) -> int:
@@ -40,6 +44,19 @@ class Sequences(NamedTuple):
         if self.cu_seqlens is None:
             return self.number * cdiv(self.length, chunk)
         return self.length // chunk + self.number
+
+    def skips_zeros(self, first_states: Tensor | None) -> bool:
+        return self.cu_seqlens is not None and first_states is None
+
+    def state_slots(self, chunk: int, first_states: Tensor | None) -> int:
+        """How many states a scan stores that starts the sequences from these, in either direction.
+
+        A slot is a chunk index, unless packed sequences start from zero. Zeros are not stored, and
+        the state between two chunks takes slot `token // chunk`, so empty sequences cost nothing.
+        """
+        if self.skips_zeros(first_states):
+            return self.length // chunk + 1
+        return self.max_chunks(chunk)
 
     def spans(self) -> list[tuple[int, int]]:
         """Each sequence's start and end. It reads `cu_seqlens` on the host: for references only."""
@@ -49,25 +66,46 @@ class Sequences(NamedTuple):
         return [(start, max(start, end)) for start, end in itertools.pairwise(offsets)]
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["source"])
-def copy_cu_seqlens_kernel(
-    source: tl.tensor, copy: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+@triton.jit
+def assert_cu_seqlens(
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    program: tl.tensor,
+    programs: tl.tensor,
+    OF_KEYS: tl.constexpr = False,
 ) -> None:
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(copy + index, tl.load(source + index, index < count), index < count)
+    """So many programs share the work. Their kernel needs `debug=True`, and must have no wgmma."""
+    MESSAGE: tl.constexpr = KEY_CU_SEQLENS_WRONG if OF_KEYS else CU_SEQLENS_WRONG
+    for block in range(program, tl.cdiv(sequences, ASSERTION_BLOCK), programs):
+        n = block * ASSERTION_BLOCK + tl.arange(0, ASSERTION_BLOCK)
+        start = tl.load(cu_seqlens + n, n < sequences, 0)
+        end = tl.load(cu_seqlens + n + 1, n < sequences, 0)
+        tl.device_assert((start >= 0) & (start <= end) & (end <= length), MESSAGE)
 
 
-def copy_cu_seqlens(cu_seqlens: Tensor) -> Tensor:
-    """Not `clone`, which Inductor drops, nor other ATen ops, whose repeats it merges."""
+@triton.jit(
+    debug=True, do_not_specialize=["sequences", "length"], do_not_specialize_on_alignment=["source"]
+)
+def copy_cu_seqlens_kernel(
+    source: tl.tensor, copy: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> None:
+    n = tl.program_id(0) * ASSERTION_BLOCK + tl.arange(0, ASSERTION_BLOCK)
+    tl.store(copy + n, tl.load(source + n, n <= sequences), n <= sequences)
+    assert_cu_seqlens(source, sequences, length, tl.program_id(0), tl.num_programs(0))
+
+
+def copy_cu_seqlens(cu_seqlens: Tensor, length: int) -> Tensor:
+    """It asserts them too. Inductor would drop a `clone`, and merge repeats of other ATen ops."""
     count = cu_seqlens.shape[0]
-    copy = cu_seqlens.new_empty(count)
-    wrap_triton(copy_cu_seqlens_kernel)[(cdiv(count, 128),)](cu_seqlens, copy, count, BLOCK=128)
+    copy, grid = cu_seqlens.new_empty(count), (cdiv(count, ASSERTION_BLOCK.value),)
+    UNRECORDED.triton(copy_cu_seqlens_kernel, grid, cu_seqlens, copy, count - 1, length)
     return copy
 
 
 @triton.jit
 def clamp_cu_seqlen(offset: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Wrong `cu_seqlens`, or other indices, may give wrong numbers but never a stray access."""
+    """An assertion may run beside or after a kernel, which must make no stray access till then."""
     return tl.minimum(tl.maximum(offset, low), high)
 
 

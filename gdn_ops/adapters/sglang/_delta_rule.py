@@ -47,7 +47,7 @@ def cutedsl_fused_sigmoid_gating_delta_rule_update(
     """`gdn_ops.gated_delta_rule_update`, on the CuTe DSL kernel where that can run. Returns o.
 
     `initial_state_source` is the pool: `[P, HV, K, V]`, or `[P, HV, V, K]` with `state_v_first`, or
-    either one flat. Unlike in the original, every argument takes effect, and an index out of range
+    either one flat. Unlike in the original, every argument takes effect, and a negative index
     gives a zero row.
     """
     check_tensors(q=q, k=k, v=v, a=a, b=b)
@@ -58,7 +58,7 @@ def cutedsl_fused_sigmoid_gating_delta_rule_update(
     if batched:
         q, k, v, a, b = [x.transpose(0, 1) if x.dim() > 2 else x for x in (q, k, v, a, b)]
     o = gated_delta_rule_update(
-        *(q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices),
+        *(q, k, v, a, b, A_log, dt_bias, pool, _without_dummy_rows(initial_state_indices)),
         cu_seqlens=cu_seqlens,
         scale=scale,
         l2norm_qk=bool(use_qk_l2norm_in_kernel),
@@ -90,14 +90,14 @@ def fused_sigmoid_gating_delta_rule_update(
     """`gdn_ops.gated_delta_rule_update`, for any number of tokens a sequence. Returns o.
 
     `state_v_first` says that the pool is `[P, HV, V, K]`, and not `[P, HV, K, V]`.
-    An index out of range gives a zero row, where the original computes one from a zero state.
+    A negative index gives a zero row, where the original computes one from a zero state.
     """
     if is_kda:
         raise NotImplementedError("gdn_ops does not support SGLang's is_kda, a decay per channel")
     check_tensors(k=k, v=v)
     pool = _as_pool(initial_state_source, initial_state_indices, k, v, state_v_first)
     return gated_delta_rule_update(
-        *(q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices),
+        *(q, k, v, a, b, A_log, dt_bias, pool, _without_dummy_rows(initial_state_indices)),
         cu_seqlens=cu_seqlens,
         scale=scale,
         l2norm_qk=bool(use_qk_l2norm_in_kernel),
@@ -114,6 +114,14 @@ def _check_default_layout() -> None:
             f"state_v_first must be given beside SGLang {version}, got None: pass True for its own "
             "pools, which are [P, HV, V, K], or False for [P, HV, K, V]"
         )
+
+
+def _without_dummy_rows(indices: Tensor) -> Tensor:
+    """SGLang keeps slot 0 for padding, and gives it to every row while it captures a graph."""
+    if "sglang" not in sys.modules:
+        return indices
+    is_dummy = indices == 0
+    return indices.masked_fill(is_dummy & (is_dummy.sum() > 1), -1)
 
 
 def _as_pool(source: Tensor, indices: Tensor, k: Tensor, v: Tensor, v_first: bool | None) -> Tensor:

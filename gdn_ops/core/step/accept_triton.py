@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gdn_ops._pools.assertions_triton import assert_slots
 from gdn_ops._runtime.launch import STRIDE_UNIT, pdl_options
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.core.step.arguments import Accept
@@ -22,6 +23,7 @@ WARPS = 4
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=["slots", *WINDOW_GEOMETRY, *RING_GEOMETRY],
     do_not_specialize_on_alignment=["conv_pool", "indices", "accepted"],
 )
@@ -83,6 +85,7 @@ def _accept_kernel(
     tl.store(cursors, (pending + count).to(tl.float32), live)
     tl.store(cursors + HV, 0.0, live)
     tl.store(taken + sequence, count, head == 0)
+    assert_slots(indices, 1, None, tl.num_programs(0) // HV, slots)
 
 
 def launch_accept(call: Accept, launch: Launch) -> Tensor:

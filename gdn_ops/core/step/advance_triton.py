@@ -26,8 +26,8 @@ from gdn_ops.core.step.tiles_triton import (
     in_bounds,
     load_pending,
     ring_arguments,
+    rounded,
     state_arguments,
-    stochastic_round,
     tile_elements,
 )
 from gdn_ops.core.step.windows_triton import WINDOW_GEOMETRY, load_window, window_arguments
@@ -173,7 +173,8 @@ def _advance_kernel(
         state = apply_pending(state, entries, pending)
         if pending == RING_SIZE:
             tl.debug_barrier()  # other threads may still be reading what is now overwritten
-            tl.store(pool + offsets, stochastic_round(state, seed, slot, head, positions), in_tile)
+            stored = rounded(state, pool.dtype.element_ty, seed, slot, head, positions)
+            tl.store(pool + offsets, stored, in_tile)
 
     # The output is formed from the old state, so that no sum waits for another.
     q, k = along_keys(q, 0, state), along_keys(k, 0, state)
@@ -181,7 +182,8 @@ def _advance_kernel(
     correction = beta * (broadcast_row(conv_out[2], 0, BLOCK_V) - decay * k_state)
     if ring is None:
         state = decay * state + k * correction[None, :, None]
-        tl.store(pool + offsets, stochastic_round(state, seed, slot, head, positions), in_tile)
+        stored = rounded(state, pool.dtype.element_ty, seed, slot, head, positions)
+        tl.store(pool + offsets, stored, in_tile)
     else:
         tl.store(ring + pending % RING_SIZE * ENTRY + own_columns, correction, has_column)
     o = tl.cast(scale, tl.float32) * (decay * q_state + qk * correction)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gdn_ops._pools.assertions_triton import assert_slots
 from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2, pdl_options
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.window_triton import fast_sigmoid
@@ -33,6 +34,7 @@ _TOKEN_STRIDES = ["qkv_batch_stride", "qkv_token_stride", "z_batch_stride", "z_t
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=["tokens", "slots", *_TOKEN_STRIDES, *WINDOW_GEOMETRY, *RING_GEOMETRY],
     do_not_specialize_on_alignment=["qkv", "z", "norm_weight", "conv_pool", "indices"],
 )
@@ -147,6 +149,7 @@ def _finish_kernel(
             channels, column = window_part(head, part, BLOCK_C, COLUMNS)
             at = window_offsets(channels, column, strides, COLUMNS, DENSE_WINDOW)
             tl.store(conv_pool + at, shifted[part], (channels < C) & live)
+    assert_slots(indices, 1, None, tl.num_programs(0) // HV, slots)
 
 
 def launch_finish(step: Step, sizes: Sizes, staged: Tensor, y: Tensor, launch: Launch) -> None:

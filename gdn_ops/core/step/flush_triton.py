@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gdn_ops._pools.assertions_triton import SLOT_OUTSIDE
 from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.core.step.arguments import Flush
@@ -15,8 +16,8 @@ from gdn_ops.core.step.tiles_triton import (
     in_bounds,
     load_pending,
     ring_arguments,
+    rounded,
     state_arguments,
-    stochastic_round,
     tile_elements,
 )
 from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY
@@ -25,6 +26,7 @@ SEARCH_BLOCK = tl.constexpr(256)
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=["slots", *STATE_GEOMETRY, *RING_GEOMETRY],
     do_not_specialize_on_alignment=["indices", "seed"],
 )
@@ -85,12 +87,14 @@ def _flush_kernel(
         )
         state = apply_pending(state, entries, pending)
         tl.debug_barrier()  # several threads may hold one element of a small tile
-        tl.store(pool + offsets, stochastic_round(state, seed, slot, head, positions), in_tile)
+        stored = rounded(state, pool.dtype.element_ty, seed, slot, head, positions)
+        tl.store(pool + offsets, stored, in_tile)
 
     tl.debug_barrier()  # every thread reads the cursor
     tl.store(cursors, 0.0, live)
     tl.store(cursors + HV, 0.0, live)
     tl.store(flushed + row, pending, head == 0)
+    tl.device_assert(slot < slots, SLOT_OUTSIDE)
 
 
 def launch_flush(call: Flush, launch: Launch) -> Tensor:

@@ -55,8 +55,8 @@ def decode_step(
         conv_bias: `[C]`.
         scale: `K ** -0.5` by default.
         norm_eps, gate_activation: of the gated norm; "silu" or "sigmoid".
-        stochastic_rounding: round a bf16 pool up or down at random, so that slow decay does not
-            stall. It draws from torch's generator.
+        stochastic_rounding: round a bf16 pool with noise from torch's generator, where by default
+            the noise is a hash of the state.
         backend: "auto", "triton", "reference", or "cute" for the Hopper kernel, which "auto"
             chooses for the steps with a ring.
 

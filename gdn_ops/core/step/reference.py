@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gdn_ops._pools.rounding import dither
 from gdn_ops.conv.arguments import ConvUpdate
 from gdn_ops.conv.reference import conv_update_reference
 from gdn_ops.core.step.arguments import Accept, Flush, Step
@@ -62,6 +63,8 @@ def _store_state(pool: Tensor, slot: int, state: Tensor, seed: Tensor | None) ->
         noise = ((words[:, 0] * positions + words[:, 1]) & WORD) >> 16
         rounded = ((state.view(torch.int32) + noise.int()) & -0x10000).view(torch.float32)
         state = torch.where(state.isnan(), state, rounded)
+    else:
+        state = dither(state, pool.dtype)
     pool[slot] = state
 
 

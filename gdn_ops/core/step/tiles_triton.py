@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gdn_ops._pools.layout import state_layout
+from gdn_ops._pools.rounding_triton import dither
 from gdn_ops._runtime.launch import STRIDE_UNIT, is_traced, next_power_of_2
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops.core.step.layout import Sizes
@@ -183,12 +184,17 @@ def apply_pending(state: tl.tensor, entries: tl.tuple, pending: tl.tensor) -> tl
 
 
 @triton.jit
-def stochastic_round(
-    state: tl.tensor, seed: tl.tensor, slot: tl.tensor, head: tl.tensor, positions: tl.tuple
+def rounded(
+    state: tl.tensor,
+    DTYPE: tl.constexpr,
+    seed: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    positions: tl.tuple,
 ) -> tl.tensor:
-    """What to store: with a seed, bf16 rounded up or down with the odds that leave no bias.
+    """What to store in a pool of DTYPE: dithered, or with a seed rounded to bf16 at random.
 
-    The noise is Dietzfelbinger's multiply-add-shift hash of the position, keyed by one Philox draw.
+    That noise is Dietzfelbinger's multiply-add-shift hash of the position, keyed by a Philox draw.
     Any two elements round independently, so a sum over them has the variance it would have with a
     draw for each, at a tenth of the arithmetic.
     """
@@ -203,4 +209,6 @@ def stochastic_round(
         bits = state.to(tl.uint32, bitcast=True)
         bits = tl.where(state == state, bits + noise, 0x7FFF0000)  # noise may carry out of a NaN
         state = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        state = dither(state, DTYPE)
     return state

@@ -27,8 +27,8 @@ from gdn_ops.core.step.tiles_triton import (
     in_bounds,
     load_pending,
     ring_arguments,
+    rounded,
     state_arguments,
-    stochastic_round,
     tile_elements,
 )
 from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY
@@ -148,7 +148,8 @@ def _verify_kernel(
     is_full = pending + tokens > RING_SIZE
     if is_full:
         tl.debug_barrier()  # other threads may still be reading what is now overwritten
-        tl.store(pool + offsets, stochastic_round(state, seed, slot, head, positions), in_tile)
+        stored = rounded(state, pool.dtype.element_ty, seed, slot, head, positions)
+        tl.store(pool + offsets, stored, in_tile)
 
     # Each load comes as late as it can, since registers decide how many tiles an SM has in flight.
     conv_out += (sequence * tokens + draft) * (2 * H * K + HV * V)

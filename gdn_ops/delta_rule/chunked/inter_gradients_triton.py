@@ -65,6 +65,8 @@ def inter_gradients_kernel(
     CHUNK: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    SKIPS_ZEROS: tl.constexpr,
+    D_SKIPS_ZEROS: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = k.dtype.element_ty
     KEY_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
@@ -83,6 +85,16 @@ def inter_gradients_kernel(
     queries = tl.load(q + (token[:, None] * q_stride * STRIDE_UNIT + channel), in_key, 0.0)
     keys = tl.load(k + (token[:, None] * k_stride * STRIDE_UNIT + channel), in_key, 0.0)
 
+    slot, slots, d_slot, d_slots = chunk_index, max_chunks, chunk_index, max_chunks
+    in_state, in_d_state = channel < K, channel < K
+    if SKIPS_ZEROS:  # see `Sequences.state_slots`
+        slot, slots = top // CHUNK, length // CHUNK + 1
+        in_state &= position > 0
+    if D_SKIPS_ZEROS:
+        d_slot, d_slots = top // CHUNK + 1, length // CHUNK + 1
+        in_d_state &= position + CHUNK < seqlen
+    STATE: tl.constexpr = VALUE_BLOCKS * BLOCK_V * K
+
     d_queries = tl.zeros([CHUNK, BLOCK_K], tl.float32)
     d_keys = tl.zeros([CHUNK, BLOCK_K], tl.float32)
     # One loop over heads and column blocks, so that loads are pipelined across both.
@@ -94,9 +106,9 @@ def inter_gradients_kernel(
         value_tile = (top * HV + head) * V + (token[:, None] * (HV * V) + column[None, :])
         do_tile = (top * do_stride + head * do_head_stride) * STRIDE_UNIT
         do_tile += token[:, None] * do_stride * STRIDE_UNIT + column[None, :]
-        state_tile = chunk * (VALUE_BLOCKS * BLOCK_V * K) + (column[:, None] * K + channel)
-        state = tl.load(states + state_tile, channel < K, 0.0)
-        d_state = tl.load(d_states + state_tile, channel < K, 0.0)
+        tile = column[:, None] * K + channel
+        state = tl.load(states + ((head * slots + slot) * STATE + tile), in_state, 0.0)
+        d_state = tl.load(d_states + ((head * d_slots + d_slot) * STATE + tile), in_d_state, 0.0)
         gain = gains + chunk * (GAINS * CHUNK) + token
         part = (chunk * KEY_BLOCKS + key_block) * VALUE_BLOCKS + value_block
         term = terms + part * (INTER_TERMS * CHUNK) + token
@@ -124,6 +136,7 @@ def launch_inter_gradients(
     sequences: Sequences,
     plan: Plan,
     d_output: Tensor,
+    d_final: Tensor | None,
     scanned: Scanned,
     gains: Tensor,
     d_q: Tensor,
@@ -152,6 +165,8 @@ def launch_inter_gradients(
         **plan.constants,
         BLOCK_K=plan.inter_key_block,
         BLOCK_V=plan.value_block,
+        SKIPS_ZEROS=sequences.skips_zeros(call.initial_state),
+        D_SKIPS_ZEROS=sequences.skips_zeros(d_final),
         num_warps=4,
         num_stages=2,
     )

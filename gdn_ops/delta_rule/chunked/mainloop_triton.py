@@ -11,7 +11,12 @@ from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import first_chunk_index, sequence_span
 from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops.delta_rule.chunked.prepare_triton import GAINS
-from gdn_ops.delta_rule.chunked.steps_triton import backward_step, forward_step
+from gdn_ops.delta_rule.chunked.steps_triton import (
+    backward_step,
+    forward_step,
+    fp16_state_scale,
+    reciprocal_power,
+)
 from gdn_ops.delta_rule.chunked.tiles_triton import describe, load_state, load_tile, store_tile
 
 # What a scan does:            it reads   and writes
@@ -57,7 +62,9 @@ def scan_run(
     for step in tl.range(first, end, num_stages=STAGES, disable_licm=SPLIT):
         chunk = chunk_at(step, chunks, MODE)
         if MODE != FORWARD:
-            store_tile(chunk_states, chunk * STATE_ROWS, state.to(DTYPE), TMA)
+            stored, first_slot, outermost_slot = chunk_states
+            slot = tl.where(step == 0, outermost_slot, first_slot + chunk)
+            store_tile(stored, slot * STATE_ROWS, state.to(DTYPE), TMA)
         key = load_tile(keys, chunk * CHUNK, TMA)
         k_state = mma(state, tl.trans(key), None, DTYPE, SPLIT)
         if MODE == BACKWARD:
@@ -140,6 +147,7 @@ def scan_sequence(
     MODE: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    SKIPS_ZEROS: tl.constexpr = False,
 ) -> tl.tensor:
     """Carry `state`, a head's columns from `left` on, through the sequence of `span`."""
     sequence, start, seqlen = span
@@ -171,16 +179,30 @@ def scan_sequence(
                 q, q_stride, q_head_stride, start, seqlen, key_head, K, CHUNK, BLOCK_K, TMA
             )
         if MODE == FORWARD:
-            states = 0
+            states = (0, 0, 0)
         else:
-            chunk_states += (first_chunk * ROWS + left) * K
-            states = describe(chunk_states, chunks * ROWS - left, K, K, BLOCK_V, BLOCK_K, TMA)
+            if SKIPS_ZEROS:  # see `Sequences.state_slots`; they go past the descriptor's end
+                slots = tl.cast(length // CHUNK + 1, tl.int32)
+                chunk_states += (head * slots * ROWS + left) * K
+                places = ((start // CHUNK).to(tl.int32) + (MODE == BACKWARD), slots)
+            else:
+                slots = chunks
+                chunk_states += (first_chunk * ROWS + left) * K
+                places = (0, chunk_at(0, chunks, MODE))
+            stored = describe(chunk_states, slots * ROWS - left, K, K, BLOCK_V, BLOCK_K, TMA)
+            states = (stored, places[0], places[1])
         gains += first_chunk * (GAINS * CHUNK)
         is_split += first_chunk
-        descriptors = (keys, (queries, values, matrices, gains), results, states)
+        shrink = 1.0
+        if MODE == FORWARD and DTYPE == tl.float16:
+            shrink = fp16_state_scale(state)
+            state *= shrink
+        descriptors = (keys, (queries, values, matrices, gains, shrink), results, states)
         state = scan_chunks(
             state, chunks, descriptors, is_split, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES
         )
+        if MODE == FORWARD and DTYPE == tl.float16:
+            state *= reciprocal_power(shrink)
     return state
 
 
@@ -226,6 +248,7 @@ def scan_program(
         state, (sequence, start, seqlen), head, left, queries_and_keys, prepared, sizes,
         source, source_strides, result, chunk_states, cu_seqlens,
         H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, MODE, TMA, STAGES,
+        cu_seqlens is not None and first_state is None,
     )
     # fmt: on
 

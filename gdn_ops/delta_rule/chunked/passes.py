@@ -23,7 +23,7 @@ from gdn_ops.delta_rule.recurrent.pooled_steps_triton import launch_pooled_steps
 
 def launch_forward(call: DeltaRule, gpu: Gpu) -> tuple[Tensor, Tensor]:
     output, final_state = call.new_outputs()
-    plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
+    plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens, asserts=True)
     if sequences.number == 0:
         return output.zero_(), final_state
     call = kernel_layout(call)
@@ -50,7 +50,7 @@ def launch_backward(
     scanned = launch_backward_scans(call, sequences, plan, prepared, d_output, d_final, d_v, wanted)
 
     inter = launch_inter_gradients(
-        call, sequences, plan, d_output, scanned, prepared.gains, d_q, d_k
+        call, sequences, plan, d_output, d_final, scanned, prepared.gains, d_q, d_k
     )
     intra = launch_intra_gradients(call, sequences, plan, d_output, scanned, factors, d_q, d_k)
     repeated = launch_repeated_key_gradients(call, sequences, plan, factors, d_output, d_final)

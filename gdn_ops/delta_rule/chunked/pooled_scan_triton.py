@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import sequence_span
+from gdn_ops._pools.rounding_triton import dither
 from gdn_ops._pools.table_triton import FIELDS, FIRST_SEGMENT, LAST_SEGMENT, SOURCE, Table
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import allow_device_descriptors, cdiv
@@ -95,7 +96,7 @@ def pooled_scan_kernel(
             target = state_pointers(
                 pool, geometry, slot, head, channel, column, K, V, K_CONTIGUOUS, STATE_UNIT
             )
-            tl.store(target, state, in_state & (slot >= 0))
+            tl.store(target, dither(state, pool.dtype.element_ty), in_state & (slot >= 0))
             segment += 1
         turn += tl.num_programs(0) // (HV * BLOCKS)
 

@@ -106,4 +106,4 @@ def prefill_reference(call: DeltaRule, pool: Tensor, routing: Routing) -> Tensor
         piece = {name: x[None, span] for name, x in tokens.items()}
         return reference_forward(call._replace(**piece, initial_state=state))
 
-    return routing.follow(advance, call.v, pool)
+    return routing.follow(advance, call.v, pool, decays=True)

@@ -21,7 +21,7 @@ class Scanned(NamedTuple):
 
     corrections: Tensor  # u, [B * T, HV, V]
     d_value: Tensor  # likewise
-    states: Tensor  # before each chunk, transposed: [HV, chunks, padded V, K]
+    states: Tensor  # before each chunk, transposed: [HV, `Sequences.state_slots`, padded V, K]
     d_states: Tensor  # after each chunk, likewise
 
 
@@ -194,9 +194,10 @@ def launch_backward_scans(
     d_initial: Tensor | None,
 ) -> Scanned:
     rows = plan.value_blocks * plan.value_block
-    shape = (plan.value_heads, sequences.max_chunks(plan.chunk), rows, plan.key_dim)
     new = call.v.new_empty
-    scanned = Scanned(new(call.v.shape), d_value, new(shape), new(shape))
+    slots = (sequences.state_slots(plan.chunk, x) for x in (call.initial_state, d_final))
+    states = (new(plan.value_heads, count, rows, plan.key_dim) for count in slots)
+    scanned = Scanned(new(call.v.shape), d_value, *states)
     arguments, constants = _common_arguments(call, sequences, plan, prepared)
     d_final, d_final_strides, k_contiguous = state_layout(d_final)
     grid = (sequences.number * plan.value_heads * plan.value_blocks, 2)

@@ -13,6 +13,24 @@ from gdn_ops._device.triton.mma import mma
 from gdn_ops.delta_rule.chunked.prepare_triton import GAINS, unpack_triangle
 from gdn_ops.delta_rule.chunked.tiles_triton import load_tile
 
+# The rule is linear in S and v together, so with fp16 operands a large S is scanned at a smaller
+# scale. Entries below 2^11 leave room for their sums. Beyond 2^-12, v would vanish instead.
+LARGEST_EXPONENT = tl.constexpr(10)
+MOST_HALVINGS = tl.constexpr(12)
+
+
+@triton.jit
+def fp16_state_scale(state: tl.tensor) -> tl.tensor:
+    """A power of two for each column of S, which is 1 unless the column is large."""
+    exponent = (tl.max(tl.abs(state), 1).to(tl.int32, bitcast=True) >> 23) - 127
+    halvings = tl.minimum(tl.maximum(exponent - LARGEST_EXPONENT, 0), MOST_HALVINGS)
+    return ((127 - halvings) << 23).to(tl.float32, bitcast=True)[:, None]
+
+
+@triton.jit
+def reciprocal_power(power: tl.tensor) -> tl.tensor:
+    return ((254 << 23) - power.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
 
 @triton.jit
 def load_gains(gains: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, ...]:
@@ -59,9 +77,11 @@ def forward_step(
     """
     DTYPE: tl.constexpr = key.dtype
     CHUNK: tl.constexpr = key.shape[0]
-    queries, values, triangles, gains = descriptors
+    queries, values, triangles, gains, shrink = descriptors
     position = chunk * CHUNK
     value = tl.trans(load_tile(values, position, TMA))
+    if OUTPUT and DTYPE == tl.float16:
+        value *= shrink
     inverse = load_triangle(triangles, position, 0, TMA, SPLIT)
     if OUTPUT:
         query = load_tile(queries, position, TMA)
@@ -72,6 +92,8 @@ def forward_step(
     if OUTPUT:
         score = load_triangle(triangles, position, CHUNK, TMA, SPLIT)
         result = mma(correction, tl.trans(score), q_state * query_gain, DTYPE, SPLIT)
+        if DTYPE == tl.float16:
+            result *= reciprocal_power(shrink)
     else:
         result = correction
     return mma(correction * carry_gain, key, state * state_gain, DTYPE, SPLIT), result
@@ -94,7 +116,7 @@ def backward_step(
     """
     DTYPE: tl.constexpr = key.dtype
     CHUNK: tl.constexpr = key.shape[0]
-    queries, d_outputs, triangles, gains = descriptors
+    queries, d_outputs, triangles, gains, _ = descriptors
     position = chunk * CHUNK
     query = load_tile(queries, position, TMA)
     d_output = tl.trans(load_tile(d_outputs, position, TMA))

@@ -6,6 +6,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from gdn_ops._pools.layout import state_layout
+from gdn_ops._pools.rounding_triton import dither
 from gdn_ops._pools.table_triton import STEP_FIELDS
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2, pdl_options
 from gdn_ops._runtime.pool_view import PoolView
@@ -104,7 +105,7 @@ def pooled_steps_kernel(
     target = state_pointers(
         pool, geometry, last_slot, head, rows, columns, K, V, K_CONTIGUOUS, STATE_UNIT
     )
-    tl.store(target, state, in_state & (last_slot >= 0))
+    tl.store(target, dither(state, pool.dtype.element_ty), in_state & (last_slot >= 0))
 
 
 def launch_pooled_steps(

@@ -11,8 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from gdn_ops._device.triton.gates import log1p_exp
-from gdn_ops._device.triton.sequences import clamp_cu_seqlen
+from gdn_ops._device.triton.sequences import assert_cu_seqlens, clamp_cu_seqlen
+from gdn_ops._pools.assertions_triton import assert_slots
 from gdn_ops._pools.layout import state_layout
+from gdn_ops._pools.rounding_triton import dither
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops._runtime.replay import Launch
@@ -69,6 +71,7 @@ _INPUT_STRIDES = [
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=["sequences", "length", "slots", *_INPUT_STRIDES, *STATE_GEOMETRY],
     do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "indices", "cu_seqlens"],
 )
@@ -193,7 +196,7 @@ def _recurrence_kernel(
         tl.store(o + (start + t) * (HV * V), o_t, in_value)
 
     if indices is not None:
-        tl.store(states + tile, state, in_state & live)
+        tl.store(states + tile, dither(state, states.dtype.element_ty), in_state & live)
     if final_states is not None:
         final_states += (sequence * HV + head) * (K * V)
         tl.store(final_states + rows[:, None] * V + columns[None, :], state, in_state)
@@ -201,6 +204,9 @@ def _recurrence_kernel(
         # The sequences take turns to zero the rows before the first of them and after the last.
         for turn in range(sequence, length - owned, sequences):
             tl.store(o + tl.where(turn < first, turn, turn + owned) * (HV * V), 0.0, in_value)
+        assert_cu_seqlens(cu_seqlens, sequences, length, program, tl.num_programs(0))
+    if indices is not None:
+        assert_slots(indices, 1, cu_seqlens, sequences, slots)
 
 
 class Tiling(NamedTuple):

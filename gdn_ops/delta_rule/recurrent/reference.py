@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._pools.rounding import dither
 from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 
 L2NORM_EPS = 1e-6
@@ -42,7 +43,8 @@ def update_reference(steps: Steps, options: Options, pool: Tensor, indices: Tens
     spans = Sequences.of(steps.v, steps.cu_seqlens).spans()
     for slot, (start, end) in zip(indices.tolist(), spans, strict=True):
         if 0 <= slot < len(pool) and start < end:
-            pool[slot] = _advance(pool[slot].float(), operands, range(start, end), o.flatten(0, 1))
+            state = _advance(pool[slot].float(), operands, range(start, end), o.flatten(0, 1))
+            pool[slot] = dither(state, pool.dtype)
     return o
 
 

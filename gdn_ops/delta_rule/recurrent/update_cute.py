@@ -20,6 +20,9 @@ from cutlass.cute.runtime import make_fake_stream, nullptr
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, select
+from gdn_ops._device.cute.tiles import assign, elements
+from gdn_ops._pools.assertions_cute import assert_cu_seqlens, assert_slots
+from gdn_ops._pools.rounding_cute import dither
 from gdn_ops._runtime.launch import VECTOR_BYTES
 from gdn_ops.delta_rule.recurrent.step_cute import advance, gates, partial_sums, widen
 from gdn_ops.delta_rule.recurrent.variant_cute import Addresses, Geometry, Scalars, Variant
@@ -251,6 +254,22 @@ def _prefetch_share(
         ptx.prefetch_bulk((at.pool + offset).toint(), share * at.pool.dtype.width // 8)
 
 
+def _assert_indices(variant: Variant, at: Addresses, geometry: Geometry) -> None:
+    def cu_seqlen(n: Int32) -> Int64:
+        return Int64(_scalar(at.cu_seqlens + n)[0])
+
+    def updated_slot(n: Int32) -> Int64:
+        slot = Int64(_scalar(at.indices + n)[0])
+        if variant.tokens != "packed":
+            return slot
+        return select(cu_seqlen(n) < cu_seqlen(n + 1), slot, -1)
+
+    sequences = Int32(geometry.sequences)
+    if variant.tokens == "packed":
+        assert_cu_seqlens(cu_seqlen, sequences, geometry.length, Int32(cute.arch.block_idx()[0]))
+    assert_slots(updated_slot, sequences, geometry.slots, variant.tiling.threads)
+
+
 @cute.kernel
 def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalars: Scalars) -> None:
     work, block = _locate(variant), cute.arch.block_idx()[0]
@@ -305,10 +324,12 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
             _fetch(_token_inputs(variant, at, geometry, work, origin, Int64(token + 1)), inputs)
 
     if live:
+        assign(state, list(dither(elements(state), variant.dtypes.pool)))
         stored.store(state.load().to(stored.element_type))
         cute.autovec_copy(stored, tile)
     if const_expr(variant.tokens == "packed"):
         _zero_unowned_rows(variant, at, geometry, work, first, end)
+    _assert_indices(variant, at, geometry)
 
 
 @cute.jit

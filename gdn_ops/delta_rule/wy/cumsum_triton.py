@@ -54,7 +54,7 @@ def gate_cumsum_kernel(
 def launch_gate_cumsum(call: GateCumsum, d_sums: Tensor | None, result: Tensor) -> Tensor:
     """Fill `result` with the sums, or with the gradient of g if given `d_sums`."""
     g, chunk_size = call.g, int(call.chunk_size)
-    sequences, heads = Sequences.of(g, call.cu_seqlens), int(g.shape[2])
+    sequences, heads = Sequences.of(g, call.cu_seqlens, asserts=d_sums is None), int(g.shape[2])
     if has_no_tokens(sequences) or heads == 0:
         return result.zero_()
     block = min(next_power_of_2(heads), 16)

@@ -84,7 +84,7 @@ def wy_inverse_kernel(
 
 def launch_inverse(call: Inverse) -> Tensor:
     k, beta, g_cumsum, chunk_size = call.k, call.beta, call.g_cumsum, int(call.chunk_size)
-    sequences, A = Sequences.of(k, call.cu_seqlens), call.new_output()
+    sequences, A = Sequences.of(k, call.cu_seqlens, asserts=True), call.new_output()
     if has_no_tokens(sequences):
         return A.zero_()
     wrap_triton(wy_inverse_kernel)[(sequences.max_chunks(chunk_size) * int(k.shape[2]),)](

@@ -104,7 +104,7 @@ def recompute_w_u_kernel(
 
 def launch_recompute(call: Recompute) -> tuple[Tensor, Tensor]:
     k, v, beta, g_cumsum, A = call.k, call.v, call.beta, call.g_cumsum, call.A
-    sequences, chunk_size = Sequences.of(k, call.cu_seqlens), int(A.shape[3])
+    sequences, chunk_size = Sequences.of(k, call.cu_seqlens, asserts=True), int(A.shape[3])
     w, u = call.new_outputs()
     if has_no_tokens(sequences):
         return w.zero_(), u.zero_()

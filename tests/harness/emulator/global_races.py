@@ -7,6 +7,7 @@ synchronises with that one later. Only the last read of each byte is remembered.
 
 import numpy as np
 
+from tests.harness import assertions
 from tests.harness.emulator.errors import Race
 from tests.harness.emulator.races import ACTORS, DEVICE, GLOBAL_PROXY, TICK, granules_of, new_clock
 
@@ -106,6 +107,8 @@ class GlobalRaceDetector:
         return known
 
     def _report(self, this, earlier, block, actor, stamp, clock):
+        if assertions.are_expected():  # wrong indices do race
+            return
         name, actors, instructions = self.history.blocks[block]
         other = f"the {earlier} by {actors[actor]} of {name} at {instructions[stamp % TICK]}"
         if stamp <= self._known(clock, block, 0)[actor]:

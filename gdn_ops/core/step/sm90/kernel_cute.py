@@ -12,6 +12,7 @@ from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import WARP, asm, select
 from gdn_ops._device.cute.threads import dynamic_smem
 from gdn_ops._device.cute.tiles import assign
+from gdn_ops._pools.assertions_cute import assert_slots
 from gdn_ops.core.step.sm90 import operands_cute as operands
 from gdn_ops.core.step.sm90.block_cute import WHOLE_WARP, Block, reduce_scatter, regions
 from gdn_ops.core.step.sm90.operands_cute import Channel, Cursor
@@ -176,6 +177,12 @@ def _prefetch_and_step(block: Block) -> None:
     _prefetch_start(_with_slot(block))
     ptx.wait_for_previous_grid()
     _step(_with_slot(block))
+    by, size = block.call.by, block.variant.dtypes.indices.itemsize
+
+    def updated_slot(n: Int32) -> Int64:
+        return ptx.load_integer(block.call.at.indices, n, Int32(size))
+
+    assert_slots(updated_slot, Int32(by.sequences), by.slots, THREADS)
 
 
 @cute.kernel

@@ -5,6 +5,7 @@ keys. New tokens enter through the Gram matrix, and so do pending entries unless
 written. Once the lanes have summed, each column goes on in one of them.
 """
 
+from itertools import islice
 from typing import Any
 
 import cutlass
@@ -14,6 +15,7 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import ELEMENT_TYPES, pack, unpack
 from gdn_ops._device.cute.tiles import assign, elements
+from gdn_ops._pools.rounding_cute import dither
 from gdn_ops.core.step.sm90.block_cute import Block, reduce_scatter
 from gdn_ops.core.step.sm90.operands_cute import Cursor, decay_address
 from gdn_ops.core.step.sm90.variant import DIM
@@ -65,8 +67,9 @@ def _widened(block: Block, words: list[Int32]) -> list[Float32]:
 
 def _store_state(block: Block, head: Int32, state: list[Float32]) -> None:
     dtype = block.variant.dtypes.pool
-    for i, address in enumerate(_addresses(block, head)):
-        four = state[4 * i : 4 * i + 4]
+    stored = dither(state, dtype)
+    for address in _addresses(block, head):
+        four = list(islice(stored, 4))
         ptx.store_global(address, four if dtype.itemsize == 4 else pack(four, ELEMENT_TYPES[dtype]))
 
 

@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 
+from tests.harness import assertions
 from tests.harness.emulator.errors import KernelError, Unsupported
 from tests.harness.emulator.formats import LANES
 from tests.harness.emulator.memory import WINDOW_BITS
@@ -64,17 +65,32 @@ def set_register_limit(op):
 
 @translates("call")
 def call(op):
+    if "__assertfail" in op.operands:
+        return _fail_assertion(op)
     if "vprintf" not in op.operands:
-        raise Unsupported("the only function that the emulator can call is printf")
+        raise Unsupported("the only functions that the emulator can call are printf and assert")
     template, arguments = (op.bits(x, "b64") for x in op.elements(op.operands[-1]))
 
     def run(warp, r):
         for lane in warp.lanes:
-            address = int(template(r)[lane])
-            region = warp.block.memory.region_at(address)
-            text = bytes(region.span(address, region.end - address, 1)).split(b"\0")[0].decode()
+            text = _string_at(warp, int(template(r)[lane]))
             offset = lane * warp.local_bytes + int(arguments(r)[lane]) % (1 << WINDOW_BITS)
             print(_format(text, np.asarray(warp.local.data[offset:]).tobytes()), end="")
+
+    return run
+
+
+def _string_at(warp, address):
+    region = warp.block.memory.region_at(address)
+    return bytes(region.span(address, region.end - address, 1)).split(b"\0")[0].decode()
+
+
+def _fail_assertion(op):
+    message = op.bits(op.elements(op.operands[-1])[0], "b64")
+
+    def run(warp, r):
+        assertions.fail(_string_at(warp, int(message(r)[warp.lanes[0]])))
+        warp.exit(warp.mask)  # the rest of the grid, and later kernels, run on
 
     return run
 

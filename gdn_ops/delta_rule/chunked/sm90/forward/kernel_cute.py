@@ -83,7 +83,8 @@ def _launch(
 ) -> None:
     call = Call(at, sizes, widths, strides, scale, beta_scale)
     maps = _tensor_maps(variant, call)
-    planners = select(at.cu_seqlens != 0, sizes.blocks, 1)
+    asserting = 0 if variant.pool is None else sizes.sequences + sizes.checkpoints
+    planners = select(at.cu_seqlens != 0, sizes.blocks, cutlass.min(1 + asserting, sizes.blocks))
     plan_kernel(variant, call).launch(
         grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
     )

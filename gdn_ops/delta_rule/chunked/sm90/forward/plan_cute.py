@@ -15,6 +15,7 @@ its segment, and a second pass runs the segments side by side.
 In a pooled call the shortest sequences get no task, but a record for the steps' kernel.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
@@ -23,6 +24,8 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import asm, select
+from gdn_ops._pools.assertions_cute import assert_cu_seqlens
+from gdn_ops.delta_rule.chunked.sm90.forward.assertions_cute import assert_routing
 from gdn_ops.delta_rule.chunked.sm90.forward.routes_cute import (
     checkpoints_until,
     sort_checkpoints,
@@ -293,6 +296,22 @@ def _zero_unowned_rows(call: Call, tidx: Int32, block: Int32) -> None:
             ptx.store_global(row + offset, [Int32(0)] * 4)
 
 
+@cute.jit
+def _assert_indices(variant: Constexpr, call: Call, tidx: Int32, block: Int32) -> None:
+    """The last blocks go first, since the first one has the plan to make."""
+    sizes, blocks = call.sizes, Int32(cute.arch.grid_dim()[0])
+    turn = blocks - 1 - block
+    if call.at.cu_seqlens != 0:
+        load = partial(ptx.load_integer, call.at.cu_seqlens, width=call.widths.cu_seqlens)
+        first, step = turn * PLAN_THREADS + tidx, blocks * PLAN_THREADS
+        for n in cutlass.range(first, sizes.sequences, step, unroll=1):
+            assert_cu_seqlens(load, sizes.sequences, Int64(sizes.length), n)
+    if cutlass.const_expr(variant.pool is not None):
+        rows = cutlass.max(sizes.sequences, sizes.checkpoints)
+        for row in cutlass.range(turn, rows, blocks, unroll=1):
+            assert_routing(call, row, tidx, PLAN_THREADS)
+
+
 @cute.kernel
 def plan_kernel(variant: Constexpr, call: Call) -> None:
     tidx, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
@@ -302,3 +321,4 @@ def plan_kernel(variant: Constexpr, call: Call) -> None:
         _plan(variant, call, tidx, counters)
     if call.at.cu_seqlens != 0:
         _zero_unowned_rows(call, tidx, block)
+    _assert_indices(variant, call, tidx, block)

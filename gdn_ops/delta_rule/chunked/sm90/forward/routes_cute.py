@@ -1,12 +1,12 @@
 """A pooled call's routing, as the planning kernel reads it.
 
-Only this code sees the caller's indices. What it passes on is a slot of the pool or NO_STATE, and
+The assertions see the indices as they are given. The plan gets a slot of the pool or NO_STATE, and
 a boundary among the tokens, whatever they were. It follows `gdn_ops._pools.table_triton`.
 """
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import asm, select
@@ -19,36 +19,49 @@ from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import Call
 
 
-def _slot(call: Call, index: Int64, is_wanted: Boolean) -> Int32:
-    in_pool = (index >= 0) & (index < Int64(call.sizes.slots))
-    return select(in_pool & is_wanted, Int32(index), NO_STATE)
+def _slot(call: Call, index: Int64) -> Int32:
+    return select((index >= 0) & (index < Int64(call.sizes.slots)), Int32(index), NO_STATE)
 
 
-def source_of(call: Call, sequence: Int32) -> Int32:
+def given_source(call: Call, sequence: Int32) -> Int64:
     at = call.at
     flags = select(at.fresh != 0, at.fresh, at.sources)  # a branch would hold up the other loads
     is_fresh = asm("ld.global.u8 $0, [$1];", [Int32], flags + Int64(sequence))[0] != 0
     index = ptx.load_integer(at.sources, sequence, call.widths.sources)
-    return _slot(call, index, (at.fresh == 0) | ~is_fresh)
+    return select((at.fresh == 0) | ~is_fresh, index, NO_STATE)
+
+
+def given_target(call: Call, sequence: Int32) -> Int64:
+    return ptx.load_integer(call.at.indices, sequence, call.widths.indices)
+
+
+def given_checkpoint(call: Call, row: Int32) -> tuple[Int64, Int32, Int64]:
+    """Its sequence, its boundary, and its slot, which is negative if the row is skipped."""
+    at, widths = call.at, call.widths
+    owner, position, index = (
+        ptx.load_integer(at.checkpoints, 3 * row + i, widths.checkpoints) for i in range(3)
+    )
+    exists = (owner >= 0) & (owner < Int64(call.sizes.sequences))
+    sequence = select(exists, Int32(owner), 0)
+    offset = position - ptx.load_integer(at.start_positions, sequence, widths.start_positions)
+    start, tokens = span_of(call, sequence)
+    is_taken = exists & (offset > 0) & (offset <= Int64(tokens))
+    return owner, start + Int32(offset), select(is_taken, index, NO_STATE)
+
+
+def source_of(call: Call, sequence: Int32) -> Int32:
+    return _slot(call, given_source(call, sequence))
 
 
 def target_of(call: Call, sequence: Int32) -> Int32:
-    index = ptx.load_integer(call.at.indices, sequence, call.widths.indices)
-    return _slot(call, index, Boolean(True))
+    return _slot(call, given_target(call, sequence))
 
 
 def _read_row(call: Call, row: Int32) -> Checkpoint:
     """One that is to be skipped belongs to a sequence after the last."""
-    at, widths, sequences = call.at, call.widths, call.sizes.sequences
-    owner, position, index = (
-        ptx.load_integer(at.checkpoints, 3 * row + i, widths.checkpoints) for i in range(3)
-    )
-    exists = (owner >= 0) & (owner < Int64(sequences))
-    sequence = select(exists, Int32(owner), 0)
-    offset = position - ptx.load_integer(at.start_positions, sequence, widths.start_positions)
-    start, tokens = span_of(call, sequence)
-    slot = _slot(call, index, exists & (offset > 0) & (offset <= Int64(tokens)))
-    return Checkpoint(select(slot >= 0, sequence, sequences), start + Int32(offset), slot)
+    owner, boundary, index = given_checkpoint(call, row)
+    slot = _slot(call, index)
+    return Checkpoint(select(slot >= 0, Int32(owner), call.sizes.sequences), boundary, slot)
 
 
 def _sort_key(sequence: Int32, boundary: Int32) -> Int64:

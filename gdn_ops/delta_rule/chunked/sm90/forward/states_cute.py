@@ -11,6 +11,7 @@ from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, pack, select, unpack
 from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, ThreadCoords
 from gdn_ops._device.cute.tiles import SIDE, assign, elements
+from gdn_ops._pools.rounding_cute import dither
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     IDENTITY,
     NO_STATE,
@@ -152,11 +153,12 @@ def _store_final(
         matrix = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
     else:
         matrix = _given(call, target, head, dtype.itemsize)
-    for i, address in enumerate(_given_addresses(call, thread, matrix, dtype, variant.pool_layout)):
+    stored = dither(elements(state), dtype)
+    for address in _given_addresses(call, thread, matrix, dtype, variant.pool_layout):
         if variant.pool_layout != "K":
-            ptx.store_rounded(address, state[i], dtype, hint=_STREAMING)
+            ptx.store_rounded(address, next(stored), dtype, hint=_STREAMING)
         else:
-            pair = elements(state, 2 * i, 2)
+            pair = [next(stored), next(stored)]
             words = pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype])
             ptx.store_global(address, words)
 
