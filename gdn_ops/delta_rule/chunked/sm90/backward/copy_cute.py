@@ -107,8 +107,13 @@ def _tma_load_rows(
         tma_load(tensor, (top, head, half * SIDE), tile, ptx.mbarrier(barrier))
 
 
-def snapshot_coords(job: Job, chunk: Int32) -> list[tuple[Int32, Int32, int]]:
-    first = (job.task.chunk_index + chunk) * DIM
+def snapshot_coords(call: Call, job: Job, chunk: Int32) -> list[tuple[Int32, Int32, int]]:
+    """Past the last slot TMA stores nothing, and loads zeros."""
+    task, sizes = job.task, call.sizes
+    by_token = select(
+        (task.place | chunk) == 0, sizes.slots, task.chunk_index + chunk - task.sequence
+    )
+    first = select(sizes.skips_zeros != 0, by_token, task.chunk_index + chunk) * DIM
     return [(first + row, job.head, column) for row in (0, SIDE) for column in (0, SIDE)]
 
 
@@ -161,7 +166,7 @@ def request_replay(
         barrier, is_whole = smem.replay_full(thread), tokens_from(job, chunk) >= CHUNK
         size = select(is_whole, Int32(smem.ROWS_BYTES), 0)
         ptx.arrive_expect_tx(ptx.mbarrier(barrier), size + smem.SNAPSHOT_BYTES)
-        coords = snapshot_coords(job, chunk)
+        coords = snapshot_coords(call, job, chunk)
         for i in cutlass.range_constexpr(4):
             tile = smem.snapshot(thread) + i * TILE_BYTES
             tma_load(maps.snapshots, coords[i], tile, ptx.mbarrier(barrier))
@@ -169,7 +174,7 @@ def request_replay(
             top = top_of(job, chunk)
             _tma_load_rows(maps.corrections, top, job.head, smem.corrections(thread), barrier)
     if (thread.warp_group == 0) & (thread.warp == 1) & (chunk > 0):
-        earlier = snapshot_coords(job, chunk - 1)
+        earlier = snapshot_coords(call, job, chunk - 1)
         for i in cutlass.range_constexpr(4):
             tma_prefetch(maps.snapshots, earlier[i])
         for half in cutlass.range_constexpr(2):

@@ -175,7 +175,7 @@ def _chain_kernel(call: Call) -> None:
 
 def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
     at, sizes, strides = call.at, call.sizes, call.strides
-    heads, rows = sizes.value_heads, sizes.max_chunks * DIM
+    heads, rows = sizes.value_heads, sizes.slots * DIM
 
     def of(address: Int64, shape: tuple[Any, Any], strides: Any, **options: bool) -> Any:
         return tensor_map(variant.dtype, address, (*shape, DIM), strides, **options)

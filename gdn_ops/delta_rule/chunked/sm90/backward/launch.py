@@ -48,7 +48,9 @@ def launch_hopper_backward(
         tasks = launch_plan(sequences, plan, segments, d_q, d_k)
 
     heads, max_chunks, fp32 = plan.value_heads, factors.shape[1], factors.new_empty
-    snapshots = d_v.new_empty(heads, max_chunks, DIM, DIM)
+    slots = sequences.state_slots(CHUNK, call.initial_state)
+    snapshots = d_v.new_empty(heads, slots, DIM, DIM)
+    layout = (slots, int(sequences.skips_zeros(call.initial_state)))
     terms = fp32(heads, max_chunks, HOPPER_TERMS.value, CHUNK)
     wide_d_initial = d_initial if d_initial.dtype == torch.float32 else fp32(d_initial.shape)
     rows = [with_head_stride(x) for x in (call.q, call.k, call.v, d_output)]
@@ -62,7 +64,7 @@ def launch_hopper_backward(
     UNRECORDED.cute(
         load_scan_kernel(call),
         Addresses._make(tensors),
-        Sizes(len(call.v), max_chunks, plan.key_heads, heads, *table),
+        Sizes(len(call.v), max_chunks, *layout, plan.key_heads, heads, *table),
         Strides._make(x.stride()[:2] for x in rows),
         float(call.query_scale),
     )

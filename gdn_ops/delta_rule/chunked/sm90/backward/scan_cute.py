@@ -178,7 +178,7 @@ def _sync_forwards(
     request_forward(call, maps, thread, job, chunk + _AHEAD, iteration + _AHEAD)
     if ~job.is_state_only:
         if smem.is_tma_warp(thread):
-            coords = snapshot_coords(job, chunk)
+            coords = snapshot_coords(call, job, chunk)
             for i in cutlass.range_constexpr(4):
                 tile = smem.leaving_snapshot(thread, iteration) + i * TILE_BYTES
                 tma_store(maps.new_snapshots, coords[i], tile)

@@ -41,7 +41,7 @@ class Addresses(NamedTuple):
     tasks: Any
     entering: Any  # fp32 [segments, HV, K, V]: the state before each segment
     d_leaving: Any  # likewise: the gradient of the state after it
-    snapshots: Any  # [HV, max_chunks, V, K]. Until the replay, its room holds each segment's M
+    snapshots: Any  # [HV, slots, V, K]. Until the replay, its room holds each segment's M
     terms: Any
     d_q: Any
     d_k: Any
@@ -52,6 +52,8 @@ class Addresses(NamedTuple):
 class Sizes(NamedTuple):
     tokens: Any
     max_chunks: Any
+    slots: Any  # of the snapshots, as in `Sequences.state_slots`
+    skips_zeros: Any  # 0 or 1, likewise
     key_heads: Any
     value_heads: Any
     tasks: Any  # how many the table has room for

@@ -19,6 +19,8 @@ from gdn_ops._device.cute.threads import (
 from gdn_ops._device.cute.tiles import (
     SIDE,
     TILE_BYTES,
+    assign,
+    elements,
     make_accumulator,
     swizzled_offset,
     tma_load,
@@ -37,7 +39,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import TensorMaps
 from gdn_ops.delta_rule.chunked.sm90.forward.states_cute import load_state, store_state
-from gdn_ops.delta_rule.chunked.sm90.forward.step_cute import Step
+from gdn_ops.delta_rule.chunked.sm90.forward.step_cute import Step, fp16_halvings, times_power
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
 
 
@@ -106,6 +108,7 @@ def _step(
     iteration: Int32,
     position: Position,
     has_output: bool,
+    halvings: Int32,
 ) -> Step:
     thread = rematerialize(thread)
     store = functools.partial(_store_whole_output, maps, thread, position)
@@ -115,6 +118,7 @@ def _step(
         smem.values(thread, position.step),
         dtype,
         has_output,
+        halvings if dtype is cutlass.Float16 else None,
         wait_for_values=functools.partial(_wait_for_values, thread, position),
         request_values=functools.partial(_request_values, maps, thread, _later(position, 1)),
         release_values=store if has_output else functools.partial(_fence_and_sync, thread),
@@ -132,14 +136,17 @@ def _scan_chunks(
     end: Int32,
     state: cute.Tensor,
     has_output: Constexpr,
+    halvings: Int32,
 ) -> None:
     for chunk in cutlass.range(begin, end, unroll=1):
         iteration, position = first_iteration + chunk, _later(first, chunk)
         smem.wait_chunk_full(thread, iteration)
         if ptx.is_set(ptx.load_shared(smem.vectors(thread, iteration) + smem.IS_SPLIT, Int32)[0]):
-            _step(dtype, maps, thread, iteration, position, has_output).advance_split(state)
+            _step(dtype, maps, thread, iteration, position, has_output, halvings).advance_split(
+                state
+            )
         else:
-            _step(dtype, maps, thread, iteration, position, has_output).advance(
+            _step(dtype, maps, thread, iteration, position, has_output, halvings).advance(
                 state, first.tokens < CHUNK
             )
         cute.arch.mbarrier_arrive(smem.chunk_empty(thread, iteration))
@@ -167,8 +174,15 @@ def _scan_task(
         iteration, chunks = first_iteration + done, chunks_of(leg.tokens)
         first = Position(leg.start, leg.tokens, value_head, first_step + done)
         _request_values(maps, thread, first)
-        _scan_chunks(dtype, maps, thread, iteration, first, Int32(0), leg.state_only, state, False)
-        _scan_chunks(dtype, maps, thread, iteration, first, leg.state_only, chunks, state, True)
+        halvings = Int32(0)
+        if cutlass.const_expr(dtype is cutlass.Float16):
+            halvings = fp16_halvings(state)
+            assign(state, times_power(elements(state), halvings, -1))
+        scan = functools.partial(_scan_chunks, dtype, maps, thread, iteration, first)
+        scan(Int32(0), leg.state_only, state, False, halvings)
+        scan(leg.state_only, chunks, state, True, halvings)
+        if cutlass.const_expr(dtype is cutlass.Float16):
+            assign(state, times_power(elements(state), halvings, 1))
         store_state(variant, call, rematerialize(thread), leg.target, head, state)
         if (leg.tokens & (CHUNK - 1) != 0) & (leg.state_only < chunks):
             _store_partial_output(call, rematerialize(thread), _later(first, chunks - 1))

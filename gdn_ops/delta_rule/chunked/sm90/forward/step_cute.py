@@ -12,7 +12,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Boolean, Constexpr, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
@@ -23,12 +25,34 @@ from gdn_ops._device.cute.threads import ThreadCoords
 from gdn_ops._device.cute.tiles import assign, elements, make_accumulator, wgmma
 from gdn_ops.delta_rule.chunked.sm90.forward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
+from gdn_ops.delta_rule.chunked.steps_triton import LARGEST_EXPONENT, MOST_HALVINGS
 
 
 @cute.jit
 def _update_if(condition: Boolean, state: cute.Tensor, update: Constexpr) -> None:
     if condition:
         update(state)
+
+
+def fp16_halvings(state: cute.Tensor) -> Int32:
+    """As `steps_triton.fp16_state_scale`, for all of a warp's columns together."""
+    largest = Float32(0.0)
+    for x in elements(state):
+        text = "{.reg .f32 x; abs.f32 x, $2; max.f32 $0, $1, x;}"
+        (largest,) = ptx.asm(text, [Float32], largest, x, pure=True)
+    text = "{.reg .b32 x; mov.b32 x, $1; redux.sync.max.s32 $0, x, 0xffffffff;}"
+    exponent = (ptx.asm(text, [Int32], largest)[0] >> 23) - 127
+    return Int32(
+        cutlass.min(cutlass.max(exponent - LARGEST_EXPONENT.value, 0), MOST_HALVINGS.value)
+    )
+
+
+def times_power(values: list[Float32], exponent: Int32 | None, sign: int) -> list[Float32]:
+    """`values` times 2^(sign exponent), or as they are for None."""
+    if exponent is None:
+        return values
+    power = ptx.widen((127 + sign * exponent) << 23, torch.float32)
+    return [x * power for x in values]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +64,7 @@ class Step:
     values: Int32  # their tile, which the output takes over
     dtype: Any
     has_output: bool
+    halvings: Int32 | None  # by which the state is held smaller than it is, in fp16
     wait_for_values: Callable[[], None]
     request_values: Callable[[], None]  # of the next chunk
     release_values: Callable[[], None]
@@ -183,7 +208,7 @@ class Step:
 
     def _epilogue(self, output: cute.Tensor) -> None:
         for block in range(4 if self.has_output else 0):
-            words = pack(elements(output, 8 * block, 8), self.dtype)
+            words = pack(times_power(elements(output, 8 * block, 8), self.halvings, 1), self.dtype)
             ptx.stmatrix(self._own_values(block), words, transposed=True)
         self.release_values()
 
@@ -193,6 +218,7 @@ class Step:
 
     def _residual(self, k_state: cute.Tensor, block: int) -> list[Float32]:
         values = unpack(ptx.ldmatrix(self._own_values(block), transposed=True), self.dtype)
+        values = times_power(values, self.halvings, -1)
         known = self._scaled(k_state, smem.KEY_GAIN, block)
         return [value - x for value, x in zip(values, known, strict=True)]
 
