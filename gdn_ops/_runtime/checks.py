@@ -3,11 +3,14 @@
 They read metadata only, so they cost no host sync and say the same when traced.
 """
 
+import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from gdn_ops._runtime.launch import is_traced
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -91,18 +94,26 @@ def check_no_overlap(name: str, tensor: Tensor) -> None:
     """For a tensor that is written: each dimension must step over all those of smaller stride."""
     if torch.compiler.is_dynamo_compiling() or tensor.is_contiguous():
         return  # the op's body checks again, where it can tell symbolic sizes from others
+    overlaps = _overlaps if is_traced(tensor) else _overlaps_cached
+    if overlaps(tensor.shape, tensor.stride()):
+        raise ValueError(
+            f"{name} must not be an expanded tensor or overlap itself, since it is written in "
+            f"place; got strides {show_shape(tensor.stride())} for shape {show_shape(tensor.shape)}"
+        )
+
+
+def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
     # Comparing a symbolic size would pin it. It is at least 2, or the tracer would have pinned it.
-    sizes = [size if isinstance(size, int) else 2 for size in tensor.shape]
-    steps = zip(tensor.stride(), sizes, strict=True)
-    extent = 1
+    sizes = [size if isinstance(size, int) else 2 for size in shape]
+    steps, extent = zip(strides, sizes, strict=True), 1
     for stride, size in sorted(step for step in steps if isinstance(step[0], int) and step[1] > 1):
         if stride < extent:
-            raise ValueError(
-                f"{name} must not be an expanded tensor or overlap itself, since it is written in "
-                f"place; got strides {show_shape(tensor.stride())} for shape "
-                f"{show_shape(tensor.shape)}"
-            )
+            return True
         extent += stride * (size - 1)
+    return False
+
+
+_overlaps_cached = functools.lru_cache(_overlaps)
 
 
 def check_same_device(first_name: str, first: Tensor, /, **others: object) -> None:

@@ -5,6 +5,7 @@ Its stages check too, but by their own names, and only once the stages before th
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gdn_ops._runtime.backend import Backend
@@ -35,8 +36,9 @@ class Heads(NamedTuple):
         """Views of q, k and v, each `[..., heads, dim]`."""
         H, HV, K, V = self
         # The backward of a split is one concatenation; each slice's would fill a whole tensor.
-        q, k, v = qkv.split([H * K, H * K, HV * V], -1)
-        return q.unflatten(-1, (H, K)), k.unflatten(-1, (H, K)), v.unflatten(-1, (HV, V))
+        q, k, v = qkv.split_with_sizes([H * K, H * K, HV * V], -1)
+        unflatten = torch.unflatten  # the method of that name, like `split`, is slow Python
+        return unflatten(q, -1, (H, K)), unflatten(k, -1, (H, K)), unflatten(v, -1, (HV, V))
 
 
 class Core(NamedTuple):

@@ -197,8 +197,8 @@ class GatedDeltaNet(nn.Module):
         """Zero states for `size` sequences, on the layer's device.
 
         Args:
-            state_dtype: of the recurrent state. bf16 halves the traffic of `decode`, but rounds
-                away a step's decay when that is weaker than about 0.2%.
+            state_dtype: of the recurrent state. 16 bits halve the traffic of `decode`, and are
+                rounded without bias.
             k_contiguous: lay the recurrent state out with K contiguous, instead of V.
             ring_size: from 1 to 16. With one, the pool is a `RingPool` with room for that many
                 deferred or draft tokens a slot.
@@ -303,15 +303,16 @@ class GatedDeltaNet(nn.Module):
             x: `[N, E]`, `[N, 1, E]` or `[1, N, E]`. The result has the same shape.
             slots: `[N]`, int32 or int64, distinct. A negative one marks padding: nothing is
                 stored, and its row of the result is zero if that of x is finite.
-            stochastic_rounding: round a bf16 state up or down at random, so that slow decay does
-                not stall. It draws from torch's generator.
+            stochastic_rounding: round a bf16 state with noise from torch's generator, where by
+                default the noise is a hash of the state.
         """
         self._check_state("decode", pool, slots, x=x)
         check_tokens(x, slots, self.hidden_size)
         check_slot_values(pool, slots, self.backend)
-        if stochastic_rounding is False and not (isinstance(pool, RingPool) and self._can_fuse()):
-            return self._decode_in_stages(x, pool, slots)
-        if not self._can_fuse():
+        wants_fused = stochastic_rounding is not False or isinstance(pool, RingPool)
+        if not (wants_fused and self._can_fuse()):
+            if stochastic_rounding is False:
+                return self._decode_in_stages(x, pool, slots)
             raise ValueError(
                 "stochastic_rounding must be False while conv1d or norm is hooked or wrapped, "
                 f"since only the fused step has it, got {stochastic_rounding!r}"
@@ -462,11 +463,10 @@ class GatedDeltaNet(nn.Module):
     ) -> None:
         """`inputs` are the method's other tensors. Only `flush` can do without `slots`."""
         check_tensors(**inputs)
-        check_pool(pool, self._heads(), self.conv_width)
+        pooled = check_pool(pool, self._heads(), self.conv_width)
         if slots is not None or method != "flush":
             check_slots(slots)
-        named = {**inputs, "slots": slots}
-        named.update({f"pool.{name}": tensor for name, tensor in pool._tensors().items()})
+        named = {**inputs, "slots": slots, **pooled}
         check_same_device("the layer", self.A_log, **named)
         check_no_grad(f"GatedDeltaNet.{method}", "GatedDeltaNet.forward", named, named.values())
 
@@ -507,7 +507,7 @@ class GatedDeltaNet(nn.Module):
         return self.norm.weight
 
     def _gate_and_project(self, o: Tensor, z: Tensor) -> Tensor:
-        y = self.norm(o, z.unflatten(-1, o.shape[-2:])).flatten(-2)
+        y = self.norm(o, torch.unflatten(z, -1, o.shape[-2:])).flatten(-2)
         return self.out_proj(y if y.dtype == z.dtype else y.to(z.dtype))
 
 

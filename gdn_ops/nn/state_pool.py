@@ -229,22 +229,23 @@ def allocate_pool(
     return RingPool(pool.conv, recurrent, new_ring(pool.conv, recurrent, ring_size))
 
 
-def check_pool(pool: StatePool, heads: Heads, conv_width: int) -> None:
+def check_pool(pool: StatePool, heads: Heads, conv_width: int) -> dict[str, Tensor]:
+    """Return its tensors, by the names that errors give them."""
     if not isinstance(pool, StatePool):
         raise TypeError(f"pool must be a StatePool, got {type(pool).__name__}")
-    if isinstance(pool, RingPool):  # each method's first op checks the rest
-        check_tensors(**{"pool.ring": pool.ring})
-    pool = pool._stored()
+    named = {f"pool.{name}": tensor for name, tensor in pool._tensors().items()}
+    check_tensors(**named)  # of a ring, each method's first op checks the rest
+    conv, states = named["pool.conv"], named["pool.recurrent"]
     for name, tensor, layout in (
-        ("pool.conv", pool.conv, "P, C, W - 1 or W"),
-        ("pool.recurrent", pool.recurrent, "P, HV, K, V"),
+        ("pool.conv", conv, "P, C, W - 1 or W"),
+        ("pool.recurrent", states, "P, HV, K, V"),
     ):
-        check_tensors(**{name: tensor})
         check_rank(name, tensor, layout)
         check_dtype(name, tensor)
         check_no_overlap(name, tensor)
     H, HV, K, V = heads
-    size, channels = pool.recurrent.shape[0], 2 * H * K + HV * V
-    columns = conv_width if pool.conv.shape[2] == conv_width else conv_width - 1
-    check_shape("pool.recurrent", pool.recurrent, "P, HV, K, V", (size, HV, K, V))
-    check_shape("pool.conv", pool.conv, "P, C, W - 1 or W", (size, channels, columns))
+    size, channels = states.shape[0], 2 * H * K + HV * V
+    columns = conv_width if conv.shape[2] == conv_width else conv_width - 1
+    check_shape("pool.recurrent", states, "P, HV, K, V", (size, HV, K, V))
+    check_shape("pool.conv", conv, "P, C, W - 1 or W", (size, channels, columns))
+    return named
