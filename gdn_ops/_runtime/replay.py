@@ -21,6 +21,9 @@ from gdn_ops._runtime.launch import PLAIN_TYPES, VECTOR_BYTES
 DEVICE_TYPES = () if os.environ.get("GDN_OPS_REPLAY") == "0" else ("cuda",)
 MOST_RECORDINGS = 4096  # far more than a server has batch sizes
 MOST_GUARDS = 8  # for one op and shape; they are tried in turn
+# `debug=True` is for our assertions alone. The recurrence has a quarter more instructions without
+# fusion, which Triton has announced to turn off by default.
+EAGER_OPTIONS = {"sanitize_overflow": False, "enable_fp_fusion": True}
 
 Address = Tensor | tuple[Tensor, int] | None  # a pair is a tensor and bytes beyond its start
 Selector = Callable[[Sequence[Any]], Sequence[Any]]
@@ -57,8 +60,8 @@ class Launch:
     def triton(self, kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **named: Any) -> None:
         """As `wrap_triton(kernel)[grid](...)`, for a kernel that makes no tensor descriptor."""
         wrapped = wrap_triton(kernel)
-        if kernel.debug and wrapped is kernel:  # for our assertions alone, as under Inductor
-            named["sanitize_overflow"] = False
+        if wrapped is kernel:  # under a tracer, Inductor sets the options
+            named |= EAGER_OPTIONS
         compiled = wrapped[grid](*arguments, **named)
         self.is_recording &= compiled is not None  # Triton's interpreter returns none
         if self.is_recording:
