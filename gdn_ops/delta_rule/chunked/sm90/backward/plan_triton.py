@@ -106,7 +106,8 @@ def plan_backward_kernel(
 
 def segments_for(sequences: Sequences, plan: Plan, sm_count: int) -> int:
     """How many there may be: one for each SM of a key head, or none."""
-    chunks = sequences.state_slots(plan.chunk, None)  # to which empty sequences add none
+    # The cap keeps empty sequences from adding scratch, and each M within the snapshots' room.
+    chunks = min(sequences.max_chunks(plan.chunk), 2 * sequences.state_slots(plan.chunk, None))
     most = min(sm_count // plan.key_heads, chunks // SHORTEST_SEGMENT.value, BLOCK.value)
     shared_by = sequences.number if sequences.cu_seqlens is None else 1
     return most if most >= 2 * shared_by else 0
