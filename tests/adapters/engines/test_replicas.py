@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import gdn_ops
 from gdn_ops.adapters.engines import step
-from tests.adapters.engines.replicas import SglangReplica, Sizes, VllmReplica
+from tests.adapters.engines.replicas import SglangReplica, Sizes, VllmReplica, pad_rows
 from tests.adapters.engines.schedule import (
     EVENTS,
     SEEDS,
@@ -22,6 +22,7 @@ from tests.adapters.engines.schedule import (
     play,
 )
 from tests.harness import cuda
+from tests.harness.offline import wanted_kernels
 from tests.harness.targets import INTERPRETER, SLOWLY_EMULATED, on
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -143,6 +144,22 @@ def test_a_random_schedule_in_cuda_graphs(engine, sizes, dtypes, beta_scale, bac
 @each_engine
 def test_warm_up_changes_no_state(engine):
     check_after_warm_up(engine, SMALL, "cpu", contextlib.nullcontext)
+
+
+@pytest.mark.slow
+@each_engine
+def test_warm_up_on_scratch_pools_asks_for_every_kernel(engine):
+    """vLLM has no pages yet when it warms up. Triton's compilations are only recorded."""
+    replica = REPLICAS[engine](Sizes(4, 8, 64, 64), BF16, FP32, "cpu", no_graph)
+    core, x = replica.cores[0], replica.new_embeddings(512)
+    scratch = core._replace(conv_pool=core.conv_pool[:2].clone(), pool=core.pool[:2].clone())
+    replica.replay = lambda x, slots, run: run(pad_rows(x, len(slots)))
+    with wanted_kernels() as warmed:
+        scratch.warm_up(*replica.inputs(x))
+    with wanted_kernels() as used:
+        for batch in draw_schedule(SEEDS[0]).batches:
+            replica.step(batch.pieces, x[: sum(piece.length for piece in batch.pieces)])
+    assert len(used) > 3 and not used - warmed
 
 
 @pytest.mark.gpu
