@@ -9,9 +9,11 @@ from tests.adapters.transformers_models import stock_model
 LIMITS = {"float32": 2e-5, "bfloat16": 1e-2}
 
 
-def new_model(family, **sizes):
-    """The model, and its GDN layers."""
-    model = stock_model(family, **sizes).requires_grad_(False)
+def new_model(family):
+    """The model, and its GDN layers. Their heads are few, but of the released models' sizes."""
+    K, V = (96, 192) if family == "olmo_hybrid" else (128, 128)
+    model = stock_model(family, linear_key_head_dim=K, linear_value_head_dim=V)
+    model.requires_grad_(False)
     return model, [x.linear_attn for x in model.model.layers if hasattr(x, "linear_attn")]
 
 

@@ -70,6 +70,14 @@ def cuda_graph(call):
     return replay
 
 
+def choose_backend(backend, monkeypatch):
+    """The plugins leave the choice to the ops."""
+    for name in ("gated_delta_rule_prefill", "gated_delta_rule_update"):
+        monkeypatch.setattr(
+            gdn_ops, name, functools.partial(getattr(gdn_ops, name), backend=backend)
+        )
+
+
 def check(replica, schedule):
     play(
         schedule, replica, replica.new_embeddings(VOCABULARY), replica.oracle, LIMITS[replica.dtype]
@@ -117,7 +125,8 @@ def test_index_work_is_done_once_a_pass(engine):
 @pytest.mark.slow
 @each_engine
 @on(INTERPRETER, SLOWLY_EMULATED)
-def test_the_kernels_read_the_layouts(engine, target):
+def test_the_kernels_read_the_layouts(engine, target, monkeypatch):
+    choose_backend("auto" if target.backend == "cute" else target.backend, monkeypatch)
     check(REPLICAS[engine](Sizes(1, 2, 128, 128), BF16, FP32, "cpu", no_graph), SHORT)
 
 
@@ -133,10 +142,7 @@ def test_a_random_schedule_in_fx_graphs(engine, sizes, dtypes, beta_scale):
 @pytest.mark.parametrize("sizes, dtypes, beta_scale", MODELS)
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_a_random_schedule_in_cuda_graphs(engine, sizes, dtypes, beta_scale, backend, monkeypatch):
-    for name in ("gated_delta_rule_prefill", "gated_delta_rule_update"):
-        monkeypatch.setattr(
-            gdn_ops, name, functools.partial(getattr(gdn_ops, name), backend=backend)
-        )
+    choose_backend(backend, monkeypatch)
     check_in_graphs(engine, sizes, dtypes, "cuda", beta_scale)
 
 

@@ -62,7 +62,7 @@ def test_the_profiling_run_calls_each_op_in_its_first_pass_only(vllm, tmp_path):
 
     def profile():
         with torch.no_grad(), vllm.set_forward_context(None, config):
-            layer._forward_core(a.new_zeros(8, layer.conv_dim), b, a, a.new_zeros(8, 4, 32))
+            layer._forward_core(a.new_zeros(8, layer.conv_dim), b, a, a.new_zeros(8, 4, 128))
 
     ops = {
         f"{op}_{x}" for op in ("causal_conv1d", "gated_delta_rule") for x in ("prefill", "update")
