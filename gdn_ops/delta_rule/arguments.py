@@ -1,5 +1,6 @@
 """The arguments of the functional delta rule ops, and their checks."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,34 @@ from gdn_ops._runtime.replay import UNRECORDED, Launch
 DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
 
 
+def check_raw_gate(
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    heads: int,
+    channels: int | None,
+) -> None:
+    """`channels` is K if each has a gate, or None for one gate to a head."""
+    if A_log is None:
+        for name, value in (("dt_bias", dt_bias), ("lower_bound", lower_bound)):
+            if value is not None:
+                raise ValueError(f"{name} is part of the in-kernel gate and needs A_log, got None")
+        return
+    check_shape("A_log", A_log, "HV", (heads,))
+    check_dtype("A_log", A_log)
+    if dt_bias is not None:
+        layout = "HV" if channels is None else "HV * K"
+        check_shape("dt_bias", dt_bias, layout, (heads * (channels or 1),))
+        check_dtype("dt_bias", dt_bias)
+    if lower_bound is not None:
+        if channels is None:
+            raise ValueError(
+                "lower_bound needs a gate for each key channel, [B, T, HV, K], got one per head"
+            )
+        if not -math.inf < lower_bound < 0:
+            raise ValueError(f"lower_bound must be finite and negative, got {lower_bound}")
+
+
 class DeltaRule(NamedTuple):
     q: Tensor
     k: Tensor
@@ -42,10 +71,15 @@ class DeltaRule(NamedTuple):
     beta_scale: float = 1.0
     backend: Backend = "auto"
     batch_invariant: bool = False
+    lower_bound: float | None = None
 
     @property
     def per_token(self) -> tuple[Tensor, ...]:
         return self.q, self.k, self.v, self.g, self.beta
+
+    @property
+    def has_channel_gates(self) -> bool:
+        return self.g.dim() == self.beta.dim() + 1
 
     @property
     def query_scale(self) -> float:
@@ -73,7 +107,7 @@ class DeltaRule(NamedTuple):
 
     def check_metadata(self) -> None:
         q, k, v, g, beta = self.per_token
-        initial_state, A_log, dt_bias = self.initial_state, self.A_log, self.dt_bias
+        initial_state = self.initial_state
         check_rank("q", q, "B, T, H, K")
         check_shape("k", k, "B, T, H, K", q.shape)
         check_rank("v", v, "B, T, HV, V")
@@ -86,19 +120,19 @@ class DeltaRule(NamedTuple):
         check_dtype("q", q)
         check_same_dtype("k", k, "q", q)
         check_same_dtype("v", v, "q", q)
-        for name, gate in (("g", g), ("beta", beta)):
-            check_shape(name, gate, "B, T, HV", (batch, tokens, value_heads))
-            check_dtype(name, gate)
+        if g.dim() == 4:
+            check_shape("g", g, "B, T, HV, K", (batch, tokens, value_heads, key_dim))
+        else:
+            check_shape("g", g, "B, T, HV", (batch, tokens, value_heads))
+        check_dtype("g", g)
+        check_shape("beta", beta, "B, T, HV", (batch, tokens, value_heads))
+        check_dtype("beta", beta)
         check_cu_seqlens(self.cu_seqlens, batch)
         if initial_state is not None:
             check_shape("initial_state", initial_state, "N, HV, K, V", self.state_shape)
             check_dtype("initial_state", initial_state, (*FLOAT_DTYPES, torch.float64))
-        if dt_bias is not None and A_log is None:
-            raise ValueError("dt_bias is part of the in-kernel gate and needs A_log, got None")
-        for name, parameter in (("A_log", A_log), ("dt_bias", dt_bias)):
-            if parameter is not None:
-                check_shape(name, parameter, "HV", (value_heads,))
-                check_dtype(name, parameter)
+        channels = key_dim if self.has_channel_gates else None
+        check_raw_gate(self.A_log, self.dt_bias, self.lower_bound, value_heads, channels)
         check_finite("scale", self.scale)
         check_finite("beta_scale", self.beta_scale)
         check_same_device("q", q, **self._asdict())

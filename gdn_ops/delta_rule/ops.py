@@ -28,7 +28,18 @@ def choose_chunked_backend(backend: str, like: Tensor, K: int, V: int) -> str:
     return choose_backend(backend, like.device, reason, prefer_cute=True)
 
 
+def _choose_portable(call: DeltaRule) -> str:
+    backend = choose_backend(call.backend, call.q.device)
+    if call.has_channel_gates and backend != "reference":
+        raise NotImplementedError(
+            "g of shape [B, T, HV, K] has no GPU kernel yet; pass backend='reference'"
+        )
+    return backend
+
+
 def _choose(call: DeltaRule) -> str:
+    if call.has_channel_gates:
+        return _choose_portable(call)
     return choose_chunked_backend(call.backend, call.q, call.k.shape[-1], call.v.shape[-1])
 
 
@@ -51,12 +62,14 @@ def chunked_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor, T
 @define_op(
     "recurrent_gated_delta_rule",
     check=DeltaRule.check,
+    choose=_choose_portable,
     fake=DeltaRule.new_outputs,
     fixed={"batch_invariant": True},
 )
 def recurrent_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor, Tensor]:
     steps = Steps._make(getattr(call, name) for name in Steps._fields)
     options = Options(call.query_scale, call.l2norm_qk, call.sigmoid_beta, call.beta_scale)
+    options = options._replace(lower_bound=call.lower_bound)
     if backend == "reference":
         return _as_results(call, *recurrent_reference(steps, options, call.initial_state))
     output, final_state = call.new_outputs(launch)

@@ -68,6 +68,7 @@ def context_parallel_delta_rule(
     sigmoid_beta: bool = False,
     beta_scale: float = 1.0,
     backend: Backend = "auto",
+    lower_bound: float | None = None,
 ) -> Tensor:
     """This rank's piece of `gdn_ops.chunk_gated_delta_rule` over all ranks' tokens. Differentiable.
 
@@ -92,6 +93,7 @@ def context_parallel_delta_rule(
         "l2norm_qk": l2norm_qk,
         "sigmoid_beta": sigmoid_beta,
         "beta_scale": beta_scale,
+        "lower_bound": lower_bound,
     }
     call = DeltaRule(q, k, v, cu_seqlens=cu_seqlens, backend=backend, **options)
     chunked_op.schema.check_types(call)

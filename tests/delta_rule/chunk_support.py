@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import gdn_ops
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE
-from tests.delta_rule.oracle import delta_rule, log_decay, unit_rows
+from tests.delta_rule.oracle import channel_log_decay, delta_rule, log_decay, unit_rows
 
 RATES = (1e-3, 0.1, 3.0, 30.0)  # of decay, by value head: weak gates alone hide most faults
 
@@ -46,6 +46,24 @@ def make_chunk(
     }
 
 
+def make_channel_chunk(device, gate="given", **options):
+    """With a gate for each channel: "given" as log decays, or raw, "softplus" or "bounded".
+
+    Every fourth channel is a thousand times weaker than its head's others.
+    """
+    arguments = make_chunk(device, fused=gate != "given", **options)
+    g, K = arguments["g"], arguments["k"].shape[-1]
+    noise = torch.randn(*g.shape, K, device=device)
+    is_weak = torch.arange(K, device=device) % 4 == 0
+    if gate == "given":
+        return arguments | {"g": g[..., None] * noise.sigmoid() * torch.where(is_weak, 2e-3, 2.0)}
+    dt_bias = (torch.randn(g.shape[-1], K, device=device) - 7.0 * is_weak).flatten()
+    arguments |= {"g": noise.to(g.dtype), "dt_bias": dt_bias}
+    if gate == "bounded":
+        return arguments | {"A_log": 0.1 * arguments["A_log"], "lower_bound": -5.0}
+    return arguments
+
+
 def make_probe(device, edges, beta=0.5, g=0.0, tokens=None, dtype=torch.bfloat16, heads=(2, 4)):
     """q = k = e0 and v = 1, so every channel reads 0.5, 0.75, ... or, at beta = 2, 2, 0, ..."""
     tokens = edges[-1] if tokens is None else tokens
@@ -59,7 +77,9 @@ def make_probe(device, edges, beta=0.5, g=0.0, tokens=None, dtype=torch.bfloat16
 def in_fp64(q, k, v, g, beta, initial_state=None, cu_seqlens=None, A_log=None, **options):
     if options.get("l2norm_qk"):
         q, k = unit_rows(q), unit_rows(k)
-    if A_log is not None:
+    if A_log is not None and g.dim() == 4:
+        g = channel_log_decay(g, A_log, options.get("dt_bias"), options.get("lower_bound"))
+    elif A_log is not None:
         g = log_decay(g, A_log, options.get("dt_bias"))
     beta = beta.double().sigmoid() if options.get("sigmoid_beta") else beta.double()
     beta = beta * options.get("beta_scale", 1.0)

@@ -16,6 +16,14 @@ def log_decay(a, A_log, dt_bias=None, softplus_beta=1.0, softplus_threshold=700.
     return -A_log.double().exp() * F.softplus(x, softplus_beta, softplus_threshold)
 
 
+def channel_log_decay(a, A_log, dt_bias=None, lower_bound=None):
+    """`a` is `[..., HV, K]`."""
+    x = a.double() if dt_bias is None else a.double() + dt_bias.double().view(a.shape[-2:])
+    if lower_bound is None:
+        return log_decay(x, A_log[:, None])
+    return lower_bound * torch.sigmoid(A_log.double().exp()[:, None] * x)
+
+
 def delta_rule(q, k, v, g, beta, scale=None, initial_state=None, edges=None):
     """Return (output, final state), differentiably. `edges` is cu_seqlens as a list."""
     B, T, HV, V = v.shape
@@ -29,7 +37,7 @@ def delta_rule(q, k, v, g, beta, scale=None, initial_state=None, edges=None):
     for n, (start, end) in enumerate(itertools.pairwise(edges)):
         S = torch.zeros(HV, K, V, **zeros) if initial_state is None else initial_state[n].double()
         for t in range(start, end):
-            S = S * g[t].exp()[:, None, None]
+            S = S * g[t].exp().view(HV, -1, 1)
             correction = beta[t][:, None] * (v[t] - (k[t][:, None] @ S)[:, 0])
             S = S + k[t][:, :, None] * correction[:, None]
             rows[t] = scale * (q[t][:, None] @ S)[:, 0]

@@ -3,15 +3,16 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._pools.routing import Routing
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE, DeltaRule
+from gdn_ops.delta_rule.gates import log_decay
 
 CHUNK = 64
+CHANNEL_CHUNK = 16  # its decays take memory for each pair of tokens and each channel
 
 
 def _l2norm(x: Tensor) -> Tensor:
@@ -24,9 +25,8 @@ def _activate(call: DeltaRule, rows: Tensor) -> list[Tensor]:
     if call.l2norm_qk:
         q, k = _l2norm(q), _l2norm(k)
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q * call.query_scale, k))
-    if call.A_log is not None:
-        step = g if call.dt_bias is None else g + call.dt_bias.float()
-        g = -call.A_log.float().exp() * F.softplus(step)
+    g = log_decay(g, call.A_log, call.dt_bias, call.lower_bound)
+    g = g if call.has_channel_gates else g[..., 0]
     beta = call.beta_scale * (beta.sigmoid() if call.sigmoid_beta else beta)
     return [x.transpose(0, 1) for x in (q, k, v, g.clamp(min=LOWEST_GATE.value), beta)]
 
@@ -47,6 +47,20 @@ def _advance(
     return output, from_start[:, -1:] * state + k.mT @ (to_end * correction)
 
 
+def _advance_by_channel(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `_advance`, with the decays inside the sums over channels."""
+    pairs = g.mT[..., None].expand(-1, -1, -1, g.shape[1])
+    decayed_keys = pairs.tril(-1).cumsum(2).exp().tril() * k.mT[:, :, None]  # [HV, K, T, T]
+    scores, lower = ((x.mT[..., None] * decayed_keys).sum(1) for x in (q, k * beta[:, :, None]))
+    from_start = g.cumsum(1).exp()
+    residual = beta[:, :, None] * (v - (from_start * k) @ state)
+    correction = torch.linalg.solve_triangular(lower, residual, upper=False, unitriangular=True)
+    output = (from_start * q) @ state + scores @ correction
+    return output, from_start[:, -1, :, None] * state + decayed_keys[:, :, -1] @ correction
+
+
 def reference_forward(call: DeltaRule) -> tuple[Tensor, Tensor]:
     """The output and the final state. Differentiable."""
     v = call.v
@@ -55,14 +69,16 @@ def reference_forward(call: DeltaRule) -> tuple[Tensor, Tensor]:
     rows = rows.to(v.device)
     states = call.initial_state
     states = v.new_zeros(call.state_shape) if states is None else states
-    chunk_sizes = [[min(CHUNK, end - t) for t in range(start, end, CHUNK)] for start, end in spans]
+    by_channel = call.has_channel_gates
+    advance, chunk = (_advance_by_channel, CHANNEL_CHUNK) if by_channel else (_advance, CHUNK)
+    chunk_sizes = [[min(chunk, end - t) for t in range(start, end, chunk)] for start, end in spans]
     outputs, finals = [], []
     with torch.autocast(v.device.type, enabled=False):
         sizes = [size for sequence in chunk_sizes for size in sequence] or [0]
         chunks = zip(*(x.split(sizes, 1) for x in _activate(call, rows)), strict=True)
         for state, sequence in zip(states.float(), chunk_sizes, strict=True):
             for _ in sequence:
-                output, state = _advance(state, *next(chunks))
+                output, state = advance(state, *next(chunks))
                 outputs.append(output.transpose(0, 1).to(v.dtype))
             finals.append(state)
     o = v.new_zeros(v.shape).flatten(0, 1)

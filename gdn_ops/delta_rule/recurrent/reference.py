@@ -1,11 +1,11 @@
 """The gated delta rule token by token in plain PyTorch: the definition, and the CPU path."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._pools.rounding import dither
+from gdn_ops.delta_rule.gates import log_decay
 from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 
 L2NORM_EPS = 1e-6
@@ -16,10 +16,8 @@ def _token_operands(steps: Steps, options: Options) -> tuple[Tensor, ...]:
     q, k, v, g, beta = (tensor.flatten(0, 1).float() for tensor in steps.per_token)
     if options.l2norm_qk:
         q, k = (x * (x.square().sum(-1, keepdim=True) + L2NORM_EPS).rsqrt() for x in (q, k))
-    if steps.A_log is not None:
-        raw = g if steps.dt_bias is None else g + steps.dt_bias.float()
-        rate = steps.A_log.float().exp()
-        g = -rate * F.softplus(raw, options.softplus_beta, options.softplus_threshold)
+    softplus = (options.softplus_beta, options.softplus_threshold)
+    g = log_decay(g, steps.A_log, steps.dt_bias, options.lower_bound, *softplus)
     beta = options.beta_scale * (beta.sigmoid() if options.sigmoid_beta else beta)
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q * options.scale, k))
     return q, k, v, g.exp(), beta
@@ -30,7 +28,7 @@ def _advance(state: Tensor, operands: tuple[Tensor, ...], span: range, o: Tensor
     q, k, v, decay, beta = operands
     # Products and sums rather than matmuls, which autocast and TF32 would round.
     for t in span:
-        state = state * decay[t, :, None, None]
+        state = state * decay[t, :, :, None]
         correction = beta[t, :, None] * (v[t] - (state * k[t, :, :, None]).sum(1))
         state = state + k[t, :, :, None] * correction[:, None]
         o[t] = (state * q[t, :, :, None]).sum(1)

@@ -14,6 +14,7 @@ class Options(NamedTuple):
     beta_scale: float
     softplus_beta: float = 1.0
     softplus_threshold: float = 20.0
+    lower_bound: float | None = None
 
 
 class Steps(NamedTuple):
@@ -22,7 +23,7 @@ class Steps(NamedTuple):
     q: Tensor  # [B, T, H, K]
     k: Tensor
     v: Tensor  # [B, T, HV, V]
-    g: Tensor  # [B, T, HV]: the log decay, or its raw input if there is an A_log
+    g: Tensor  # [B, T, HV] or [B, T, HV, K]: the log decay, or its raw input if there is an A_log
     beta: Tensor
     A_log: Tensor | None
     dt_bias: Tensor | None
