@@ -7,7 +7,7 @@ tokens with random mistakes.
 import torch
 from torch import Tensor, nn
 
-from gdn_ops.nn import GatedDeltaNet, RingPool
+from gdn_ops.nn import GatedDeltaNet
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY, WIDTH, DRAFTS, NEW_TOKENS = 50, 64, 3, 24
@@ -34,7 +34,6 @@ def generate(model: Model, prompt: Tensor, count: int) -> Tensor:
 
 def speculate(model: Model, prompt: Tensor, guesses: Tensor) -> Tensor:
     pool, slots = model.layer.new_pool(1, ring_size=8), torch.tensor([0], device=DEVICE)
-    assert isinstance(pool, RingPool)  # the drafts wait in its ring
     tokens = model.pick(model.layer.prefill(model.embedding(prompt), pool, slots)[:, -1])
     while len(tokens) < NEW_TOKENS:
         # The latest token has not been through the layer yet, so it leads the drafts.
