@@ -23,6 +23,7 @@ from gdn_ops._runtime.checks import (
     show_shape,
 )
 from gdn_ops.conv.arguments import WIDTHS
+from gdn_ops.delta_rule.arguments import check_raw_gate
 from gdn_ops.norm.arguments import ACTIVATIONS, PARAMETER_DTYPES
 
 
@@ -62,14 +63,19 @@ class Core(NamedTuple):
     output_final_state: bool = False
     backend: Backend = "auto"
     batch_invariant: bool = False
+    lower_bound: float | None = None
 
     def check(self) -> Heads:
         heads = self._check_heads()
         batch, tokens, channels = self.qkv.shape
         check_shape("z", self.z, "B, T, HV * V", (batch, tokens, heads.HV * heads.V))
-        check_shape("a", self.a, "B, T, HV", (batch, tokens, heads.HV))
+        gate_channels = heads.K if self.a.dim() == 4 else None
+        if gate_channels is None:
+            check_shape("a", self.a, "B, T, HV", (batch, tokens, heads.HV))
+        else:
+            check_shape("a", self.a, "B, T, HV, K", (batch, tokens, heads.HV, heads.K))
         check_shape("b", self.b, "B, T, HV", (batch, tokens, heads.HV))
-        check_shape("dt_bias", self.dt_bias, "HV", (heads.HV,))
+        check_raw_gate(self.A_log, self.dt_bias, self.lower_bound, heads.HV, gate_channels)
         sequences = check_cu_seqlens(self.cu_seqlens, batch)
         self._check_conv(sequences, channels)
         if self.initial_state is not None:

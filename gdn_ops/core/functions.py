@@ -29,6 +29,7 @@ def gated_delta_core(
     output_final_state: bool = False,
     backend: Backend = "auto",
     batch_invariant: bool = False,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Everything between a layer's projections, over whole sequences. Differentiable.
 
@@ -43,9 +44,10 @@ def gated_delta_core(
         qkv: `[B, T, C]`, with C = 2 * H * K + HV * V: every q, then every k, then every v.
             K and V are multiples of 16 up to 256.
         z: `[B, T, HV * V]`, the norm's gate.
-        a, b: `[B, T, HV]`, the raw inputs of the decay and of beta.
+        a, b: `[B, T, HV]`, the raw inputs of the decay and of beta. For a decay per key channel,
+            a is `[B, T, HV, K]`.
         conv_weight: `[C, W]`, W from 2 to 4.
-        A_log, dt_bias: `[HV]`.
+        A_log, dt_bias: `[HV]`, but dt_bias is `[HV * K]` for a decay per key channel.
         norm_weight: `[V]`.
         num_key_heads: H, a divisor of HV. K follows from C.
         conv_bias: `[C]`.
@@ -61,6 +63,8 @@ def gated_delta_core(
         backend: "auto", "triton", "reference", or "cute" for the delta rule's Hopper kernels and
             Triton for the rest.
         batch_invariant: give a sequence the same bits alone and in any batch.
+        lower_bound: negative, for a decay per key channel. g is then
+            `lower_bound * sigmoid(exp(A_log) * (a + dt_bias))`.
 
     Returns:
         y, with the shape of z and the dtype of qkv; the final conv state or None; and the final
@@ -70,6 +74,6 @@ def gated_delta_core(
     inputs = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, num_key_heads)
     optional = (conv_bias, initial_conv_state, initial_state, cu_seqlens)
     options = (scale, beta_scale, norm_eps, gate_activation, output_final_state)
-    call = Core._make((*inputs, *optional, *options, backend, batch_invariant))
+    call = Core._make((*inputs, *optional, *options, backend, batch_invariant, lower_bound))
     y, conv_state, state = core_op(call)
     return (y, conv_state, state) if output_final_state else (y, None, None)

@@ -44,7 +44,11 @@ def core_in_fp64(qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, num_key
     qkv, window = convolve(qkv, *conv, edges)
     keys, v = qkv.tensor_split([-z.shape[-1]], -1)
     q, k = oracle.unit_rows(keys.unflatten(-1, (2, num_key_heads, -1))).unbind(2)
-    g, beta = oracle.log_decay(a, A_log, dt_bias), b.double().sigmoid()
+    if a.dim() == 4:
+        g = oracle.channel_log_decay(a, A_log, dt_bias, options.get("lower_bound"))
+    else:
+        g = oracle.log_decay(a, A_log, dt_bias)
+    beta = b.double().sigmoid()
     rule = (q, k, v.unflatten(-1, (len(A_log), -1)), g, options.get("beta_scale", 1.0) * beta)
     o, state = oracle.delta_rule(*rule, options.get("scale"), options.get("initial_state"), edges)
     o = o / (o.square().mean(-1, keepdim=True) + options.get("norm_eps", 1e-6)).sqrt()

@@ -23,6 +23,8 @@ FAULTS = [
     ("qkv", zeros(1, 9, 64), ValueError),
     ("z", zeros(1, 8, 64), ValueError),
     ("a", zeros(1, 9, 1), ValueError),
+    ("a", zeros(1, 9, 2, 32), ValueError),
+    ("lower_bound", -5.0, ValueError),
     ("conv_weight", zeros(96, 5), ValueError),
     ("A_log", zeros(0), ValueError),
     ("norm_weight", zeros(24), ValueError),

@@ -41,6 +41,14 @@ def test_results_and_gradients_with_every_option(target):
 
 
 @on(REFERENCE)
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_a_decay_for_each_key_channel(target, lower_bound):
+    arguments = make_core(target.device, (1, 20), (0, 2, 2, 19)) | {"lower_bound": lower_bound}
+    arguments |= {"a": torch.randn(1, 20, 2, 16), "dt_bias": torch.randn(32)}
+    assert_matches_fp64(target, arguments, LIMIT, 5 * LIMIT)
+
+
+@on(REFERENCE)
 def test_defaults_and_absent_states(target):
     arguments = make_core(target.device, (2, 5), heads=(2, 4))
     required = dict(list(arguments.items())[:9])
