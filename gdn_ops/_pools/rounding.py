@@ -12,7 +12,6 @@ from torch import Tensor
 GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio
 MIXERS = (0x85EBCA6B, 0xC2B2AE35)  # from MurmurHash3's finalizer
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
-QUIET_NAN = 0x7FC00000  # a GPU's own NaN has all bits set, and noise would carry out of it
 _WORD = 2**32 - 1
 
 

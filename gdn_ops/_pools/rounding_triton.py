@@ -1,4 +1,8 @@
-"""The rounding of `rounding`, over a program's tile in place of a whole matrix."""
+"""The rounding of `rounding`, over a program's tile in place of a whole matrix.
+
+The hash is of the columns' sums, which cost half as much as a sum of integers. They also show a
+NaN, which gets no noise: a GPU's has all bits set, and would carry.
+"""
 
 import triton
 import triton.language as tl
@@ -8,7 +12,6 @@ from gdn_ops._pools import rounding
 GOLDEN = tl.constexpr(rounding.GOLDEN)
 FIRST_MIXER = tl.constexpr(rounding.MIXERS[0])
 SECOND_MIXER = tl.constexpr(rounding.MIXERS[1])
-QUIET_NAN = tl.constexpr(rounding.QUIET_NAN)
 
 
 @triton.jit
@@ -17,16 +20,28 @@ def _times(x: tl.tensor, factor: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _plus(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.add(x, y, sanitize_overflow=False)
+
+
+@triton.jit
 def dither(state: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """What to store of a 2-D fp32 tile in a pool of DTYPE."""
     if DTYPE.primitive_bitwidth == 16:
         DROPPED: tl.constexpr = 23 - DTYPE.fp_mantissa_width
-        bits = tl.minimum(state.to(tl.int32, bitcast=True), QUIET_NAN)
-        start = tl.sum(tl.sum(bits.to(tl.int64), 1), 0).to(tl.uint32)
+        totals = tl.sum(state, 0)
+        start = tl.sum(totals.to(tl.int32, bitcast=True).to(tl.int64), 0).to(tl.uint32)
         start = _times(start ^ (start >> 16), FIRST_MIXER)
         start = _times(start ^ (start >> 16), SECOND_MIXER)
         rows, columns = tl.arange(0, state.shape[0]), tl.arange(0, state.shape[1])
-        places = _times(rows[:, None] * state.shape[1] + columns[None, :], GOLDEN)
-        noise = tl.add(places, start, sanitize_overflow=False) >> (32 - DROPPED)
-        state = ((bits + noise.to(tl.int32)) & -(1 << DROPPED)).to(tl.float32, bitcast=True)
+        starts = _plus(_times(columns * state.shape[0], GOLDEN), start)
+        starts = tl.where(totals == totals, starts, 0)
+        steps = tl.where(totals == totals, tl.full((), GOLDEN, tl.uint32), 0)
+        places = tl.mul(rows.to(tl.uint32)[:, None], steps[None, :], sanitize_overflow=False)
+        noise = _plus(places, starts[None, :]) >> (32 - DROPPED)
+        bits = _plus(state.to(tl.uint32, bitcast=True), noise) >> DROPPED
+        if DTYPE == tl.bfloat16:
+            state = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        else:
+            state = (bits << DROPPED).to(tl.float32, bitcast=True)
     return state

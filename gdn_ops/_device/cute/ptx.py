@@ -192,6 +192,13 @@ def widen(bits: Int32, dtype: torch.dtype) -> Float32:
     return unpack([bits], ELEMENT_TYPES[dtype])[0]
 
 
+def widen_words(words: Sequence[Int32], dtype: torch.dtype) -> list[Float32]:
+    """Every element of them."""
+    if dtype.itemsize == 4:
+        return [widen(word, dtype) for word in words]
+    return unpack(words, ELEMENT_TYPES[dtype])
+
+
 def store_rounded(
     address: Int64,
     value: Float32,

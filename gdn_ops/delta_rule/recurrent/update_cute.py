@@ -22,7 +22,7 @@ from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, select
 from gdn_ops._device.cute.tiles import assign, elements
 from gdn_ops._pools.assertions_cute import assert_cu_seqlens, assert_slots
-from gdn_ops._pools.rounding_cute import dither
+from gdn_ops._pools.rounding_cute import dither_words
 from gdn_ops._runtime.launch import VECTOR_BYTES
 from gdn_ops.delta_rule.recurrent.step_cute import advance, gates, partial_sums, widen
 from gdn_ops.delta_rule.recurrent.variant_cute import Addresses, Geometry, Scalars, Variant
@@ -50,6 +50,10 @@ def _vectors(address: cute.Pointer, width: int, layout: cute.Layout) -> cute.Ten
         address.dtype, address.toint(), cutlass.AddressSpace.gmem, assumed_align=alignment
     )
     return cute.make_tensor(aligned, layout)
+
+
+def _in_memory_order(registers: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(registers.iterator, cute.make_layout(cute.size(registers)))
 
 
 def _locate(variant: Variant) -> WorkCoords:
@@ -310,7 +314,8 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
     if const_expr(variant.prefetches):
         _prefetch_share(variant, at, geometry, later_block, later_slot)
     state = cute.make_fragment_like(stored, Float32)
-    state.store(stored.load().to(Float32))
+    words = _in_memory_order(cute.recast_tensor(stored, Int32))
+    assign(_in_memory_order(state), ptx.widen_words(elements(words), variant.dtypes.pool))
 
     for token in cutlass.range(size, unroll=1):
         q, k, v, (a,), (b,) = [widen(registers) for registers in inputs]
@@ -324,8 +329,7 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
             _fetch(_token_inputs(variant, at, geometry, work, origin, Int64(token + 1)), inputs)
 
     if live:
-        assign(state, list(dither(elements(state), variant.dtypes.pool)))
-        stored.store(state.load().to(stored.element_type))
+        assign(words, list(dither_words(elements(_in_memory_order(state)), variant.dtypes.pool)))
         cute.autovec_copy(stored, tile)
     if const_expr(variant.tokens == "packed"):
         _zero_unowned_rows(variant, at, geometry, work, first, end)

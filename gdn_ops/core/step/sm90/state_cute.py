@@ -13,9 +13,8 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, pack, unpack
 from gdn_ops._device.cute.tiles import assign, elements
-from gdn_ops._pools.rounding_cute import dither
+from gdn_ops._pools.rounding_cute import dither_words
 from gdn_ops.core.step.sm90.block_cute import Block, reduce_scatter
 from gdn_ops.core.step.sm90.operands_cute import Cursor, decay_address
 from gdn_ops.core.step.sm90.variant import DIM
@@ -58,19 +57,11 @@ def fetch_state(block: Block, head: Int32 | int) -> list[Int32]:
     ]
 
 
-def _widened(block: Block, words: list[Int32]) -> list[Float32]:
-    dtype = block.variant.dtypes.pool
-    if dtype.itemsize == 4:
-        return [ptx.widen(word, dtype) for word in words]
-    return unpack(words, ELEMENT_TYPES[dtype])
-
-
 def _store_state(block: Block, head: Int32, state: list[Float32]) -> None:
     dtype = block.variant.dtypes.pool
-    stored = dither(state, dtype)
+    words = dither_words(state, dtype)
     for address in _addresses(block, head):
-        four = list(islice(stored, 4))
-        ptx.store_global(address, four if dtype.itemsize == 4 else pack(four, ELEMENT_TYPES[dtype]))
+        ptx.store_global(address, list(islice(words, dtype.itemsize)))  # four elements
 
 
 def _own_keys(block: Block, row: Int32 | int, run: int) -> list[Float32]:
@@ -182,7 +173,7 @@ def _write_token(
 def advance_head(block: Constexpr, head: Int32, fetched: cute.Tensor, cursor: Cursor) -> None:
     """`fetched` holds this head's state, and then the next one's."""
     state = cute.make_rmem_tensor(ELEMENTS, Float32)
-    assign(state, _widened(block, elements(fetched)))
+    assign(state, ptx.widen_words(elements(fetched), block.variant.dtypes.pool))
     if cutlass.const_expr(block.variant.ring_size > 0):
         if cursor.is_full:
             _write_pending(block, head, state, cursor.pending)

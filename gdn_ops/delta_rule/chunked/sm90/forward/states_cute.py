@@ -1,6 +1,7 @@
 """Moves a consumer's half of a state between its registers and global memory."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import cutlass
 import cutlass.cute as cute
@@ -8,10 +9,10 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, pack, select, unpack
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, select, unpack
 from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, ThreadCoords
 from gdn_ops._device.cute.tiles import SIDE, assign, elements
-from gdn_ops._pools.rounding_cute import dither
+from gdn_ops._pools.rounding_cute import dither, dither_words
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     IDENTITY,
     NO_STATE,
@@ -153,14 +154,14 @@ def _store_final(
         matrix = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
     else:
         matrix = _given(call, target, head, dtype.itemsize)
-    stored = dither(elements(state), dtype)
-    for address in _given_addresses(call, thread, matrix, dtype, variant.pool_layout):
-        if variant.pool_layout != "K":
-            ptx.store_rounded(address, next(stored), dtype, hint=_STREAMING)
-        else:
-            pair = [next(stored), next(stored)]
-            words = pair if dtype.itemsize == 4 else pack(pair, ELEMENT_TYPES[dtype])
-            ptx.store_global(address, words)
+    addresses = _given_addresses(call, thread, matrix, dtype, variant.pool_layout)
+    if variant.pool_layout == "K":
+        words = dither_words(elements(state), dtype)
+        for address in addresses:
+            ptx.store_global(address, list(islice(words, dtype.itemsize // 2)))
+    else:
+        for address, x in zip(addresses, dither(elements(state), dtype), strict=True):
+            ptx.store_rounded(address, x, dtype, hint=_STREAMING)
 
 
 def store_dense(thread: ThreadCoords, matrix: Int64, state: cute.Tensor) -> None:
