@@ -19,7 +19,6 @@ from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, next_power_of_2
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.attention.arguments import Attention
-from gdn_ops.attention.assertions_triton import launch_assertions
 from gdn_ops.attention.layout import kernel_layout
 from gdn_ops.attention.merge_triton import apply_gate, launch_merge, unit_strides
 
@@ -222,7 +221,6 @@ def launch_forward(call: Attention, gpu: Gpu, launch: Launch) -> tuple[Tensor, T
     splits = torch.sym_max(torch.sym_min(room // programs, call.capacity // SHORTEST_SPLIT), 1)
     partials = [launch.empty(q, (room * tiling.rows * n,), torch.float32) for n in (dim, 1)]
     cu_seqlens_k = call.key_cu_seqlens
-    launch_assertions(call, partials[1], launch)
     launch.triton(
         attention_kernel,
         (programs * splits,),
@@ -256,6 +254,5 @@ def launch_forward(call: Attention, gpu: Gpu, launch: Launch) -> tuple[Tensor, T
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    if not statically_known_true(splits == 1):
-        launch_merge(partials, splits, gate, outputs, gpu, launch)
+    launch_merge(call, partials, splits, outputs, gpu, launch)
     return outputs

@@ -1,4 +1,8 @@
-"""Merges the results of a forward pass whose keys were split among several blocks."""
+"""Merges the results of a forward pass whose keys were split among several blocks.
+
+It also asserts the indices, while the forward still runs. The forward cannot, since ptxas
+serializes the wgmma of a kernel that has a call.
+"""
 
 from collections.abc import Sequence
 
@@ -6,12 +10,17 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from triton.language.extra.cuda import gdc_wait
 
 from gdn_ops._runtime.device import Gpu
-from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, unit_stride
+from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, pdl_options, unit_stride
 from gdn_ops._runtime.replay import Launch
+from gdn_ops.attention.arguments import INDICES, Attention
+from gdn_ops.attention.assertions_triton import assert_indices
 
 BLOCK_D = 64
+_SIZES = ["sequences", "tokens", "capacity", "page_size", "pages", "width"]
 _GATE_STRIDES = ["gate_batch_stride", "gate_token_stride", "gate_head_stride"]
 
 
@@ -21,16 +30,30 @@ def apply_gate(output: tl.tensor, gate: tl.tensor, lse: tl.tensor) -> tl.tensor:
     return tl.where(lse == -float("inf"), 0.0, output * tl.sigmoid(gate.to(tl.float32)))
 
 
-@triton.jit(do_not_specialize=["splits", "rows", "tokens", *_GATE_STRIDES])
+@triton.jit(
+    debug=True,
+    do_not_specialize=["splits", "rows", *_SIZES, *_GATE_STRIDES],
+    do_not_specialize_on_alignment=list(INDICES),
+)
 def merge_kernel(
     partial_outputs: tl.tensor,
     partial_lse: tl.tensor,
     gate: tl.tensor,
     output: tl.tensor,
     lse: tl.tensor,
+    cu_seqlens: tl.tensor,
+    cu_seqlens_k: tl.tensor,
+    key_lengths: tl.tensor,
+    key_starts: tl.tensor,
+    page_table: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
+    sequences: tl.tensor,
     tokens: tl.tensor,
+    capacity: tl.tensor,
+    page_size: tl.tensor,
+    pages: tl.tensor,
+    width: tl.tensor,
     gate_batch_stride: tl.tensor,
     gate_token_stride: tl.tensor,
     gate_head_stride: tl.tensor,
@@ -38,7 +61,13 @@ def merge_kernel(
     HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    if tl.program_id(1) == 0:
+        indices = (cu_seqlens, cu_seqlens_k, key_lengths, key_starts, page_table)
+        assert_indices(indices, (sequences, tokens, capacity, page_size, pages, width))
+    if PDL:
+        gdc_wait()
     columns = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     for row in range(tl.program_id(0), tl.where(splits > 1, rows, 0), tl.num_programs(0)):
         head, token, batch = row % HEADS, row // HEADS % tokens, row // HEADS // tokens
@@ -73,28 +102,37 @@ def unit_strides(x: Tensor | None) -> list[int]:
 
 
 def launch_merge(
+    call: Attention,
     partials: Sequence[Tensor],
     splits: int | torch.SymInt,
-    gate: Tensor | None,
     outputs: tuple[Tensor, Tensor],
     gpu: Gpu,
     launch: Launch,
 ) -> None:
     """`partials` hold `splits` fp32 copies of each of `outputs`. One split leaves those alone."""
     batch, tokens, heads, dim = outputs[0].shape
-    rows = batch * tokens * heads
+    rows, indices = batch * tokens * heads, [getattr(call, name) for name in INDICES]
+    grid = (torch.sym_min(rows, 4 * gpu.sm_count), cdiv(int(dim), BLOCK_D))
+    if statically_known_true(splits == 1):
+        if all(x is None for x in indices):
+            return
+        grid = (torch.sym_min(call.sequences, 4 * gpu.sm_count), 1)
+    pages, page_size = call.k.shape[:2]
+    width = 1 if call.page_table is None else call.page_table.shape[1]
     launch.triton(
         merge_kernel,
-        (torch.sym_min(rows, 4 * gpu.sm_count), cdiv(int(dim), BLOCK_D)),
+        grid,
         *partials,
-        gate,
+        call.gate,
         *outputs,
+        *indices,
         splits,
         rows,
-        tokens,
-        *unit_strides(gate),
+        *(call.sequences, tokens, call.capacity, page_size, pages, width),
+        *unit_strides(call.gate),
         HEADS=int(heads),
         HEAD_DIM=int(dim),
         SPLITS=32,
         BLOCK_D=BLOCK_D,
+        **pdl_options(call.q),
     )

@@ -15,7 +15,7 @@ from tests.harness.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
 @on(EMULATED, CUTE)
 def test_a_launch_is_replayed_only_for_the_same_metadata(target, monkeypatch):
     if target.device == "cpu":  # an interpreted launch cannot be recorded
-        monkeypatch.setattr(launch, "launch_assertions", lambda *_: None)
+        monkeypatch.setattr(launch, "launch_merge", lambda *_: None)
 
     def draw():
         return make_attention(target.device, "packed", (23, 9), (400, 9), (6, 1), 48, gated=True)

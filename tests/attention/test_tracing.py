@@ -22,7 +22,7 @@ def test_torch_sees_every_write_of_the_portable_kernels_and_none_to_an_input(lay
     # cu_seqlens is a private copy.
     written = [set(launch.kwargs["tensors_to_clone"]) - {"cu_seqlens"} for launch in launches]
     results = {"output", "lse"}
-    assert written == [{"scratch"}, results | {"partial_outputs", "partial_lse"}, results]
+    assert written == [results | {"partial_outputs", "partial_lse"}, results]
 
 
 def test_auto_picks_the_hopper_kernel_as_one_opaque_node_for_every_size():

@@ -11,7 +11,6 @@ from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.replay import Address, Launch
 from gdn_ops.attention.arguments import Attention
-from gdn_ops.attention.assertions_triton import launch_assertions
 from gdn_ops.attention.layout import kernel_layout
 from gdn_ops.attention.merge_triton import launch_merge
 from gdn_ops.attention.sm90.variant import GROUP_ROWS, SMALLEST_BOX, Sizes, Variant, padded_dim
@@ -114,7 +113,6 @@ def launch_hopper_forward(call: Attention, gpu: Gpu, launch: Launch) -> tuple[Te
     written, is_split = list(outputs), sizes.splits > 1
     if is_split:
         written = [launch.empty(x, (sizes.splits, *x.shape), torch.float32) for x in outputs]
-    launch_assertions(call, None, launch)
     launch.cute(
         cached_kernel(compile_forward, variant, 90),
         (q, k, v, None if is_split else gate, *_indices(call), *written),
@@ -122,6 +120,6 @@ def launch_hopper_forward(call: Attention, gpu: Gpu, launch: Launch) -> tuple[Te
         [(0, 0, 0) if x is None else x.stride()[:3] for x in (q, k, v, gate)],
         call.score_scale * math.log2(math.e),
     )
-    if is_split:
-        launch_merge(written, sizes.splits, gate, outputs, gpu, launch)
+    partials = written if is_split else [outputs[1]] * 2  # any fp32, for one compiled kernel
+    launch_merge(call, partials, sizes.splits, outputs, gpu, launch)
     return outputs
