@@ -5,7 +5,12 @@ from gdn_ops._runtime.backend import cute_in_packages
 from gdn_ops._runtime.debug import debug_indices
 from gdn_ops._runtime.fingerprint import key_compile_caches_on_source as _key_compile_caches
 from gdn_ops.attention import gqa_attention
-from gdn_ops.conv import causal_conv1d, causal_conv1d_prefill, causal_conv1d_update
+from gdn_ops.conv import (
+    causal_conv1d,
+    causal_conv1d_prefill,
+    causal_conv1d_update,
+    causal_conv1d_verify,
+)
 from gdn_ops.core import gated_delta_core
 from gdn_ops.core.step import (
     accept_drafts,
@@ -32,6 +37,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_prefill",
     "causal_conv1d_update",
+    "causal_conv1d_verify",
     "chunk_gate_cumsum",
     "chunk_gated_delta_rule",
     "cute_in_packages",

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from gdn_ops._runtime.backend import Backend
-from gdn_ops.conv.arguments import Activation, Conv, ConvPrefill, ConvUpdate
-from gdn_ops.conv.ops import conv_op, conv_prefill_op, conv_update_op
+from gdn_ops.conv.arguments import Activation, Conv, ConvPrefill, ConvUpdate, ConvVerify
+from gdn_ops.conv.ops import conv_op, conv_prefill_op, conv_update_op, conv_verify_op
 
 
 def causal_conv1d(
@@ -108,3 +108,49 @@ def causal_conv1d_prefill(
     routing = (cu_seqlens, sources, fresh, start_positions, checkpoints)
     call = ConvPrefill(x, pool, indices, weight, bias, *routing, activation, backend)
     return conv_prefill_op(call)
+
+
+def causal_conv1d_verify(
+    x: Tensor,
+    pool: Tensor,
+    indices: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    offsets: Tensor | None = None,
+    parents: Tensor | None = None,
+    source_pool: Tensor | None = None,
+    sources: Tensor | None = None,
+    activation: Activation = "silu",
+    backend: Backend = "auto",
+) -> Tensor:
+    """`causal_conv1d` over draft tokens. It keeps the window of W - 1 inputs after each draft.
+
+    Sequence n starts from the window at column `offsets[n]` of `pool[indices[n]]`. The window after
+    its draft t goes to column t of the same slot, so windows overlap, and passing t as the next
+    call's offset accepts that draft. Later columns keep their values.
+
+    Args:
+        x: `[B, T, C]`.
+        pool: `[P, C, W - 2 + D]`, of any strides, for up to D drafts a sequence; D is 1 to 64. With
+            a source_pool it may be `[P, D, C, W - 1]`, which keeps the windows apart.
+        indices: `[N]` distinct slots. A negative index marks padding: it leaves the
+            pool untouched and gives zeros.
+        weight: `[C, W]`, W from 2 to 4.
+        bias: `[C]`.
+        cu_seqlens: `[N + 1]` boundaries of packed sequences, with B = 1. Without it N = B.
+        offsets: `[N]`. It may be left out if the slots that are read have W - 1 columns.
+        parents: `[N, D]`, the earlier draft that each one follows, or negative for none. It needs
+            the windows apart. By default the drafts are a chain.
+        source_pool: `[R, C, W - 1 or more]`, to start from in place of the pool. It is only read,
+            and must not overlap the slots that are written.
+        sources: `[N]` slots of source_pool, or negative for a window of zeros.
+        activation: "silu" or "none".
+        backend: "auto", "triton" or "reference".
+
+    Returns:
+        y, shaped and typed like x.
+    """
+    drafts = (cu_seqlens, offsets, parents, source_pool, sources)
+    return conv_verify_op(ConvVerify(x, pool, indices, weight, bias, *drafts, activation, backend))

@@ -9,11 +9,19 @@ from gdn_ops._runtime.ops import define_op
 from gdn_ops._runtime.replay import Launch
 from gdn_ops._runtime.vmap import Batching
 from gdn_ops.conv import reference
-from gdn_ops.conv.arguments import DIFFERENTIABLE, Conv, ConvBackward, ConvPrefill, ConvUpdate
+from gdn_ops.conv.arguments import (
+    DIFFERENTIABLE,
+    Conv,
+    ConvBackward,
+    ConvPrefill,
+    ConvUpdate,
+    ConvVerify,
+)
 from gdn_ops.conv.backward_triton import launch_conv_backward
 from gdn_ops.conv.forward_triton import launch_conv_forward
 from gdn_ops.conv.prefill_triton import launch_conv_prefill
 from gdn_ops.conv.update_triton import launch_conv_update
+from gdn_ops.conv.verify_triton import launch_conv_verify
 
 
 @define_op("causal_conv1d", check=Conv.check, fake=Conv.new_outputs)
@@ -36,7 +44,7 @@ def conv_gradients(call: Conv, dy: Tensor | None, d_final: Tensor | None) -> dic
     return dict(zip(DIFFERENTIABLE, conv_backward_op(ConvBackward(dy, d_final, call)), strict=True))
 
 
-def _new_output(call: ConvUpdate | ConvPrefill) -> Tensor:
+def _new_output(call: ConvUpdate | ConvPrefill | ConvVerify) -> Tensor:
     return call.x.new_empty(call.x.shape)
 
 
@@ -69,10 +77,26 @@ def conv_prefill_op(call: ConvPrefill, backend: str, launch: Launch) -> Tensor:
     return launch_conv_prefill(call, table, launch)
 
 
+@define_op(
+    "causal_conv1d_verify",
+    check=ConvVerify.check,
+    fake=_new_output,
+    mutates=("pool",),
+    trains_with="causal_conv1d",
+)
+def conv_verify_op(call: ConvVerify, backend: str, launch: Launch) -> Tensor:
+    if backend == "reference":
+        return reference.conv_verify_reference(call)
+    if call.indices.shape[0] == 0 or call.x.numel() == 0:
+        return call.x.new_zeros(call.x.shape)
+    return launch_conv_verify(call, launch)
+
+
 @conv_op.register_flops
+@conv_verify_op.register_flops
 @conv_update_op.register_flops
 @conv_prefill_op.register_flops
-def _flops(call: Conv | ConvUpdate | ConvPrefill) -> int:
+def _flops(call: Conv | ConvUpdate | ConvPrefill | ConvVerify) -> int:
     return 2 * call.x.numel() * call.weight.shape[1]
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._pools.routing import Routing
-from gdn_ops.conv.arguments import Conv, ConvBackward, ConvPrefill, ConvUpdate
+from gdn_ops._pools.slots import read_slots
+from gdn_ops.conv.arguments import Conv, ConvBackward, ConvPrefill, ConvUpdate, ConvVerify
 
 
 def _with_history(tokens: Tensor, state: Tensor | None, width: int) -> Tensor:
@@ -96,3 +97,21 @@ def conv_prefill_reference(call: ConvPrefill) -> Tensor:
         return conv_reference(Conv(x, call.weight, call.bias, state, None, call.activation, True))
 
     return Routing.of(call).follow(advance, call.x, call.pool)
+
+
+def conv_verify_reference(call: ConvVerify) -> Tensor:
+    x, y, width = call.x.flatten(0, 1), call.x.new_zeros(call.x.shape), call.weight.shape[1]
+    for n, (start, end) in enumerate(Sequences.of(call.x, call.cu_seqlens).spans()):
+        if (slot := int(call.indices[n])) < 0 or start == end:
+            continue
+        (source,) = read_slots(call.read_pool, call.read_slots[n, None])
+        offset = 0 if call.offsets is None else int(call.offsets[n])
+        windows, kept = {-1: source[:, offset : offset + width - 1]}, call.pool[slot]
+        for t in range(end - start):
+            parent = t - 1 if call.parents is None else max(int(call.parents[n, t]), -1)
+            rows = _with_history(x[start + t, None], windows[parent], width)
+            z = _convolve(rows, call.weight, call.bias)[0]
+            y.flatten(0, 1)[start + t] = F.silu(z) if call.activation == "silu" else z
+            windows[t] = rows[1 - width :].T
+            (kept[t] if kept.dim() == 3 else kept[:, t : t + width - 1]).copy_(windows[t])
+    return y

@@ -45,6 +45,11 @@ def _conv_on_pool(arguments: Arguments) -> Layouts:
     return {"x": x, "pool": ".h", "weight": "h", "bias": "h"}, [x]
 
 
+def _conv_on_drafts(arguments: Arguments) -> Layouts:
+    layouts, results = _conv_on_pool(arguments)
+    return layouts | {"pool": _last(arguments["pool"].ndim - 1), "source_pool": ".h"}, results
+
+
 def _attention_layouts(arguments: Arguments) -> dict[str, Layout]:
     pages = TOKENS if arguments["page_table"] is None else "..h"
     layouts = {
@@ -128,6 +133,7 @@ RULES: dict[str, Rule] = {
     "gated_delta_rule_prefill": _delta_rule_on_pool,
     "causal_conv1d_update": _conv_on_pool,
     "causal_conv1d_prefill": _conv_on_pool,
+    "causal_conv1d_verify": _conv_on_drafts,
     "decode_step": _whole_step,
     "deferred_decode_step": _whole_step,
     "verify_drafts": _whole_step,

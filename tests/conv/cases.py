@@ -46,6 +46,25 @@ def update(device):
     }
 
 
+def chains(device):
+    return update(device) | {
+        "x": _random(device, 1, 8, CHANNELS),
+        "pool": _random(device, 5, CHANNELS, 6),
+        "cu_seqlens": _indices(device, [0, 4, 5, 7]),
+        "offsets": _indices(device, [3, 0, 1]),
+    }
+
+
+def trees(device):
+    return update(device) | {
+        "x": _random(device, 3, 3, CHANNELS),
+        "pool": _random(device, 5, 3, CHANNELS, 3),
+        "parents": _indices(device, [[-1, 0, 0], [-1, 0, 1], [-1, -1, 1]]),
+        "source_pool": _random(device, 4, CHANNELS, 3),
+        "sources": _indices(device, [1, -1, 3]),
+    }
+
+
 CASES = [
     Case("causal_conv1d", "dense", dense, differentiable=("x", "weight")),
     Case(
@@ -53,4 +72,6 @@ CASES = [
     ),
     Case("_causal_conv1d_backward", "packed", _gradient_inputs, launches=2),
     Case("causal_conv1d_update", "padded", update),
+    Case("causal_conv1d_verify", "chains", chains),
+    Case("causal_conv1d_verify", "trees", trees),
 ]

@@ -51,6 +51,22 @@ def test_new_lengths_batches_and_pools_compile_nothing():
         assert serve(*sizes) == warm
 
 
+def test_drafts_in_vllms_pages_move_in_vectors_and_new_batches_compile_nothing():
+    def verify(batch, tokens):
+        pool = empty(batch + 1, 7 * C)[:, : 6 * C].unflatten(1, (6, C)).mT
+        ints = torch.zeros(batch + 2, dtype=torch.int32)
+        packing = {"cu_seqlens": ints[1:], "offsets": ints[2:]}
+        with compile_only(90) as kernels:
+            x = empty(1, tokens, C + 512)[..., :C]
+            gdn_ops.causal_conv1d_verify(x, pool, ints[:batch], empty(C, 4), **packing)
+        return kernels
+
+    (kernel,) = verify(3, 10)
+    assert not any(opcode.endswith(".U16") for opcode in instructions(kernel))
+    assert resources(kernel).stack == 0
+    assert [x.hash for sizes in ((1, 1), (16, 64)) for x in verify(*sizes)] == [kernel.hash] * 2
+
+
 def test_backward_compiles_with_a_constant_length_of_one():
     """Inductor specialises every integer that equals 1, whatever the kernel asks."""
     specialised = triton.jit(backward_triton.conv_backward_kernel.fn)

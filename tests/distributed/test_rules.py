@@ -18,6 +18,7 @@ from tests.harness.compare import assert_same_bits, assert_within
 
 # The tests spell each tensor's dimensions: batch, tokens, key heads, value heads, sequences, slots.
 SIZES = {"B": 4, "T": 5, "H": 4, "G": 8, "N": 4, "P": 6, "K": 16, "V": 32, "W": 3, "C": 16}
+SIZES["D"] = SIZES["W"] - 1
 AXES = {"batch": "BN", "heads": "HG", "tokens": "T", None: ""}
 DELTA_RULE = {"q": "BTHK", "k": "BTHK", "v": "BTGV", "g": "BTG", "beta": "BTG"}
 GATES = {"A_log": "G", "dt_bias": "G"}
@@ -53,6 +54,10 @@ POOL_CALLS = {
     "gated_delta_rule_prefill": (POOLED, SLOTS),
     "causal_conv1d_update": (POOLED_CONV, SLOTS),
     "causal_conv1d_prefill": (POOLED_CONV, SLOTS),
+    "causal_conv1d_verify": (
+        POOLED_CONV | {"pool": "PTGD", "source_pool": "PGD"},
+        SLOTS | {"sources": torch.tensor([0, 1, 1, 4])},
+    ),
 }
 
 

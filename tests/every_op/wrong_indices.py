@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 import gdn_ops
+from tests.conv.cases import trees
 from tests.core.step_support import make_step
 from tests.delta_rule.prefill_support import as_routing, make_conv, make_delta_rule
 from tests.delta_rule.recurrent_support import make_update
@@ -41,6 +42,16 @@ WRONG_ROUTING = {
         "start_positions must not be negative",
     ),
 }
+WRONG_CONV_DRAFTS = {
+    "outside": ({"indices": [0, 5, 1]}, OUTSIDE),
+    "twice": ({"indices": [3, 1, 3]}, TWICE),
+    "decreasing": ({"cu_seqlens": [0, 3, 2, 5]}, EDGES),
+    "too many": ({"cu_seqlens": [0, 4, 5, 6]}, "cu_seqlens must not give a sequence more drafts"),
+    "source outside": ({"sources": [0, 0, 2**32]}, "sources must lie in the pool"),
+    "late offset": ({"offsets": [0, 0, 1]}, "offsets must leave a whole window"),
+    "negative offset": ({"offsets": [-1, 0, 0]}, "offsets must leave a whole window"),
+    "own parent": ({"parents": [[-1, 0, 2]] * 3}, "parents must name earlier drafts"),
+}
 WRONG_KEYS = {
     "long": ({"key_lengths": [9]}, "key_lengths must fit"),
     "early": ({"key_starts": [-1]}, "key_starts must lie"),
@@ -67,6 +78,14 @@ def _packed_update(edges, device):
 def _conv_update(rows, indices, device):
     arguments = make_conv(device, rows, {"indices": indices}, 5, torch.int64)
     return partial(gdn_ops.causal_conv1d_update, **arguments)
+
+
+def _conv_verify(lists, device):
+    arguments = trees(device) | as_routing(
+        device, torch.int64, **{"cu_seqlens": [0, 3, 6, 9]} | lists
+    )
+    arguments["x"] = arguments["x"].flatten(0, 1)[None]
+    return partial(gdn_ops.causal_conv1d_verify, **arguments)
 
 
 def _step(name, indices, device):
@@ -125,6 +144,8 @@ def _cases():
             yield f"{name}: {fault}", partial(routed_prefill, name, routing), message
         dense = {"indices": [3, 1, 3], "cu_seqlens": None}
         yield f"{name}: dense", partial(routed_prefill, name, dense, rows=(3, 2)), TWICE
+    for fault, (lists, message) in WRONG_CONV_DRAFTS.items():
+        yield f"causal_conv1d_verify: {fault}", partial(_conv_verify, lists), message
     for fault, (indices, message) in WRONG_KEYS.items():
         yield f"gqa_attention: {fault}", partial(_attention, indices), message
 
