@@ -24,6 +24,7 @@ from gdn_ops.delta_rule import (
     chunk_gated_delta_rule,
     gated_delta_rule_prefill,
     gated_delta_rule_update,
+    gated_delta_rule_verify,
     recurrent_gated_delta_rule,
 )
 from gdn_ops.delta_rule.wy import chunk_gate_cumsum, recompute_w_u, wy_inverse
@@ -48,6 +49,7 @@ __all__ = [
     "gated_delta_core",
     "gated_delta_rule_prefill",
     "gated_delta_rule_update",
+    "gated_delta_rule_verify",
     "gated_rms_norm",
     "gqa_attention",
     "l2norm",

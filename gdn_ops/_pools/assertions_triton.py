@@ -82,7 +82,8 @@ def _checkpoint(
     owner = tl.load(checkpoints + 3 * m, mask, -1)
     exists = (owner >= 0) & (owner < sequences)
     offset = tl.load(checkpoints + 3 * m + 1, mask, 0).to(tl.int64)
-    offset -= tl.load(start_positions + owner, exists, 0)
+    if start_positions is not None:
+        offset -= tl.load(start_positions + owner, exists, 0)
     is_taken = (offset > 0) & (offset <= _seqlen(cu_seqlens, length, owner, exists))
     return owner, tl.where(is_taken, tl.load(checkpoints + 3 * m + 2, mask, -1), -1)
 
@@ -109,9 +110,10 @@ def assert_routing(
         tl.device_assert((target < 0) | (written != target), SLOT_REPEATED)
         tl.device_assert((source < 0) | (written != source), SOURCE_WRITTEN)
 
-    if checkpoints is not None:
+    if start_positions is not None:
         position = tl.load(start_positions + row, row < sequences, 0)
         tl.device_assert(position >= 0, POSITION_NEGATIVE)
+    if checkpoints is not None:
         owner, slot = _checkpoint(routing, sequences, length, row, row < requests)
         tl.device_assert((owner < sequences) & (slot < slots), CHECKPOINT_OUTSIDE)
         for first in range(0, requests, SEARCH_BLOCK):

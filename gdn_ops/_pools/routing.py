@@ -73,11 +73,8 @@ class Routing(NamedTuple):
             if vector is not None and label not in ("cu_seqlens", "checkpoints"):
                 check_shape(label, vector, "N", (sequences,))
                 check_dtype(label, vector, (torch.bool,) if label == "fresh" else INDEX_DTYPES)
-        if (self.checkpoints is None) != (self.start_positions is None):
-            absent = "checkpoints" if self.checkpoints is None else "start_positions"
-            raise ValueError(
-                f"checkpoints and start_positions must be given together, got None for {absent}"
-            )
+        if self.checkpoints is None and self.start_positions is not None:
+            raise ValueError("start_positions only places checkpoints, got None for checkpoints")
         if self.checkpoints is not None:
             check_rank("checkpoints", self.checkpoints, "M, 3")
             check_shape("checkpoints", self.checkpoints, "M, 3", (self.checkpoints.shape[0], 3))
@@ -108,8 +105,9 @@ class Routing(NamedTuple):
             Route(start, PADDING if is_fresh else source, [])
             for (start, _), source, is_fresh in zip(spans, sources, fresh, strict=True)
         ]
-        if self.checkpoints is not None and self.start_positions is not None:
-            before = self.start_positions.tolist()
+        if self.checkpoints is not None:
+            given = self.start_positions
+            before = [0] * len(spans) if given is None else given.tolist()
             for m, (n, position, slot) in enumerate(self.checkpoints.tolist()):
                 if 0 <= n < len(spans) and 0 < position - before[n] <= spans[n][1] - spans[n][0]:
                     end = spans[n][0] + position - before[n]
@@ -140,8 +138,9 @@ class Routing(NamedTuple):
         """On the host. `name` is the caller's for `indices`."""
         if self.cu_seqlens is not None:
             check_cu_seqlens_values(self.cu_seqlens, batch.shape[1])
-        if self.checkpoints is not None and self.start_positions is not None:
+        if self.start_positions is not None:
             check_counts("start_positions", self.start_positions, 0, 2**63 - 1)
+        if self.checkpoints is not None:
             for m, n in enumerate(self.checkpoints[:, 0].tolist()):
                 if n >= len(self.indices):
                     raise ValueError(

@@ -112,7 +112,8 @@ def table_kernel(
             owner = tl.load(checkpoints + 3 * m, m < requests, -1).to(tl.int64)
             taken = (owner >= 0) & (owner < sequences)
             offset = tl.load(checkpoints + 3 * m + 1, taken).to(tl.int64)
-            offset -= tl.load(start_positions + owner, taken)
+            if start_positions is not None:
+                offset -= tl.load(start_positions + owner, taken)
             room = tl.load(cu_clamped + owner + 1, taken) - tl.load(cu_clamped + owner, taken)
             taken &= (offset > 0) & (offset <= room)
             taken &= slot_or_none(tl.load(checkpoints + 3 * m + 2, taken), slots, taken) >= 0

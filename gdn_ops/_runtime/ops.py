@@ -186,9 +186,10 @@ class Op(Generic[Arguments]):
     def _from_twin(self, given: Sequence[Any]) -> Arguments:
         if not self.mutates:
             return self.schema.bind(given)
-        call = self.schema.bind(given[:-1])
-        pools = unpack_views(self.written(call), given[-1])
-        return call._replace(**dict(zip(self.mutates, pools, strict=True)))
+        named = dict(zip(self.schema.names, given[:-1], strict=True))
+        pools = unpack_views([named[pool] for pool in self.mutates], given[-1])
+        named.update(zip(self.mutates, pools, strict=True))
+        return self.schema.bind(list(named.values()))
 
     def _twin_body(self, *given: Any) -> Any:
         with torch_private.launching_triton_directly():

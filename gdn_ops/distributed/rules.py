@@ -36,8 +36,10 @@ def _over_sequences(*results: str, final_state: bool = False) -> Rule:
 
 
 def _delta_rule_on_pool(arguments: Arguments) -> Layouts:
-    layouts = dict.fromkeys(("q", "k", "v"), "..h") | {"pool": ".h", "A_log": "h", "dt_bias": "h"}
-    return layouts | {name: _last(arguments[name].ndim) for name in "ab"}, ["..h"]
+    layouts = dict.fromkeys(("q", "k", "v", "out"), "..h") | {"A_log": "h", "dt_bias": "h"}
+    layouts |= {"pool": ".h", "token_pool": ".h"}
+    layouts |= {name: _last(min(arguments[name].ndim, 3)) for name in "ab"}
+    return layouts, [] if "out" in arguments else ["..h"]
 
 
 def _conv_on_pool(arguments: Arguments) -> Layouts:
@@ -129,8 +131,11 @@ RULES: dict[str, Rule] = {
     "_wy_inverse_backward": _over_sequences("k", "beta", "g_cumsum"),
     "recompute_w_u": _over_sequences("v", "v"),
     "_recompute_w_u_backward": _over_sequences("k", "v", "beta", "g_cumsum", "A"),
-    "gated_delta_rule_update": _delta_rule_on_pool,
-    "gated_delta_rule_prefill": _delta_rule_on_pool,
+    **{
+        f"gated_delta_rule_{name}{form}": _delta_rule_on_pool
+        for name in ("update", "prefill", "verify")
+        for form in ("", "_into")
+    },
     "causal_conv1d_update": _conv_on_pool,
     "causal_conv1d_prefill": _conv_on_pool,
     "causal_conv1d_verify": _conv_on_drafts,

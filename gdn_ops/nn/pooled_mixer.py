@@ -60,10 +60,10 @@ class PooledMixer(Mixer):
             fresh: `[N]`, bool. Where true, the sequence starts from zero whatever its source holds.
             sources: `[N]`, the slots to continue from; `slots` by default. A negative one means
                 zero. Sequences may share one, but may not read what another writes.
-            start_positions: `[N]`, how many tokens each sequence had before this call.
+            start_positions: `[N]`, how many tokens each sequence had before this call; 0 if None.
             checkpoints: `[M, 3]`, rows of (sequence, position, slot): also store that sequence's
                 state after its first `position` tokens in `slot`. A row is skipped unless its token
-                is one of this call's. It needs `start_positions`.
+                is one of this call's.
         """
         if is_flat := isinstance(x, Tensor) and x.dim() == 2:
             x = x[None]

@@ -5,7 +5,7 @@ import torch
 import gdn_ops
 from tests.conv.oracle import ONE_ROUNDING, convolve
 from tests.delta_rule import oracle
-from tests.delta_rule.recurrent_support import make_update, whole_memory
+from tests.delta_rule.recurrent_support import gates, make_update, whole_memory
 from tests.harness.compare import assert_same_bits, assert_within
 
 ROUTING = ("indices", "cu_seqlens", "sources", "fresh", "start_positions", "checkpoints")
@@ -70,8 +70,7 @@ def _from_state(arguments, state, span):
     q, k, v, a, b = map(tokens, "qkvab")
     if arguments.get("l2norm_qk", True):
         q, k = oracle.unit_rows(q), oracle.unit_rows(k)
-    g = oracle.log_decay(a, arguments["A_log"], arguments["dt_bias"])
-    beta = arguments.get("beta_scale", 1.0) * b.double().sigmoid()
+    g, beta = gates(a, b, arguments["A_log"], arguments["dt_bias"], arguments.get("beta_scale", 1))
     o, last = oracle.delta_rule(q, k, v, g, beta, arguments.get("scale"), state)
     return o[0], last[0]
 
@@ -91,7 +90,7 @@ def expected_prefill(arguments):
         if start < end or not continues or source != indices[n]:
             states[indices[n]] = last
         for owner, position, slot in given.get("checkpoints", []):
-            stop = start + position - given["start_positions"][n]
+            stop = start + position - given.get("start_positions", {n: 0})[n]
             if owner == n and start < stop <= end:
                 states[slot] = _from_state(arguments, state, slice(start, stop))[1]
     return output, {slot: x.clone() for slot, x in states.items() if 0 <= slot < len(pool)}

@@ -68,6 +68,20 @@ def make_update(
     return arguments
 
 
+def gates(a, b, A_log, dt_bias, beta_scale=1.0, *softplus):
+    """g and beta in fp64."""
+    if A_log is None:
+        return a.double(), beta_scale * b.double()
+    g = oracle.log_decay(a, A_log.to(a.device), dt_bias.to(a.device), *softplus)
+    return g, beta_scale * b.double().sigmoid()
+
+
+def finished(arguments):
+    """The same call with finished fp32 gates."""
+    g, beta = gates(*(arguments[name] for name in ("a", "b", "A_log", "dt_bias")))
+    return arguments | {"a": g.float(), "b": beta.float(), "A_log": None, "dt_bias": None}
+
+
 def expected_update(
     q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens=None, scale=None, l2norm_qk=True,
     beta_scale=1.0, softplus_beta=1.0, softplus_threshold=20.0,
@@ -82,8 +96,7 @@ def expected_update(
     a, b = (x.cpu().reshape(1, tokens, shape[2]) for x in (a, b))
     if l2norm_qk:
         q, k = oracle.unit_rows(q), oracle.unit_rows(k)
-    g = oracle.log_decay(a, A_log.cpu(), dt_bias.cpu(), softplus_beta, softplus_threshold)
-    inputs = (q, k, v, g, beta_scale * b.double().sigmoid())
+    inputs = (q, k, v, *gates(a, b, A_log, dt_bias, beta_scale, softplus_beta, softplus_threshold))
     o, states = torch.zeros(v.shape, dtype=torch.float64), {}
     for slot, start, end in zip(slots, edges, edges[1:], strict=False):
         if 0 <= slot < len(pool) and start < end:
@@ -132,4 +145,4 @@ def make_recurrent(
 def cute_variant(arch, **options):
     """What the CuTe DSL kernel would be compiled for, given `make_update(**options)`."""
     call = Update(**make_update("meta", **options))
-    return variant_for(call.steps(), call.pool, call.indices, True, KNOWN_GPUS[arch])
+    return variant_for(call.steps(), call.pool, call.indices, call.options(), KNOWN_GPUS[arch])

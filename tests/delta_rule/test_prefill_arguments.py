@@ -14,7 +14,6 @@ FAULTS = [
     ("sources", lambda x: x.to("meta"), ValueError, "sources must be on the device of"),
     ("fresh", lambda x: x.int(), TypeError, "fresh must have dtype torch.bool, got torch.int32"),
     ("cu_seqlens", lambda x: x[None], ValueError, r"cu_seqlens must have shape \[N \+ 1\]"),
-    ("start_positions", lambda x: None, ValueError, "got None for start_positions"),
     ("start_positions", lambda x: x[1:], ValueError, "start_positions must have shape"),
     ("checkpoints", lambda x: None, ValueError, "got None for checkpoints"),
     ("checkpoints", lambda x: x[0], ValueError, r"checkpoints must have shape \[M, 3\], got \[3\]"),

@@ -33,6 +33,8 @@ ATTENTION = {"q": "BTGK", "k": "BTHK", "v": "BTHK", "gate": "BTGK"}
 STEPS = {"decode_step", "deferred_decode_step", "verify_drafts", "accept_drafts", "flush_ring"}
 FINAL = {"output_final_state": True}
 SLOTS = {"indices": torch.tensor([5, -1, 0, 2])}
+DRAFTS = {"sources": SLOTS["indices"], "token_slots": SLOTS["indices"][:, None].repeat(1, 5)}
+DRAFTS["token_slots"][~torch.eye(4, 5, dtype=torch.bool)] = -1
 
 CALLS = {
     "chunk_gated_delta_rule": (STATEFUL, FINAL),
@@ -52,6 +54,10 @@ CALLS = {
 POOL_CALLS = {
     "gated_delta_rule_update": (POOLED, SLOTS),
     "gated_delta_rule_prefill": (POOLED, SLOTS),
+    "gated_delta_rule_verify": (POOLED, DRAFTS),
+    "gated_delta_rule_update_into": (POOLED | {"out": "BTGV"}, SLOTS),
+    "gated_delta_rule_prefill_into": (POOLED | {"out": "BTGV"}, SLOTS),
+    "gated_delta_rule_verify_into": (POOLED | {"out": "BTGV", "token_pool": "PGKV"}, DRAFTS),
     "causal_conv1d_update": (POOLED_CONV, SLOTS),
     "causal_conv1d_prefill": (POOLED_CONV, SLOTS),
     "causal_conv1d_verify": (
@@ -73,7 +79,8 @@ def placement(letters, axis):
 def assert_same_sharded(name, mesh, axes, sizes=None, moves=False, wrap=None, call=None, **more):
     """Unless something `moves`, the op and its backward must run with no collective."""
     tensors, options = call or (CALLS | POOL_CALLS)[name]
-    function, sizes = getattr(gdn_ops, name.split("/")[0]), SIZES | (sizes or {})
+    function = getattr(gdn_ops, name.split("/")[0].removesuffix("_into"))
+    sizes = SIZES | (sizes or {})
     plain, sharded, trains = options | more, {}, "pool" not in tensors
     for key, letters in tensors.items():
         x = 0.3 * torch.randn([sizes[letter] for letter in letters])
@@ -103,7 +110,8 @@ def assert_same_sharded(name, mesh, axes, sizes=None, moves=False, wrap=None, ca
         with contextlib.nullcontext() if wrap else traffic:
             got += torch.autograd.grad(results, [sharded[key] for key in tensors], spread)
     else:
-        want, got = [*want, plain["pool"]], [*got, sharded["pool"]]
+        pool = "token_pool" if "token_pool" in tensors else "pool"
+        want, got = [*want, plain[pool]], [*got, sharded[pool]]
     assert moves or not traffic.sent, (name, traffic.sent)
     for n, (result, expected) in enumerate(zip(got, want, strict=True)):
         assert_within(whole(result), expected, 1e-5, name=f"{name} by {axes}, result {n}")

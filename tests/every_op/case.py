@@ -37,6 +37,16 @@ def on_hopper(op, make):
     )
 
 
+def into(case):
+    """The case for the op's form that takes its output."""
+
+    def make(device):
+        arguments = case.make(device)
+        return {"out": arguments["v"].new_zeros(arguments["v"].shape)} | arguments
+
+    return dataclasses.replace(case, op=f"{case.op}_into", make=make)
+
+
 def all_cases():
     paths = sorted(Path(__file__).parents[1].glob("*/*cases.py"))
     modules = [importlib.import_module(f"tests.{path.parent.name}.{path.stem}") for path in paths]

@@ -65,7 +65,8 @@ def random_routing(draw):
     if draw.random() < 0.5:
         routing["fresh"] = draw.choices([False, True], k=3)
     if draw.random() < 0.7:
-        routing["start_positions"] = draw.choices(range(3), k=3)
+        if draw.random() < 0.8:
+            routing["start_positions"] = draw.choices(range(3), k=3)
         rows = slots(draw.randint(1, 4))
         routing["checkpoints"] = [[draw.randint(-1, 2), draw.randint(0, 5), x] for x in rows]
     return routing

@@ -18,6 +18,7 @@ RULES = (
     "recurrent_gated_delta_rule",
     "gated_delta_rule_prefill",
     "gated_delta_rule_update",
+    "gated_delta_rule_verify",
 )
 
 
@@ -46,7 +47,7 @@ def test_the_delta_rule_casts_only_q_k_and_v(case, device):
         return op_of(case)(**arguments | {name: arguments[name].bfloat16() for name in "qkv"})
 
     want = results_pools_and_gradients(case, device, by_hand)
-    for call in (op_of(case), getattr(gdn_ops, case.op)):
+    for call in (op_of(case), partial(getattr(gdn_ops, case.op), pool=None)):
         under_autocast = torch.autocast(device, torch.bfloat16)(call)
         assert_same_bits(results_pools_and_gradients(case, device, under_autocast), want)
 

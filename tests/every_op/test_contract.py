@@ -25,13 +25,17 @@ from tests.every_op.case import all_cases
 for_public_cases = for_cases("cpu", lambda case: not case.op.startswith("_"))
 
 
+def function_of(name):
+    return getattr(gdn_ops, name.removesuffix("_into"))
+
+
 def test_every_op_has_a_case():
     assert sorted({case.op for case in all_cases()}) == registered_ops()
 
 
 def test_every_public_op_has_a_documented_function_and_a_backend_argument():
     for name in (name for name in registered_ops() if not name.startswith("_")):
-        assert getattr(gdn_ops, name).__doc__, name
+        assert function_of(name).__doc__, name
         arguments = getattr(torch.ops.gdn, name).default._schema.arguments
         assert ("backend", "auto") in [(x.name, x.default_value) for x in arguments], name
 
@@ -50,7 +54,7 @@ def test_fakes_have_the_real_strides(case):
             assert layouts(op_of(case)(**case.make(device))) == real, device
 
 
-@for_public_cases
+@for_cases("cpu", lambda case: not case.op.startswith("_") and not case.op.endswith("_into"))
 def test_results_are_fresh_and_dense(case):
     arguments = arguments_of(case, "cpu")
     results = [x for x in tensors_in(op_of(case)(**arguments)) if x.numel()]
@@ -87,14 +91,17 @@ def test_errors_say_the_same_when_traced(case):
 @pytest.mark.parametrize("name", [name for name in registered_ops() if not name.startswith("_")])
 def test_a_function_hands_each_argument_to_the_field_of_its_name(name):
     """Functions build their NamedTuple by position, which is several times as fast."""
-    function, schema = getattr(gdn_ops, name), getattr(torch.ops.gdn, name).default._schema
+    function, schema = function_of(name), getattr(torch.ops.gdn, name).default._schema
     names = set(inspect.signature(function).parameters) - {"stochastic_rounding"}
+    names -= {"out"} if f"{name}_into" in registered_ops() else set()
     assert names == {x.name for x in schema.arguments} - {"seed"}
     marks = {name: -1.0 - n for n, name in enumerate(names)}
     with (
-        mock.patch.object(Schema, "check_types", side_effect=InterruptedError) as check,
+        mock.patch.object(
+            Schema, "check_types", side_effect=InterruptedError, autospec=True
+        ) as check,
         pytest.raises(InterruptedError),
     ):
         function(**marks)
-    (call,) = check.call_args.args
-    assert {name: getattr(call, name) for name in names} == marks
+    checked, values = check.call_args.args
+    assert {name: values[checked.all_names.index(name)] for name in names} == marks

@@ -13,6 +13,7 @@ from tests.conv.cases import trees
 from tests.core.step_support import make_step
 from tests.delta_rule.prefill_support import as_routing, make_conv, make_delta_rule
 from tests.delta_rule.recurrent_support import make_update
+from tests.delta_rule.verify_support import WRONG_DRAFTS, make_verify
 
 HOPPER = {"heads": (1, 1), "dims": (128, 128)}
 OUTSIDE, TWICE = "slots or indices must lie in the pool", "slots or indices must not name one"
@@ -73,6 +74,11 @@ def _update(indices, device):
 
 def _packed_update(edges, device):
     return partial(gdn_ops.gated_delta_rule_update, **make_update(device, (1, 6), edges=edges))
+
+
+def _verify(options, device):
+    arguments = make_verify(device, index_dtype=torch.int64, **options)
+    return partial(gdn_ops.gated_delta_rule_verify, **arguments)
 
 
 def _conv_update(rows, indices, device):
@@ -146,6 +152,8 @@ def _cases():
         yield f"{name}: dense", partial(routed_prefill, name, dense, rows=(3, 2)), TWICE
     for fault, (lists, message) in WRONG_CONV_DRAFTS.items():
         yield f"causal_conv1d_verify: {fault}", partial(_conv_verify, lists), message
+    for fault, (options, message, _) in WRONG_DRAFTS.items():
+        yield f"gated_delta_rule_verify: {fault}", partial(_verify, options), message
     for fault, (indices, message) in WRONG_KEYS.items():
         yield f"gqa_attention: {fault}", partial(_attention, indices), message
 

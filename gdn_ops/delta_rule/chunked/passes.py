@@ -59,13 +59,14 @@ def launch_backward(
     return gradients
 
 
-def launch_prefill(call: DeltaRule, pool: PoolView, routing: Routing, gpu: Gpu) -> Tensor:
+def launch_prefill(
+    call: DeltaRule, pool: PoolView, routing: Routing, output: Tensor, gpu: Gpu
+) -> None:
     """The table, the long sequences, and then the stepped ones. There must be a sequence."""
-    output, plan = call.v.new_empty(call.v.shape), make_plan(call, gpu)
+    plan = make_plan(call, gpu)
     table = launch_table(routing, call.v, pool.shape[0])
     call = kernel_layout(call)
     segments = Sequences(table.segment_cu_seqlens, table.targets.shape[0], call.v.shape[0])
     prepared = launch_prepare(call, segments, plan, output, skipped=table.stepped)
     launch_pooled_scan(call, table, plan, prepared, pool, output, gpu)
     launch_pooled_steps(call, table.steps, plan, pool, output, False, UNRECORDED)
-    return output

@@ -38,7 +38,7 @@ def _tensors(steps: Steps, pool: Tensor, indices: Tensor, output: Tensor) -> Add
     return Addresses._make((*inputs, pool, indices, steps.cu_seqlens, output))
 
 
-def variant_for(steps: Steps, pool: Tensor, indices: Tensor, l2norm_qk: bool, gpu: Gpu) -> Variant:
+def variant_for(steps: Steps, pool: Tensor, indices: Tensor, options: Options, gpu: Gpu) -> Variant:
     (H, K), (HV, V) = steps.k.shape[2:], steps.v.shape[2:]
     tensors = _tensors(steps, pool, indices, steps.v)
     dtypes = Addresses._make((indices if x is None else x).dtype for x in tensors)
@@ -47,7 +47,8 @@ def variant_for(steps: Steps, pool: Tensor, indices: Tensor, l2norm_qk: bool, gp
     if steps.cu_seqlens is not None:
         tokens = "packed"
     tiling = choose_tiling(layout, pool.element_size(), K, V)
-    return Variant(H, HV, K, V, dtypes, layout, tokens, l2norm_qk, tiling, gpu.arch >= 90)
+    flags = (options.l2norm_qk, steps.A_log is not None)
+    return Variant(H, HV, K, V, dtypes, layout, tokens, *flags, tiling, gpu.arch >= 90)
 
 
 def choose_lookahead(variant: Variant) -> int:
@@ -63,7 +64,7 @@ def launch_update(
     from gdn_ops.delta_rule.recurrent.update_cute import compile_update
 
     gpu = gpu_of(pool.device)
-    variant = variant_for(steps, pool, indices, options.l2norm_qk, gpu)
+    variant = variant_for(steps, pool, indices, options, gpu)
     sizes = (steps.sequences, steps.v.shape[1], len(pool))
     strides = tuple(map(steps.sequence_strides, steps.per_token))
     launch.cute(

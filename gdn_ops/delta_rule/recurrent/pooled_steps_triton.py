@@ -82,7 +82,9 @@ def pooled_steps_kernel(
         pool, geometry, slot, head, rows, columns, K, V, K_CONTIGUOUS, STATE_UNIT
     )
     state = tl.load(source, in_state & (slot >= 0), 0.0).to(tl.float32)
-    rate, bias = tl.load(A_log + head).to(tl.float32), tl.load(dt_bias + head).to(tl.float32)
+    if A_log is not None:
+        A_log = tl.load(A_log + head).to(tl.float32)
+        dt_bias = tl.load(dt_bias + head).to(tl.float32)
 
     key_head = head // (HV // H)
     for token in range(start, start + seqlen):
@@ -90,13 +92,15 @@ def pooled_steps_kernel(
         query = q + (t * q_stride + key_head * q_head_stride) * STRIDE_UNIT + channel
         key = k + (t * k_stride + key_head * k_head_stride) * STRIDE_UNIT + channel
         value = v + (t * v_stride + head * v_head_stride) * STRIDE_UNIT + column
-        beta = tl.sigmoid(tl.load(b + t * b_stride + head).to(tl.float32))
+        beta = tl.load(b + t * b_stride + head).to(tl.float32)
+        if A_log is not None:
+            beta = tl.sigmoid(beta)
         state, o = recurrent_step(
             state,
             tl.load(query, in_key, 0.0).to(tl.float32),
             tl.load(key, in_key, 0.0).to(tl.float32),
             tl.load(value, in_value, 0.0).to(tl.float32),
-            gate_decay(tl.load(a + t * a_stride + head).to(tl.float32), rate, bias, 1.0, 20.0),
+            gate_decay(tl.load(a + t * a_stride + head).to(tl.float32), A_log, dt_bias, 1.0, 20.0),
             beta * tl.cast(beta_scale, tl.float32),
             L2NORM,
         )

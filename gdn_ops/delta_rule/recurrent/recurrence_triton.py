@@ -63,7 +63,23 @@ def recurrent_step(
     return decay * state + k[:, None] * correction[None, :], o
 
 
-_INPUT_STRIDES = [
+@triton.jit
+def zero_unowned_rows(
+    o: tl.tensor,
+    in_value: tl.tensor,
+    sequence: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    first: tl.tensor,
+    owned: tl.tensor,
+    ROW: tl.constexpr,
+) -> None:
+    """The sequences take turns at the rows before the first of them and after the last."""
+    for turn in range(sequence, length - owned, sequences):
+        tl.store(o + tl.where(turn < first, turn, turn + owned) * ROW, 0.0, in_value)
+
+
+INPUT_STRIDES = [
     f"{tensor}_{dim}_stride"
     for tensor in ("q", "k", "v", "g", "beta")
     for dim in ("batch", "token", "head")
@@ -72,7 +88,7 @@ _INPUT_STRIDES = [
 
 @triton.jit(
     debug=True,
-    do_not_specialize=["sequences", "length", "slots", *_INPUT_STRIDES, *STATE_GEOMETRY],
+    do_not_specialize=["sequences", "length", "slots", *INPUT_STRIDES, *STATE_GEOMETRY],
     do_not_specialize_on_alignment=["g", "beta", "A_log", "dt_bias", "indices", "cu_seqlens"],
 )
 def _recurrence_kernel(
@@ -201,9 +217,7 @@ def _recurrence_kernel(
         final_states += (sequence * HV + head) * (K * V)
         tl.store(final_states + rows[:, None] * V + columns[None, :], state, in_state)
     if cu_seqlens is not None:
-        # The sequences take turns to zero the rows before the first of them and after the last.
-        for turn in range(sequence, length - owned, sequences):
-            tl.store(o + tl.where(turn < first, turn, turn + owned) * (HV * V), 0.0, in_value)
+        zero_unowned_rows(o, in_value, sequence, sequences, length, first, owned, HV * V)
         assert_cu_seqlens(cu_seqlens, sequences, length, program, tl.num_programs(0))
     if indices is not None:
         assert_slots(indices, 1, cu_seqlens, sequences, slots)
@@ -221,6 +235,16 @@ def choose_tiling(layout: str, element_size: int, block_k: int, pooled: bool) ->
     # Wide rows suit memory. Without a pool sequences tend to be longer and fewer, and need blocks.
     columns = 64 if pooled and layout == "V" and element_size == 4 else 32
     return Tiling(columns, max(1, block_k * columns // 2048))
+
+
+def input_strides(steps: Steps) -> list[int]:
+    """The values of INPUT_STRIDES."""
+    units = (STRIDE_UNIT.value,) * 3 + (1, 1)
+    return [
+        step // unit
+        for tensor, unit in zip(steps.per_token, units, strict=True)
+        for step in steps.sequence_strides(tensor)
+    ]
 
 
 def launch_recurrence(
@@ -244,13 +268,6 @@ def launch_recurrence(
     if states is not None:
         layout, element_size = state_layout(states), states.base.element_size()
         slots, (geometry, addressing) = states.shape[0], pool_arguments(states)
-    unit = STRIDE_UNIT.value
-    strides = [
-        step // unit
-        for tensor in (steps.q, steps.k, steps.v)
-        for step in steps.sequence_strides(tensor)
-    ]
-    strides += [step for tensor in (steps.g, steps.beta) for step in steps.sequence_strides(tensor)]
 
     block_k = next_power_of_2(K)
     tiling = choose_tiling(layout, element_size, block_k, pooled=indices is not None)
@@ -258,7 +275,7 @@ def launch_recurrence(
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
     grid = (sequences * HV * cdiv(V, block_v),)
     scalars = (options.scale, options.beta_scale, options.softplus_beta, options.softplus_threshold)
-    numbers = (sequences, length, slots, *geometry, *strides, *scalars)
+    numbers = (sequences, length, slots, *geometry, *input_strides(steps), *scalars)
     constants = {
         "H": H,
         "HV": HV,

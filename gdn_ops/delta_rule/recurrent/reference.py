@@ -6,7 +6,7 @@ from torch import Tensor
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._pools.rounding import dither
 from gdn_ops.delta_rule.gates import log_decay
-from gdn_ops.delta_rule.recurrent.steps import Options, Steps
+from gdn_ops.delta_rule.recurrent.steps import Drafts, Options, Steps
 
 L2NORM_EPS = 1e-6
 
@@ -43,6 +43,29 @@ def update_reference(steps: Steps, options: Options, pool: Tensor, indices: Tens
         if 0 <= slot < len(pool) and start < end:
             state = _advance(pool[slot].float(), operands, range(start, end), o.flatten(0, 1))
             pool[slot] = dither(state, pool.dtype)
+    return o
+
+
+def verify_reference(steps: Steps, options: Options, drafts: Drafts) -> Tensor:
+    operands = _token_operands(steps, options)
+    o = steps.v.new_zeros(steps.v.shape)
+    pool, token_pool, token_slots = (
+        drafts.source_pool,
+        drafts.token_pool,
+        drafts.token_slots.tolist(),
+    )
+    parents = None if drafts.parents is None else drafts.parents.tolist()
+    spans = Sequences.of(steps.v, steps.cu_seqlens).spans()
+    for n, (source, (start, end)) in enumerate(zip(drafts.sources.tolist(), spans, strict=True)):
+        if source < 0 or start == end:
+            continue
+        state = first = pool[source].to(torch.float32, copy=True)
+        for t, slot in enumerate(token_slots[n][: end - start]):
+            if parents is not None and t > 0 and (parent := parents[n][t]) != t - 1:
+                state = first if parent < 0 else token_pool[token_slots[n][parent]].float()
+            state = _advance(state, operands, range(start + t, start + t + 1), o.flatten(0, 1))
+            if slot >= 0:
+                token_pool[slot] = dither(state, token_pool.dtype)
     return o
 
 

@@ -1,5 +1,7 @@
 """One token's arithmetic for the CuTe DSL update: plain Python that unrolls as it is traced."""
 
+from typing import Any
+
 import cutlass.cute as cute
 from cutlass import Float32
 
@@ -12,8 +14,13 @@ def widen(registers: cute.Tensor) -> list[Float32]:
     return [Float32(registers[i]) for i in range(cute.size(registers))]
 
 
-def gates(a: Float32, b: Float32, A_log: Float32, scalars: Scalars) -> tuple[Float32, Float32]:
-    """The decay factor and beta. `a` includes dt_bias."""
+def gates(
+    a: Float32, b: Float32, parameters: list[Any], scalars: Scalars
+) -> tuple[Float32, Float32]:
+    """The decay factor and beta. `parameters` are A_log and dt_bias, or none for finished gates."""
+    if not parameters:
+        return exp(a), scalars.beta_scale * b
+    A_log, a = Float32(parameters[0]), a + Float32(parameters[1])
     sharpened = scalars.softplus_beta * a
     curved = log1p_exp(sharpened) * cute.arch.rcp_approx(scalars.softplus_beta)
     softplus = select(sharpened > scalars.softplus_threshold, a, curved)

@@ -50,3 +50,17 @@ class Steps(NamedTuple):
         """Strides by sequence, token and head. A packed sequence is found by its first token."""
         by_row, by_token, by_head = tensor.stride()[:3]
         return (by_row if self.cu_seqlens is None else by_token), by_token, by_head
+
+
+class Drafts(NamedTuple):
+    """Where a verification's states come from and go to."""
+
+    sources: Tensor  # [N], of `pool`
+    token_slots: Tensor  # [N, T], of `token_pool`
+    parents: Tensor | None  # [N, T]
+    pool: Tensor | None  # None if it is `token_pool`
+    token_pool: Tensor
+
+    @property
+    def source_pool(self) -> Tensor:
+        return self.token_pool if self.pool is None else self.pool

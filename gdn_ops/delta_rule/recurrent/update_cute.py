@@ -124,6 +124,10 @@ def _token_inputs(
     ]
 
 
+def _gate_parameters(variant: Variant, at: Addresses, work: WorkCoords) -> list[Any]:
+    return [_scalar(x + work.head)[0] for x in (at.A_log, at.dt_bias) if variant.raw_gates]
+
+
 def _fetch(sources: list[cute.Tensor], registers: list[cute.Tensor]) -> None:
     for source, register in zip(sources, registers, strict=True):
         cute.autovec_copy(source, register)
@@ -297,7 +301,7 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
             _load_cu_seqlen(at, geometry, Int64(0)),
             _load_cu_seqlen(at, geometry, geometry.sequences),
         )
-    A_log, dt_bias = _scalar(at.A_log + work.head)[0], _scalar(at.dt_bias + work.head)[0]
+    parameters = _gate_parameters(variant, at, work)
     sources = _token_inputs(variant, at, geometry, work, origin, Int64(0))
     inputs = [cute.make_fragment_like(source) for source in sources]
     if size > 0:
@@ -319,7 +323,7 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
 
     for token in cutlass.range(size, unroll=1):
         q, k, v, (a,), (b,) = [widen(registers) for registers in inputs]
-        decay, beta = gates(a + Float32(dt_bias), b, Float32(A_log), scalars)
+        decay, beta = gates(a, b, parameters, scalars)
         parts = partial_sums(state, q, k)
         sums = _sum_over_keys(variant, reduction_buffer, work, token & 1, parts)
         o = advance(state, k, v, decay, beta, sums, variant.l2norm_qk)

@@ -59,6 +59,7 @@ class Variant:
     layout: str  # the pool's contiguous dimension: "K" or "V"
     tokens: str  # of each sequence: "one", "dense" (the same number) or "packed"
     l2norm_qk: bool
+    raw_gates: bool
     tiling: Tiling
     prefetches: bool  # needs sm_90: programmatic dependent launch and bulk prefetch
 

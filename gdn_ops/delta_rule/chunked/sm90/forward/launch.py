@@ -66,17 +66,13 @@ def launch_hopper_forward(call: DeltaRule, gpu: Gpu, launch: Launch) -> tuple[Te
 
 
 def launch_hopper_prefill(
-    call: DeltaRule, pool: Tensor, routing: Routing, gpu: Gpu, launch: Launch
-) -> Tensor:
+    call: DeltaRule, pool: Tensor, routing: Routing, output: Tensor, gpu: Gpu, launch: Launch
+) -> None:
     """There must be a sequence and a token."""
     # Any copies come first, so that the stepped sequences' kernel follows the scan at once.
     routing = Routing._make(x if x is None else x.contiguous() for x in routing.with_sources())
     call = call._replace(cu_seqlens=routing.cu_seqlens)
-    readable, may_step, output = (
-        _readable(call),
-        _may_step(call),
-        launch.empty(call.v, call.v.shape),
-    )
+    readable, may_step = _readable(call), _may_step(call)
     steps = launch.empty(call.v, (len(routing.indices), STEP_FIELDS.value), torch.int32)
     sizes = _sizes(call, gpu)._replace(
         slots=min(len(pool), 2**31 - 1),
@@ -87,7 +83,6 @@ def launch_hopper_prefill(
     if may_step:
         plan = make_plan(call, gpu)
         launch_pooled_steps(readable, steps, plan, PoolView.of(pool), output, True, launch)
-    return output
 
 
 def _may_step(call: DeltaRule) -> bool:
