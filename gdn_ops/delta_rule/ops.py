@@ -62,7 +62,6 @@ def chunked_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor, T
 @define_op(
     "recurrent_gated_delta_rule",
     check=DeltaRule.check,
-    choose=_choose_portable,
     fake=DeltaRule.new_outputs,
     fixed={"batch_invariant": True},
 )

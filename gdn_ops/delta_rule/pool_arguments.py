@@ -23,7 +23,7 @@ from gdn_ops._runtime.checks import (
     show_shape,
 )
 from gdn_ops._runtime.launch import is_traced
-from gdn_ops.delta_rule.arguments import DeltaRule
+from gdn_ops.delta_rule.arguments import DeltaRule, check_raw_gate
 from gdn_ops.delta_rule.recurrent.steps import Drafts, Options, Steps
 
 
@@ -44,11 +44,13 @@ class Update(NamedTuple):
     softplus_beta: float = 1.0
     softplus_threshold: float = 20.0
     backend: Backend = "auto"
+    lower_bound: float | None = None
 
     def options(self) -> Options:
         scale = int(self.k.shape[-1]) ** -0.5 if self.scale is None else self.scale
         softplus = (self.softplus_beta, self.softplus_threshold)
-        return Options(scale, self.l2norm_qk, self.A_log is not None, self.beta_scale, *softplus)
+        is_raw = self.A_log is not None
+        return Options(scale, self.l2norm_qk, is_raw, self.beta_scale, *softplus, self.lower_bound)
 
     def steps(self) -> Steps:
         """Views only. An output computed from them has the memory layout of a dense `v`."""
@@ -86,6 +88,7 @@ class Prefill(NamedTuple):
     beta_scale: float = 1.0
     backend: Backend = "auto"
     batch_invariant: bool = False
+    lower_bound: float | None = None
 
     def as_update(self) -> Update:
         return Update(**{name: x for name, x in self._asdict().items() if name in Update._fields})
@@ -125,6 +128,7 @@ class Verify(NamedTuple):
     l2norm_qk: bool = True
     beta_scale: float = 1.0
     backend: Backend = "auto"
+    lower_bound: float | None = None
 
     def drafts(self) -> Drafts:
         return Drafts._make(getattr(self, name) for name in Drafts._fields)
@@ -214,10 +218,12 @@ def _check_pool(name: str, pool: Tensor, HV: int, K: int, V: int) -> None:
     check_dtype(name, pool)
 
 
-def _check_gates(update: Update, B: int, T: int, HV: int) -> None:
+def _check_gates(update: Update, B: int, T: int, HV: int, K: int) -> None:
     for name, gate in (("a", update.a), ("b", update.b)):
         if gate.dim() == 2:
             check_shape(name, gate, "B * T, HV", (B * T, HV))
+        elif name == "a" and gate.dim() == 4:
+            check_shape(name, gate, "B, T, HV, K", (B, T, HV, K))
         else:
             check_shape(name, gate, "B, T, HV", (B, T, HV))
         check_dtype(name, gate)
@@ -226,14 +232,13 @@ def _check_gates(update: Update, B: int, T: int, HV: int) -> None:
             "A_log and dt_bias must both be tensors, or both None for finished gates, got None "
             f"for {'A_log' if update.A_log is None else 'dt_bias'}"
         )
-    for name, parameter in (("A_log", update.A_log), ("dt_bias", update.dt_bias)):
-        if parameter is not None:
-            check_shape(name, parameter, "HV", (HV,))
-            check_dtype(name, parameter)
+    channels = K if update.a.dim() == 4 else None
+    check_raw_gate(update.A_log, update.dt_bias, update.lower_bound, HV, channels)
+    has_softplus = update.A_log is not None and update.lower_bound is None
     for name in ("softplus_beta", "softplus_threshold"):
         check_finite(name, value := getattr(update, name))
-        if update.A_log is None and value != Update._field_defaults[name]:
-            raise ValueError(f"{name} is part of the in-kernel gate and needs A_log, got None")
+        if not has_softplus and value != Update._field_defaults[name]:
+            raise ValueError(f"{name} needs a softplus: A_log and no lower_bound, got {value}")
     if update.softplus_beta <= 0:
         raise ValueError(f"softplus_beta must be positive, got {update.softplus_beta}")
 
@@ -250,7 +255,7 @@ def _check_update(update: Update) -> None:
     check_shape("k", k, "B, T, H, K", (B, T, H, K))
     check_shape("v", v, "B, T, HV, V", (B, T, HV, V))
     check_head_groups(H, HV)
-    _check_gates(update, B, T, HV)
+    _check_gates(update, B, T, HV, K)
     _check_pool("pool", update.pool, HV, K, V)
     _check_sequence_count(update)
 

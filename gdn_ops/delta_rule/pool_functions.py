@@ -40,6 +40,7 @@ def gated_delta_rule_update(
     softplus_threshold: float = 20.0,
     out: Tensor | None = None,
     backend: Backend = "auto",
+    lower_bound: float | None = None,
 ) -> Tensor:
     """Decode: advance the states `pool[indices]` in place and return the output.
 
@@ -53,7 +54,8 @@ def gated_delta_rule_update(
         q, k: `[B, T, H, K]`. The N sequences come as `[N, T, ...]`, as `[1, N, ...]` with one
             token each, or as `[1, T, ...]` divided by `cu_seqlens`.
         v: `[B, T, HV, V]`, of the dtype of q. HV is a multiple of H.
-        a, b: `[B, T, HV]` or `[B * T, HV]`, the raw inputs of the decay and of beta.
+        a, b: `[B, T, HV]` or `[B * T, HV]`, the raw inputs of the decay and of beta. An `a` of
+            `[B, T, HV, K]` decays each key channel by itself (KDA), and dt_bias is then `[HV * K]`.
         A_log, dt_bias: `[HV]`. If both are None, a is the log decay and b is beta, as they are.
         pool: `[P, HV, K, V]`, with any strides; it is fastest with K or V contiguous.
         indices: `[N]`, each sequence's slot; no slot may be named twice. A negative index
@@ -64,11 +66,21 @@ def gated_delta_rule_update(
         softplus_beta, softplus_threshold: as in `torch.nn.functional.softplus`.
         out: takes the output, and must overlap no input. Unless it is contiguous and starts on a
             16-byte boundary, that costs a copy. Autocast leaves such a call alone.
+        lower_bound: negative, for raw per-channel gates. The decay's logarithm is then
+            `lower_bound * sigmoid(exp(A_log) * (a + dt_bias))`.
 
     Returns:
         o, with the shape and dtype of v.
     """
-    options = (scale, l2norm_qk, beta_scale, softplus_beta, softplus_threshold, backend)
+    options = (
+        scale,
+        l2norm_qk,
+        beta_scale,
+        softplus_beta,
+        softplus_threshold,
+        backend,
+        lower_bound,
+    )
     call = Update(q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens, *options)
     if out is None:
         return update_op(call)
@@ -98,6 +110,7 @@ def gated_delta_rule_prefill(
     out: Tensor | None = None,
     backend: Backend = "auto",
     batch_invariant: bool = False,
+    lower_bound: float | None = None,
 ) -> Tensor:
     """The rule of `gated_delta_rule_update` for sequences of any lengths, from and into a pool.
 
@@ -108,7 +121,8 @@ def gated_delta_rule_prefill(
     Args:
         q, k: `[B, T, H, K]`.
         v: `[B, T, HV, V]`, of the dtype of q. HV is a multiple of H.
-        a, b: `[B, T, HV]` or `[B * T, HV]`, the raw inputs of the decay and of beta.
+        a, b: `[B, T, HV]` or `[B * T, HV]`, the raw inputs of the decay and of beta. An `a` of
+            `[B, T, HV, K]` decays each key channel by itself (KDA), and dt_bias is then `[HV * K]`.
         A_log, dt_bias: `[HV]`. If both are None, a is the log decay and b is beta, as they are.
         pool: `[P, HV, K, V]`, with any strides; it is fastest with K or V contiguous.
         indices: `[N]`, int32 or int64 like the other integers.
@@ -123,7 +137,7 @@ def gated_delta_rule_prefill(
         scale: `K ** -0.5` by default.
         l2norm_qk: first divide q and k by `sqrt(sum(x^2) + 1e-6)`.
         beta_scale: multiplies beta.
-        out: as for `gated_delta_rule_update`.
+        out, lower_bound: as for `gated_delta_rule_update`.
         backend: "auto", "triton", "cute" or "reference", as for `chunk_gated_delta_rule`.
         batch_invariant: give a sequence the same bits alone and in any batch. It slows the
             Hopper kernels on a few long sequences; other backends always do so.
@@ -132,7 +146,7 @@ def gated_delta_rule_prefill(
         o, with the shape and dtype of v.
     """
     routing = (indices, cu_seqlens, sources, fresh, start_positions, checkpoints)
-    options = (scale, l2norm_qk, beta_scale, backend, batch_invariant)
+    options = (scale, l2norm_qk, beta_scale, backend, batch_invariant, lower_bound)
     call = Prefill(q, k, v, a, b, A_log, dt_bias, pool, *routing, *options)
     if out is None:
         return prefill_op(call)
@@ -160,6 +174,7 @@ def gated_delta_rule_verify(
     beta_scale: float = 1.0,
     out: Tensor | None = None,
     backend: Backend = "auto",
+    lower_bound: float | None = None,
 ) -> Tensor:
     """The rule of `gated_delta_rule_update` over draft tokens, storing the state after each.
 
@@ -168,7 +183,7 @@ def gated_delta_rule_verify(
     But a slot that one of them writes, no other may read or write.
 
     Args:
-        q, k, v, a, b, A_log, dt_bias, scale, l2norm_qk, beta_scale, out: as for
+        q, k, v, a, b, A_log, dt_bias, scale, l2norm_qk, beta_scale, out, lower_bound: as for
             `gated_delta_rule_update`, with `[N, T, ...]` or packed `[1, tokens, ...]` input.
         pool: `[P, HV, K, V]`, with any strides; it is fastest with K or V contiguous.
         sources: `[N]`. A negative one marks padding: its output is zero and nothing is stored.
@@ -186,7 +201,8 @@ def gated_delta_rule_verify(
     """
     read, written = (None, pool) if token_pool is None or token_pool is pool else (pool, token_pool)
     routing = (written, sources, token_slots, cu_seqlens, parents, read)
-    call = Verify(q, k, v, a, b, A_log, dt_bias, *routing, scale, l2norm_qk, beta_scale, backend)
+    options = (scale, l2norm_qk, beta_scale, backend, lower_bound)
+    call = Verify(q, k, v, a, b, A_log, dt_bias, *routing, *options)
     if out is None:
         return verify_op(call)
     verify_into_op(VerifyInto(out, call))

@@ -61,6 +61,10 @@ def _prefill(call: Prefill, backend: str, launch: Launch, out: Tensor | None) ->
     rule, routing, gpu, v = call.as_delta_rule(), Routing.of(call), gpu_of(call.q.device), call.v
     if backend == "reference":
         return prefill_reference(rule, call.pool, routing)
+    if rule.has_channel_gates:
+        raise NotImplementedError(
+            "a of shape [B, T, HV, K] has no prefill kernel yet; pass backend='reference'"
+        )
     if call.indices.shape[0] == 0:
         return v.new_zeros(v.shape)
     output = launch.empty(v, v.shape) if out is None else out
@@ -128,7 +132,11 @@ update_op, update_into_op = _define_forms(
     _update,
     Update,
     UpdateInto,
-    lambda call: choose_update_backend(call.backend, call.pool),
+    lambda call: (
+        choose_backend(call.backend, call.q.device)
+        if call.a.dim() == 4
+        else choose_update_backend(call.backend, call.pool)
+    ),
 )
 prefill_op, prefill_into_op = _define_forms(
     "gated_delta_rule_prefill",

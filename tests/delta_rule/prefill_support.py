@@ -70,7 +70,8 @@ def _from_state(arguments, state, span):
     q, k, v, a, b = map(tokens, "qkvab")
     if arguments.get("l2norm_qk", True):
         q, k = oracle.unit_rows(q), oracle.unit_rows(k)
-    g, beta = gates(a, b, arguments["A_log"], arguments["dt_bias"], arguments.get("beta_scale", 1))
+    options = (arguments.get("beta_scale", 1.0), arguments.get("lower_bound"))
+    g, beta = gates(a, b, arguments["A_log"], arguments["dt_bias"], *options)
     o, last = oracle.delta_rule(q, k, v, g, beta, arguments.get("scale"), state)
     return o[0], last[0]
 

@@ -68,11 +68,17 @@ def make_update(
     return arguments
 
 
-def gates(a, b, A_log, dt_bias, beta_scale=1.0, *softplus):
+def gates(a, b, A_log, dt_bias, beta_scale=1.0, lower_bound=None, softplus=()):
     """g and beta in fp64."""
     if A_log is None:
         return a.double(), beta_scale * b.double()
-    g = oracle.log_decay(a, A_log.to(a.device), dt_bias.to(a.device), *softplus)
+    A_log, dt_bias = A_log.to(a.device), dt_bias.to(a.device)
+    if lower_bound is not None:
+        g = oracle.channel_log_decay(a, A_log, dt_bias, lower_bound)
+    elif a.dim() > b.dim():
+        g = oracle.log_decay(a, A_log[:, None], dt_bias.view(a.shape[-2:]), *softplus)
+    else:
+        g = oracle.log_decay(a, A_log, dt_bias, *softplus)
     return g, beta_scale * b.double().sigmoid()
 
 
@@ -82,9 +88,25 @@ def finished(arguments):
     return arguments | {"a": g.float(), "b": beta.float(), "A_log": None, "dt_bias": None}
 
 
+CHANNEL_GATES = ("softplus", "bounded", "finished")
+
+
+def with_channel_gates(arguments, gate):
+    """Every fourth channel hardly decays, and one forgets everything at the second token."""
+    *outer, HV, K = (*arguments["a"].shape, arguments["k"].shape[-1])
+    a = torch.randn_like(arguments["a"].new_empty(*outer, HV, K))
+    a.flatten(0, 1)[1:2, :, 1] = 1e4
+    dt_bias = torch.randn_like(arguments["dt_bias"].new_empty(HV * K))
+    dt_bias[::4] -= 9
+    arguments = arguments | {"a": a, "dt_bias": dt_bias}
+    if gate == "bounded":
+        return arguments | {"lower_bound": -5.0}
+    return finished(arguments) if gate == "finished" else arguments
+
+
 def expected_update(
     q, k, v, a, b, A_log, dt_bias, pool, indices, cu_seqlens=None, scale=None, l2norm_qk=True,
-    beta_scale=1.0, softplus_beta=1.0, softplus_threshold=20.0,
+    beta_scale=1.0, softplus_beta=1.0, softplus_threshold=20.0, lower_bound=None,
 ):  # fmt: skip
     """The output, and the new state of each slot that changes."""
     shape, tokens, slots = v.shape, v.shape[0] * v.shape[1], indices.tolist()
@@ -93,10 +115,11 @@ def expected_update(
     else:
         edges = cu_seqlens.tolist()
     q, k, v = (x.cpu().flatten(0, 1)[None] for x in (q, k, v))
-    a, b = (x.cpu().reshape(1, tokens, shape[2]) for x in (a, b))
+    a, b = (x.cpu().reshape(1, tokens, shape[2], *x.shape[3:]) for x in (a, b))
     if l2norm_qk:
         q, k = oracle.unit_rows(q), oracle.unit_rows(k)
-    inputs = (q, k, v, *gates(a, b, A_log, dt_bias, beta_scale, softplus_beta, softplus_threshold))
+    softplus = (softplus_beta, softplus_threshold)
+    inputs = (q, k, v, *gates(a, b, A_log, dt_bias, beta_scale, lower_bound, softplus))
     o, states = torch.zeros(v.shape, dtype=torch.float64), {}
     for slot, start, end in zip(slots, edges, edges[1:], strict=False):
         if 0 <= slot < len(pool) and start < end:

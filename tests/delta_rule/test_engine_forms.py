@@ -139,7 +139,7 @@ def test_a_prefill_from_finished_gates(target):
 
 
 def test_finished_gates_take_no_softplus():
-    with pytest.raises(ValueError, match="softplus_beta is part of the in-kernel gate"):
+    with pytest.raises(ValueError, match="softplus_beta needs a softplus"):
         gdn_ops.gated_delta_rule_update(**finished(make_update("cpu")), softplus_beta=2.0)
 
 

@@ -78,7 +78,7 @@ def as_op_arguments(arguments):
 
 def expected_verify(
     q, k, v, a, b, A_log, dt_bias, pool, sources, token_slots, cu_seqlens=None, parents=None,
-    token_pool=None, scale=None, l2norm_qk=True, beta_scale=1.0,
+    token_pool=None, scale=None, l2norm_qk=True, beta_scale=1.0, lower_bound=None,
 ):  # fmt: skip
     """The output, and each written slot's state. Every token's path is run from the source."""
     shape = v.shape
@@ -87,7 +87,8 @@ def expected_verify(
     )
     if l2norm_qk:
         q, k = oracle.unit_rows(q), oracle.unit_rows(k)
-    inputs = [x.cpu().flatten(0, 1) for x in (q, k, v, *gates(a, b, A_log, dt_bias, beta_scale))]
+    g, beta = gates(a, b, A_log, dt_bias, beta_scale, lower_bound)
+    inputs = [x.cpu().flatten(0, 1) for x in (q, k, v, g, beta)]
     o, states = torch.zeros_like(inputs[2], dtype=torch.float64), {}
     for n, source in enumerate(sources.tolist()):
         paths = {-1: []}

@@ -29,14 +29,28 @@ def gate_decay(
     dt_bias: tl.tensor,
     softplus_beta: tl.tensor,
     softplus_threshold: tl.tensor,
+    lower_bound: tl.tensor = None,
 ) -> tl.tensor:
+    """Of a head's gate, or of its channels' gates."""
     if dt_bias is not None:
         g += dt_bias
-    if A_log is not None:
+    if lower_bound is not None:
+        g = tl.cast(lower_bound, tl.float32) * tl.sigmoid(tl.exp(A_log) * g)
+    elif A_log is not None:
         sharpness = tl.cast(softplus_beta, tl.float32)
         linear = sharpness * g > tl.cast(softplus_threshold, tl.float32)
         g = -tl.exp(A_log) * tl.where(linear, g, log1p_exp(sharpness * g) / sharpness)
     return tl.exp(g)
+
+
+@triton.jit
+def load_gate(
+    gate: tl.tensor, channel: tl.tensor, K: tl.constexpr, CHANNEL_GATES: tl.constexpr
+) -> tl.tensor:
+    """A head's entry of g or dt_bias, or its K entries, in fp32."""
+    return (tl.load(gate + channel, channel < K, 0.0) if CHANNEL_GATES else tl.load(gate)).to(
+        tl.float32
+    )
 
 
 @triton.jit
@@ -49,10 +63,12 @@ def recurrent_step(
     beta: tl.tensor,
     L2NORM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The next state and the unscaled output.
+    """The next state and the unscaled output. `decay` is a scalar, or has an entry for each row.
 
     The output is formed from the old state, so that no reduction waits for another.
     """
+    if len(decay.shape) == 1:
+        state, decay = state * decay[:, None], 1.0
     k_state = tl.sum(state * k[:, None], 0)
     q_state = tl.sum(state * q[:, None], 0)
     q_factor, k_factor = 1.0, 1.0
@@ -131,6 +147,7 @@ def _recurrence_kernel(
     beta_scale: tl.tensor,
     softplus_beta: tl.tensor,
     softplus_threshold: tl.tensor,
+    lower_bound: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -142,6 +159,7 @@ def _recurrence_kernel(
     ONE_TOKEN: tl.constexpr,
     L2NORM: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
+    CHANNEL_GATES: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     program = tl.program_id(0)
@@ -194,19 +212,19 @@ def _recurrence_kernel(
     if A_log is not None:
         A_log = tl.load(A_log + head).to(tl.float32)
     if dt_bias is not None:
-        dt_bias = tl.load(dt_bias + head).to(tl.float32)
+        dt_bias = load_gate(dt_bias + head * (K if CHANNEL_GATES else 1), rows, K, CHANNEL_GATES)
 
     for token in range(seqlen):
         t = tl.cast(token, tl.int64)
         q_t = tl.load(q + t * q_token_stride * STRIDE_UNIT + rows, in_key, 0.0).to(tl.float32)
         k_t = tl.load(k + t * k_token_stride * STRIDE_UNIT + rows, in_key, 0.0).to(tl.float32)
         v_t = tl.load(v + t * v_token_stride * STRIDE_UNIT + columns, in_value, 0.0).to(tl.float32)
-        g_t = tl.load(g + t * g_token_stride).to(tl.float32)
+        g_t = load_gate(g + t * g_token_stride, rows, K, CHANNEL_GATES)
         beta_t = tl.load(beta + t * beta_token_stride).to(tl.float32)
         if SIGMOID_BETA:
             beta_t = tl.sigmoid(beta_t)
         beta_t *= tl.cast(beta_scale, tl.float32)
-        decay = gate_decay(g_t, A_log, dt_bias, softplus_beta, softplus_threshold)
+        decay = gate_decay(g_t, A_log, dt_bias, softplus_beta, softplus_threshold, lower_bound)
         state, o_t = recurrent_step(state, q_t, k_t, v_t, decay, beta_t, L2NORM)
         o_t = tl.where(live, o_t * tl.cast(scale, tl.float32), 0.0)
         tl.store(o + (start + t) * (HV * V), o_t, in_value)
@@ -275,7 +293,15 @@ def launch_recurrence(
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
     grid = (sequences * HV * cdiv(V, block_v),)
     scalars = (options.scale, options.beta_scale, options.softplus_beta, options.softplus_threshold)
-    numbers = (sequences, length, slots, *geometry, *input_strides(steps), *scalars)
+    numbers = (
+        sequences,
+        length,
+        slots,
+        *geometry,
+        *input_strides(steps),
+        *scalars,
+        options.lower_bound,
+    )
     constants = {
         "H": H,
         "HV": HV,
@@ -287,6 +313,7 @@ def launch_recurrence(
         "ONE_TOKEN": one_token,
         "L2NORM": options.l2norm_qk,
         "SIGMOID_BETA": options.sigmoid_beta,
+        "CHANNEL_GATES": steps.has_channel_gates,
     }
     buffer = None if states is None else states.base
     inputs = (*steps.per_token, steps.A_log, steps.dt_bias, buffer, indices, steps.cu_seqlens)

@@ -49,11 +49,8 @@ def update_reference(steps: Steps, options: Options, pool: Tensor, indices: Tens
 def verify_reference(steps: Steps, options: Options, drafts: Drafts) -> Tensor:
     operands = _token_operands(steps, options)
     o = steps.v.new_zeros(steps.v.shape)
-    pool, token_pool, token_slots = (
-        drafts.source_pool,
-        drafts.token_pool,
-        drafts.token_slots.tolist(),
-    )
+    pool, token_pool = drafts.source_pool, drafts.token_pool
+    token_slots = drafts.token_slots.tolist()
     parents = None if drafts.parents is None else drafts.parents.tolist()
     spans = Sequences.of(steps.v, steps.cu_seqlens).spans()
     for n, (source, (start, end)) in enumerate(zip(drafts.sources.tolist(), spans, strict=True)):

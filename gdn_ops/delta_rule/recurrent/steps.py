@@ -34,6 +34,10 @@ class Steps(NamedTuple):
         return self.q, self.k, self.v, self.g, self.beta
 
     @property
+    def has_channel_gates(self) -> bool:
+        return self.g.dim() == 4
+
+    @property
     def sequences(self) -> int:
         return self.v.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
@@ -44,7 +48,8 @@ class Steps(NamedTuple):
             for vector in (self.A_log, self.dt_bias, self.cu_seqlens)
         )
         q, k, v = with_aligned_rows(self.q), with_aligned_rows(self.k), with_aligned_rows(self.v)
-        return Steps(q, k, v, self.g, self.beta, A_log, dt_bias, cu_seqlens)
+        g = with_aligned_rows(self.g) if self.has_channel_gates else self.g
+        return Steps(q, k, v, g, self.beta, A_log, dt_bias, cu_seqlens)
 
     def sequence_strides(self, tensor: Tensor) -> tuple[int, int, int]:
         """Strides by sequence, token and head. A packed sequence is found by its first token."""

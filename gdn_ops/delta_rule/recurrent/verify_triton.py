@@ -21,6 +21,7 @@ from gdn_ops.delta_rule.recurrent.recurrence_triton import (
     choose_tiling,
     gate_decay,
     input_strides,
+    load_gate,
     recurrent_step,
     zero_unowned_rows,
 )
@@ -144,6 +145,7 @@ def verify_kernel(
     beta_head_stride: tl.tensor,
     scale: tl.tensor,
     beta_scale: tl.tensor,
+    lower_bound: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -155,6 +157,7 @@ def verify_kernel(
     TOKEN_K_CONTIGUOUS: tl.constexpr,
     TOKEN_STATE_UNIT: tl.constexpr,
     L2NORM: tl.constexpr,
+    CHANNEL_GATES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The first programs assert one sequence's indices each, beside the others' work."""
@@ -221,7 +224,7 @@ def verify_kernel(
     o += head * V + column
     if A_log is not None:
         A_log = tl.load(A_log + head).to(tl.float32)
-        dt_bias = tl.load(dt_bias + head).to(tl.float32)
+        dt_bias = load_gate(dt_bias + head * (K if CHANNEL_GATES else 1), channel, K, CHANNEL_GATES)
 
     state = initial.to(tl.float32)
     for token in range(seqlen):
@@ -230,7 +233,7 @@ def verify_kernel(
         q_t = tl.load(q + t * q_token_stride * STRIDE_UNIT, in_key, 0.0).to(tl.float32)
         k_t = tl.load(k + t * k_token_stride * STRIDE_UNIT, in_key, 0.0).to(tl.float32)
         v_t = tl.load(v + t * v_token_stride * STRIDE_UNIT, in_value, 0.0).to(tl.float32)
-        g_t = tl.load(g + t * g_token_stride).to(tl.float32)
+        g_t = load_gate(g + t * g_token_stride, channel, K, CHANNEL_GATES)
         beta_t = tl.load(beta + t * beta_token_stride).to(tl.float32)
         if parents is not None:
             entry = parents + sequence * parents_by_row + t * parents_by_column
@@ -246,7 +249,7 @@ def verify_kernel(
         if A_log is not None:
             beta_t = tl.sigmoid(beta_t)
         beta_t *= tl.cast(beta_scale, tl.float32)
-        decay = gate_decay(g_t, A_log, dt_bias, 1.0, 20.0)
+        decay = gate_decay(g_t, A_log, dt_bias, 1.0, 20.0, lower_bound)
         state, o_t = recurrent_step(state, q_t, k_t, v_t, decay, beta_t, L2NORM)
         tl.store(
             tile + slot * token_slot_stride * TOKEN_STATE_UNIT,
@@ -290,6 +293,7 @@ def launch_verify(
         *input_strides(steps),
         options.scale,
         options.beta_scale,
+        options.lower_bound,
         H=H,
         HV=HV,
         K=K,
@@ -299,6 +303,7 @@ def launch_verify(
         **layout,
         **{f"TOKEN_{name}": value for name, value in token_layout.items()},
         L2NORM=options.l2norm_qk,
+        CHANNEL_GATES=steps.has_channel_gates,
         **pdl_options(output),
         num_warps=tiling.warps,
     )
