@@ -1,14 +1,16 @@
-"""What fla's Gated DeltaNet layer and Megatron's import from fla, with its signatures as of 0.6.2.
+"""What fla's Gated DeltaNet and KDA layers and Megatron's import from fla, as of fla 0.6.2.
 
 An option that gdn_ops lacks raises NotImplementedError and names itself.
 """
 
-from gdn_ops.adapters.fla import _conv, _delta_rule, _norm
+from gdn_ops.adapters.fla import _conv, _delta_rule, _kda, _norm
 from gdn_ops.adapters.fla._conv import *  # noqa: F403
 from gdn_ops.adapters.fla._delta_rule import *  # noqa: F403
+from gdn_ops.adapters.fla._kda import *  # noqa: F403
 from gdn_ops.adapters.fla._norm import *  # noqa: F403
 
 __all__: list[str] = []
 __all__ += _conv.__all__
 __all__ += _delta_rule.__all__
+__all__ += _kda.__all__
 __all__ += _norm.__all__
