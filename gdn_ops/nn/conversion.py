@@ -16,6 +16,8 @@ from gdn_ops.nn.unfused import is_plain
 QWEN3_5 = {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "norm", "out_proj"}
 QWEN3_NEXT = {"in_proj_qkvz", "in_proj_ba", "conv1d", "norm", "out_proj"}
 OLMO = {"q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj", "conv1d", "o_norm", "o_proj"}
+KDA = {"q_proj", "k_proj", "v_proj", "b_proj", "forget_gate", "conv1d", "o_norm", "o_proj"}
+KIMI, LING = KDA | {"g_a_proj", "g_b_proj"}, KDA | {"g_proj"}
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"}
 PROBE_TOKENS = 24
 
@@ -42,8 +44,7 @@ def convert_mixer(cls: Any, source: Any, **options: Any) -> Any:
     if children == QWEN3_5:
         projections = [source.in_proj_qkv, source.in_proj_z, source.in_proj_a, source.in_proj_b]
     elif children == OLMO:
-        qkv = _linear(*(_weight(source, name) for name in ("q_proj", "k_proj", "v_proj")))
-        projections = [qkv, source.g_proj, source.a_proj, source.b_proj]
+        projections = [_joined_qkv(source), source.g_proj, source.a_proj, source.b_proj]
     else:  # its rows go key head by key head
         H, K, group = source.num_k_heads, source.head_k_dim, source.value_dim // source.num_k_heads
         qkvz = _weight(source, "in_proj_qkvz").unflatten(0, (H, -1)).split([K, K, group, group], 1)
@@ -53,6 +54,44 @@ def convert_mixer(cls: Any, source: Any, **options: Any) -> Any:
     layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_a, layer.in_proj_b = projections
     _compare(layer, source, source.conv1d.weight, lambda x: (layer(x), source(x)))
     return layer
+
+
+def convert_channel_mixer(cls: Any, source: Any, **options: Any) -> Any:
+    is_low_rank = _children(source, KIMI, LING) == KIMI
+    gate, norm = source.forget_gate, source.o_norm
+    _children(gate, {"f_a_proj", "f_b_proj"} if is_low_rank else {"f_proj"}, name="forget_gate")
+    layer = cls(
+        source.hidden_size,
+        source.num_heads,
+        source.num_heads,
+        source.head_dim,
+        source.head_dim,
+        lower_bound=lower_bound_of(gate),
+        conv_width=source.conv_kernel_size,
+        norm_eps=norm.variance_epsilon,
+        gate_activation=norm.activation,
+        device="meta",
+        **options,
+    )
+    layer.conv1d, layer.A_log, layer.dt_bias = source.conv1d, gate.A_log, gate.dt_bias
+    if gate.A_log.dim() != 1:  # Kimi Linear's is [1, 1, H, 1]
+        layer.A_log = nn.Parameter(gate.A_log.detach().flatten(), gate.A_log.requires_grad)
+    layer.norm.weight, layer.out_proj = norm.weight, source.o_proj
+    layer.in_proj_qkv, layer.in_proj_b = _joined_qkv(source), source.b_proj
+    if is_low_rank:
+        layer.in_proj_a = nn.Sequential(gate.f_a_proj, gate.f_b_proj)
+        layer.in_proj_z = nn.Sequential(source.g_a_proj, source.g_b_proj)
+    else:
+        layer.in_proj_a, layer.in_proj_z = gate.f_proj, source.g_proj
+    _compare(layer, source, layer._like_tokens(), lambda x: (layer(x), source(x)))
+    return layer
+
+
+def lower_bound_of(forget_gate: Any) -> float | None:
+    """That of Ling's or GLM's bounded gate, or None for a softplus gate."""
+    if getattr(forget_gate, "safe_gate", False):
+        return forget_gate.lower_bound
+    return getattr(forget_gate, "safe_gate_lower_bound", None)
 
 
 def convert_attention(cls: Any, source: Any, **options: Any) -> Any:
@@ -92,14 +131,14 @@ def convert_attention(cls: Any, source: Any, **options: Any) -> Any:
     return layer
 
 
-def _children(source: Any, *layouts: set[str]) -> set[str]:
+def _children(source: Any, *layouts: set[str], name: str = "layer") -> set[str]:
     if not isinstance(source, nn.Module):
-        raise TypeError(f"layer must be a torch.nn.Module, got {type(source).__name__}")
-    children = {name for name, _ in source.named_children()} - {"act"}
+        raise TypeError(f"{name} must be a torch.nn.Module, got {type(source).__name__}")
+    children = {child for child, _ in source.named_children()} - {"act"}
     if children not in layouts:
         expected = " or ".join(str(sorted(layout)) for layout in layouts)
         raise ValueError(
-            f"layer must have the submodules {expected}, got a {type(source).__name__} with "
+            f"{name} must have the submodules {expected}, got a {type(source).__name__} with "
             f"{sorted(children)}"
         )
     return children
@@ -113,6 +152,10 @@ def _weight(source: nn.Module, name: str) -> Tensor:
             f"got {type(projection).__name__}. Merge any adapter and remove any hook first"
         )
     return projection.weight
+
+
+def _joined_qkv(source: nn.Module) -> nn.Linear:
+    return _linear(*(_weight(source, name) for name in ("q_proj", "k_proj", "v_proj")))
 
 
 def _linear(*weights: Tensor) -> nn.Linear:

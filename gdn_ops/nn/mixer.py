@@ -23,6 +23,9 @@ from gdn_ops.nn.unfused import convolve_with, is_plain
 class Mixer(nn.Module):
     """Four projections, the conv, the delta rule, the gated norm and the output's projection."""
 
+    _has_channel_gates = False  # or else a decay for each head
+    lower_bound: float | None = None
+
     def __init__(
         self,
         hidden_size: int,
@@ -36,6 +39,8 @@ class Mixer(nn.Module):
         batch_invariant: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
+        gate_rank: int | None = None,
+        lower_bound: float | None = None,
     ) -> None:
         super().__init__()
         num_key_heads, num_value_heads, key_head_dim, value_head_dim = heads
@@ -56,24 +61,35 @@ class Mixer(nn.Module):
         if not 0 < beta_scale <= 2:
             raise ValueError(f"beta_scale must be above 0 and at most 2, got {beta_scale}")
         check_flags(batch_invariant=batch_invariant)
+        if gate_rank is not None:
+            check_positive(gate_rank=gate_rank)
+        if lower_bound is not None and not -math.inf < lower_bound < 0:
+            raise ValueError(f"lower_bound must be finite and negative, got {lower_bound}")
+        self.lower_bound = lower_bound
         self.hidden_size, self.conv_width, self.beta_scale = hidden_size, conv_width, beta_scale
         self.num_key_heads, self.num_value_heads = num_key_heads, num_value_heads
         self.key_head_dim, self.value_head_dim = key_head_dim, value_head_dim
         value_width = num_value_heads * value_head_dim
         self.conv_channels = channels = 2 * num_key_heads * key_head_dim + value_width
+        decays = num_value_heads * (key_head_dim if self._has_channel_gates else 1)
 
         def linear(inputs: int, outputs: int) -> nn.Module:
             return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
 
+        def gate(outputs: int) -> nn.Module:
+            if gate_rank is None:
+                return linear(hidden_size, outputs)
+            return nn.Sequential(linear(hidden_size, gate_rank), linear(gate_rank, outputs))
+
         self.in_proj_qkv = linear(hidden_size, channels)
-        self.in_proj_z = linear(hidden_size, value_width)
+        self.in_proj_z = gate(value_width)
         self.in_proj_b = linear(hidden_size, num_value_heads)
-        self.in_proj_a = linear(hidden_size, num_value_heads)
+        self.in_proj_a = gate(decays)
         self.conv1d = nn.Conv1d(
             channels, channels, conv_width, groups=channels, bias=False, device=device, dtype=dtype
         )
         self.A_log = nn.Parameter(torch.empty(num_value_heads, device=device, dtype=dtype))
-        self.dt_bias = nn.Parameter(torch.empty(num_value_heads, device=device, dtype=dtype))
+        self.dt_bias = nn.Parameter(torch.empty(decays, device=device, dtype=dtype))
         self.norm = GatedRMSNorm(
             value_head_dim, eps=norm_eps, activation=gate_activation, device=device, dtype=dtype
         )
@@ -85,10 +101,14 @@ class Mixer(nn.Module):
     def reset_parameters(self) -> None:
         """Draw `A_log` and `dt_bias` as Mamba-2 does: memories of about 1 to 1000 tokens.
 
+        A bounded gate starts with `A_log` at 0, as in GLM: a higher rate would saturate it.
         Submodules reset their own parameters.
         """
         draw = torch.empty_like(self.A_log, dtype=torch.float32)
         self.A_log.copy_(draw.uniform_(1, 16).log())
+        if self.lower_bound is not None:
+            self.A_log.zero_()
+        draw = torch.empty_like(self.dt_bias, dtype=torch.float32)
         step = draw.uniform_(math.log(1e-3), math.log(1e-1)).exp()
         self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
 
@@ -132,6 +152,7 @@ class Mixer(nn.Module):
             gate_activation=norm.activation,
             backend=self._rule_backend(x),
             batch_invariant=self.batch_invariant,
+            lower_bound=self.lower_bound,
         )
         return self.out_proj(y)
 
@@ -150,6 +171,7 @@ class Mixer(nn.Module):
             cu_seqlens=cu_seqlens,
             backend=self._rule_backend(x),
             batch_invariant=self.batch_invariant,
+            lower_bound=self.lower_bound,
         )
         return self._gate_and_project(o, z)
 
@@ -166,6 +188,10 @@ class Mixer(nn.Module):
         gates = {"g": a, "beta": b, "A_log": A_log, "dt_bias": dt_bias}
         options = {"l2norm_qk": True, "sigmoid_beta": True, "beta_scale": self.beta_scale}
         return {"q": q, "k": k, "v": v, **gates, **options}
+
+    def _like_tokens(self) -> Tensor:
+        """A parameter with the dtype of the layer's input."""
+        return self.conv1d.weight
 
     def _has_plain_conv(self) -> bool:
         return is_plain(self.conv1d, nn.Conv1d.forward)

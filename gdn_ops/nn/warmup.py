@@ -16,6 +16,7 @@ from gdn_ops._pools.indices import PADDING
 from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
 from gdn_ops.core.step.layout import MAX_DRAFTS
 from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
+from gdn_ops.nn.mixer import Mixer
 
 Call = Callable[[], object]
 # Calls that share a slow kernel. The first runs before the others, so that it is compiled once.
@@ -37,8 +38,9 @@ def warmup(
     no state, gradient or random generator, except that it flushes a `RingPool`.
 
     Args:
-        layer: a `GatedDeltaNet`, or a patched transformers model. For a model it compiles what
-            training and `generate` need, but for attention's variants for other lengths.
+        layer: a `GatedDeltaNet`, a `KimiDeltaAttention` or a patched transformers model. For a
+            model it compiles what training and `generate` need, but for attention's variants for
+            other lengths.
         pool: with one, it compiles the serving methods, for pools of that kind, dtypes and layout.
             Without, it compiles `forward` and its backward pass.
         index_dtypes: those that slots, `cu_seqlens` and the other integers will have.
@@ -46,10 +48,12 @@ def warmup(
         progress: whether to show a progress bar.
     """
     _check_options(index_dtypes, workers)
-    if isinstance(layer, GatedDeltaNet):
+    if isinstance(layer, Mixer):
         _check_loaded(layer)
         if pool is None:
             groups = list(_training_calls(layer, index_dtypes))
+        elif not isinstance(layer, GatedDeltaNet):
+            raise ValueError("pool must be None for a KimiDeltaAttention, which has no pools")
         else:
             layer._check_state("flush", pool, None)
             groups = list(_serving_calls(layer, pool, index_dtypes))
@@ -91,7 +95,7 @@ def _model_calls(model: Any, pool: Any, index_dtypes: Sequence[torch.dtype]) -> 
     patched: list[Any] = [x for x in modules if hasattr(type(x), "_warmup_calls")]
     if not patched:
         raise TypeError(
-            "layer must be a GatedDeltaNet or a patched transformers model, "
+            "layer must be a GatedDeltaNet, a KimiDeltaAttention or a patched transformers model, "
             f"got {type(model).__name__}"
         )
     if pool is not None or index_dtypes is not INDEX_DTYPES:
@@ -137,11 +141,11 @@ def _run_in_modes(
         call()
 
 
-def _zero_tokens(layer: GatedDeltaNet, *shape: int) -> Tensor:
-    return layer.conv1d.weight.new_zeros(*shape, layer.hidden_size)
+def _zero_tokens(layer: Mixer, *shape: int) -> Tensor:
+    return layer._like_tokens().new_zeros(*shape, layer.hidden_size)
 
 
-def _training_calls(layer: GatedDeltaNet, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
+def _training_calls(layer: Mixer, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
     def forward(dtype: torch.dtype | None, backward: bool) -> None:
         x = _zero_tokens(layer, 1, 2).requires_grad_()
         cu_seqlens = None if dtype is None else torch.tensor([0, 2], dtype=dtype, device=x.device)

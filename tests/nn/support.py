@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from functools import partial
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +20,9 @@ NARROW = (256, 2, 4, 128, 128)  # the kernels of released models, on few heads
 QWEN3_NEXT = (2048, 16, 32, 128, 128)
 
 
-def make_layer(device="cpu", dtype=torch.float32, sizes=TINY, **options):
+def make_layer(device="cpu", dtype=torch.float32, sizes=TINY, cls=GatedDeltaNet, **options):
     with torch.device(device):
-        layer = GatedDeltaNet(*sizes, dtype=dtype, **options)
+        layer = cls(*sizes, dtype=dtype, **options)
     with torch.no_grad():
         layer.norm.weight.uniform_(0.5, 1.5)
         layer.A_log.copy_(torch.linspace(-2, 3, sizes[2], device=device))
@@ -42,11 +42,21 @@ def expected_layer(layer, x, edges=None, weights=None):
     """The output and the final conv and recurrent states, from zero states."""
     w = weights or {name: p.detach().double() for name, p in layer.named_parameters()}
     H, K, V = layer.num_key_heads, layer.key_head_dim, layer.value_head_dim
-    qkv, z, a, b = (x.double() @ w[f"in_proj_{name}.weight"].T for name in ("qkv", "z", "a", "b"))
+
+    def project(name):
+        """By one matrix, or by the two of a low-rank gate."""
+        factors = [w[key].T for key in sorted(w) if re.fullmatch(rf"{name}(\.\d)?\.weight", key)]
+        return reduce(torch.matmul, factors, x.double())
+
+    qkv, z, a, b = (project(f"in_proj_{name}") for name in ("qkv", "z", "a", "b"))
     qkv, window = convolve(qkv, w["conv1d.weight"][:, 0], w.get("conv1d.bias"), edges=edges)
     q, k = oracle.unit_rows(qkv[..., : 2 * H * K].unflatten(-1, (2, H, K))).unbind(2)
     v = qkv[..., 2 * H * K :].unflatten(-1, (-1, V))
-    g = oracle.log_decay(a, w["A_log"], w["dt_bias"])
+    if a.shape == b.shape:
+        g = oracle.log_decay(a, w["A_log"], w["dt_bias"])
+    else:
+        gate = (w["A_log"], w["dt_bias"], layer.lower_bound)
+        g = oracle.channel_log_decay(a.unflatten(-1, (-1, K)), *gate)
     o, state = oracle.delta_rule(q, k, v, g, layer.beta_scale * b.sigmoid(), edges=edges)
     o = o / (o.square().mean(-1, keepdim=True) + layer.norm.variance_epsilon).sqrt()
     gate = {"silu": F.silu, "sigmoid": torch.sigmoid}[layer.norm.activation](z)
