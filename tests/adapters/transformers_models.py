@@ -16,7 +16,8 @@ transformers = pytest.importorskip("transformers")
 HIDDEN = {"fla", "causal_conv1d"} - sys.modules.keys()
 sys.modules.update(dict.fromkeys(HIDDEN))
 MIXERS_ALONE = ["qwen4", "qwen4_moe", "qwen4_exp", "lara_mini"]
-for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid", *MIXERS_ALONE):
+KDA_FAMILIES = ["kimi_linear", "glm5_next", "bailing_hybrid"]
+for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid", *MIXERS_ALONE, *KDA_FAMILIES):
     if importlib.util.find_spec(f"transformers.models.{name}"):
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 for name in HIDDEN:
@@ -72,11 +73,33 @@ INDEXED = {
     "indexer_budget": 64,
     "indexer_compress_ratio": 2,
 }
+LATENT = {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "mlp_layer_types": ["dense"] * 3,
+    # With the usual one, heads whose output is nearly zero make the gradients so ill-conditioned
+    # that moving the stock model's weights by an ulp changes some by 3e-4.
+    "rms_norm_eps": 1e-2,
+}
+SPARSE = {
+    "q_lora_rank": 16,
+    "index_topk": 128,
+    "index_kpool": 2,
+    "index_head_dim": 16,
+    "index_n_heads": 2,
+    "hc_mult": 2,
+    "hc_sinkhorn_iters": 2,
+}
 IMAGE_TOKEN = VOCABULARY - 1
 FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid", "multimodal"]
 
 
 def new_model(family, **sizes):
+    if family in KDA_FAMILIES:
+        return _kda_model(family, sizes)
     sizes = {**TINY, **sizes}
     t = transformers
     if family == "qwen3_5":
@@ -122,13 +145,31 @@ def _mixers_alone(family, sizes):
     return t.Qwen4ExpForCausalLM(t.Qwen4ExpTextConfig(**sizes, **INDEXED, **EXPERTS))
 
 
+def _kda_model(family, options):
+    _skip_without(family)
+    t, heads = transformers, {"linear_num_heads": 2, "linear_head_dim": 16}
+    sizes = {name: x for name, x in TINY.items() if not name.startswith(("linear_", "head_"))}
+    sizes |= LATENT
+    if family == "bailing_hybrid":
+        sizes |= {"head_dim": 16, "qk_rope_head_dim": 8, "num_mtp_layers": 0}
+        return t.BailingHybridForCausalLM(t.BailingHybridConfig(**sizes | options))
+    if family == "kimi_linear":
+        sizes |= heads | {"qk_rope_head_dim": 8}
+        return t.KimiLinearForCausalLM(t.KimiLinearConfig(**sizes | options))
+    vision = {name: x for name, x in VISION.items() if name != "num_position_embeddings"}
+    vision |= {"out_hidden_size": sizes["hidden_size"], "projection_intermediate_size": 16}
+    text = sizes | heads | SPARSE | options
+    config = t.Glm5NextConfig(text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN)
+    return t.Glm5NextForConditionalGeneration(config)
+
+
 def stock_model(family, **sizes):
     """Its weights are redrawn: with transformers' own, mixers add little and forget at once."""
     model = new_model(family, **sizes)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):
-                weight.copy_(torch.linspace(-5, 0, len(weight)))
+                weight.copy_(torch.linspace(-5, 0, weight.numel()).view_as(weight))
             elif weight.dim() == 1:
                 weight.add_(0.2 * torch.randn_like(weight))
             else:

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 
-from gdn_ops.nn import GatedAttention, GatedDeltaNet
+from gdn_ops.nn import GatedAttention, GatedDeltaNet, KimiDeltaAttention
 from tests.adapters.transformers_models import (
     FAMILIES,
+    KDA_FAMILIES,
     MIXERS_ALONE,
     draw_tokens,
     patch,
@@ -47,6 +48,30 @@ def test_a_mixer_serves_flat_tokens_as_the_model_s_own(family):
     assert layer.A_log is source.A_log and layer._can_fuse()
     # A layer that is built by hand takes its weights.
     GatedDeltaNet(32, 2, 4, 16, 32).load_state_dict(layer.state_dict())
+
+
+@pytest.mark.parametrize("family", KDA_FAMILIES)
+def test_a_kda_mixer_equals_the_model_s_own(family):
+    model = stock_model(family)
+    source = modules_named(model, "self_attn")[0]
+    layer, seen = KimiDeltaAttention.from_transformers(source), observed(model, source)
+    assert_within(layer(seen["hidden_states"]), seen["output"], LIMIT)
+    assert layer.A_log.data_ptr() == source.forget_gate.A_log.data_ptr() and layer._can_fuse()
+    gate_rank = None if family == "bailing_hybrid" else 16
+    by_hand = KimiDeltaAttention(32, 2, 2, 16, 16, gate_rank=gate_rank)
+    by_hand.load_state_dict(layer.state_dict())
+
+    doubling_hook(source.forget_gate)
+    with pytest.raises(ValueError, match="must compute what KimiDeltaAttention does"):
+        KimiDeltaAttention.from_transformers(source)
+
+
+def test_a_patched_bf16_kda_mixer_with_an_fp32_conv_converts():
+    source = modules_named(patch(stock_model("glm5_next").bfloat16()), "self_attn")[0]
+    source.conv1d.float()
+    layer = KimiDeltaAttention.from_transformers(source)
+    x = torch.randn(1, 5, 32).bfloat16()
+    assert_within(layer(x), source(x), 1e-2)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "lara_mini"])

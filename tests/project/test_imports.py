@@ -120,6 +120,7 @@ def adapters_use_of_internals(source):
         *([name] for name in gdn_ops.__all__ if name != "nn"),
         *(["nn", name] for name in gdn_ops.nn.__all__),
         ["nn", "unfused"],
+        ["nn", "conversion", "lower_bound_of"],
         ["adapters"],
         ["_runtime", "backend"],
         ["_runtime", "checks"],

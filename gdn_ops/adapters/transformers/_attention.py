@@ -21,8 +21,9 @@ Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # q, k, v and the gate, `[
 class Attention(Patched):
     _part = "attention"
 
-    def check_support(self: Any) -> None:
-        check_head_dim("head_dim", self.head_dim)
+    @classmethod
+    def check_support(cls, module: Any) -> None:
+        check_head_dim("head_dim", module.head_dim)
 
     def forward(
         self: Any,

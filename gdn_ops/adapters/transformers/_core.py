@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gdn_ops import chunk_gated_delta_rule, decode_step, gated_delta_core
+from gdn_ops import (
+    causal_conv1d_update,
+    chunk_gated_delta_rule,
+    decode_step,
+    gated_delta_core,
+    gated_rms_norm,
+    recurrent_gated_delta_rule,
+)
 from gdn_ops.nn.unfused import convolve_with
 
 
@@ -17,18 +24,69 @@ class Projections(NamedTuple):
     b: Tensor
 
 
+class Sizes(NamedTuple):
+    H: int
+    HV: int
+    K: int
+    V: int
+
+    @property
+    def channels(self) -> int:
+        """Of the conv."""
+        return 2 * self.H * self.K + self.HV * self.V
+
+    def split(self, qkv: Tensor) -> list[Tensor]:
+        """q, k and v, each `[..., heads, dim]`."""
+        H, HV, K, V = self
+        parts = qkv.split([H * K, H * K, HV * V], -1)
+        return [part.unflatten(-1, (-1, dim)) for part, dim in zip(parts, (K, K, V), strict=True)]
+
+
 class FusedCore(NamedTuple):
     mixer: Any
 
     def run(self, x: Projections, **keywords: Any) -> tuple[Tensor, Any, Any]:
-        weights, options = self._arguments()
-        return gated_delta_core(*x, *weights, self.mixer.num_k_heads, **(options | keywords))
+        (weights, options), mixer = self._arguments(), self.mixer
+        options["lower_bound"] = mixer._lower_bound
+        return gated_delta_core(*x, *weights, mixer._sizes().H, **(options | keywords))
 
     def step(self, x: Projections, conv_pool: Tensor, pool: Tensor) -> Tensor:
-        weights, options = self._arguments()
         slots = torch.arange(pool.shape[0], dtype=torch.int32, device=pool.device)
+        if x.a.dim() == 4:
+            return self._step_in_stages(x, conv_pool, pool, slots)
+        weights, options = self._arguments()
         tokens = Projections(*[part.squeeze(1) for part in x])
         return decode_step(*tokens, *weights, conv_pool, pool, slots, **options)[:, None]
+
+    def _step_in_stages(
+        self, x: Projections, conv_pool: Tensor, pool: Tensor, slots: Tensor
+    ) -> Tensor:
+        """`decode_step` takes only one decay for each head."""
+        mixer, conv, norm = self.mixer, self.mixer.conv1d, self.mixer._gated_norm
+        backend: Any = "triton" if mixer._backend == "cute" else mixer._backend
+        weight, (A_log, dt_bias) = conv.weight.squeeze(1), mixer._gate_parameters()
+        qkv = causal_conv1d_update(x.qkv, conv_pool, slots, weight, conv.bias, backend=backend)
+        q, k, v = mixer._sizes().split(qkv)
+        o, state = recurrent_gated_delta_rule(
+            q,
+            k,
+            v,
+            x.a,
+            x.b,
+            initial_state=pool,
+            A_log=A_log,
+            dt_bias=dt_bias,
+            output_final_state=True,
+            l2norm_qk=True,
+            sigmoid_beta=True,
+            beta_scale=mixer._beta_scale,
+            backend=backend,
+            lower_bound=mixer._lower_bound,
+        )
+        assert state is not None
+        pool.copy_(state)
+        options = {"eps": norm.variance_epsilon, "activation": norm.activation, "backend": backend}
+        return gated_rms_norm(o, x.z.reshape(o.shape), norm.weight, **options).flatten(-2)
 
     def _arguments(self) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], dict[str, Any]]:
         mixer, conv, norm = self.mixer, self.mixer.conv1d, self.mixer._gated_norm
@@ -39,11 +97,12 @@ class FusedCore(NamedTuple):
             "gate_activation": norm.activation,
             "backend": mixer._backend,
         }
-        return (conv.weight.squeeze(1), mixer.A_log, mixer.dt_bias, norm.weight), options
+        return (conv.weight.squeeze(1), *mixer._gate_parameters(), norm.weight), options
 
 
 class UnfusedCore(NamedTuple):
     mixer: Any
+    gate: dict[str, Any]  # A_log and dt_bias, unless `a` is the decay's logarithm already
 
     def run(
         self,
@@ -53,26 +112,24 @@ class UnfusedCore(NamedTuple):
         **keywords: Any,
     ) -> tuple[Tensor, Any, Any]:
         """As the fused one, but it gives no conv state of packed samples."""
-        mixer, K, V = self.mixer, self.mixer.head_k_dim, self.mixer.head_v_dim
+        mixer, sizes = self.mixer, self.mixer._sizes()
         convolved = F.silu(convolve_with(mixer.conv1d, x.qkv, initial_conv_state, cu_seqlens))
-        q, k, v = convolved.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], -1)
+        q, k, v = sizes.split(convolved)
         o, state = chunk_gated_delta_rule(
-            q.unflatten(-1, (-1, K)),
-            k.unflatten(-1, (-1, K)),
-            v.unflatten(-1, (-1, V)),
+            q,
+            k,
+            v,
             x.a,
             x.b,
-            A_log=mixer.A_log,
-            dt_bias=mixer.dt_bias,
             l2norm_qk=True,
             sigmoid_beta=True,
             beta_scale=mixer._beta_scale,
             cu_seqlens=cu_seqlens,
             backend=mixer._backend,
+            **self.gate,
             **keywords,
         )
-        # The stock mixer too gives its norm one row for each token and head.
-        y = mixer._gated_norm(o.reshape(-1, V), x.z.reshape(-1, V)).reshape(x.z.shape)
+        y = mixer._call_norm(o, x.z)
         if state is None or cu_seqlens is not None:
             return y, None, state
         lag = mixer.conv_kernel_size - 1

@@ -1,4 +1,4 @@
-"""The models' `linear_attn`: their own projections around our core, on transformers' cache."""
+"""The models' mixers: their own projections around our core, on transformers' cache."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from gdn_ops._runtime.checks import check_choice
-from gdn_ops.adapters.transformers._core import Core, FusedCore, Projections, UnfusedCore
+from gdn_ops.adapters.transformers._core import Core, FusedCore, Projections, Sizes, UnfusedCore
 from gdn_ops.adapters.transformers._packing import find_samples, last_samples
 from gdn_ops.adapters.transformers._parallel import mix_piece
 from gdn_ops.adapters.transformers._subclass import Patched, only_runs, parameters_of
@@ -24,15 +24,14 @@ class Batch(NamedTuple):
     real: Tensor | None  # [B, T], false at padding
 
 
-SETTINGS = (
-    *("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim", "key_dim", "value_dim"),
-    *("conv_kernel_size", "activation", "layer_idx"),
-)
-
-
 class DeltaNet(Patched):
     _part = "mixers"
     _projections: tuple[str, ...]
+    # The attributes that give its sizes.
+    _settings: tuple[str, ...] = (
+        *("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim"),
+        *("key_dim", "value_dim"),
+    )
     _norm_name, _out_name = "norm", "out_proj"
 
     @classmethod
@@ -48,23 +47,27 @@ class DeltaNet(Patched):
     def _beta_scale(self: Any) -> float:
         return 2.0 if getattr(self, "allow_neg_eigval", False) else 1.0
 
-    def check_support(self: Any) -> None:
-        if missing := [name for name in SETTINGS if not hasattr(self, name)]:
-            raise ValueError(f"it must have the attributes of Qwen3.5's mixer, but lacks {missing}")
-        theirs, ours = parameters_of(type(self).forward), parameters_of(DeltaNet.forward)
+    @property
+    def _lower_bound(self) -> float | None:
+        return None
+
+    def _sizes(self: Any) -> Sizes:
+        return Sizes(self.num_k_heads, self.num_v_heads, self.head_k_dim, self.head_v_dim)
+
+    def _gate_parameters(self: Any) -> tuple[Tensor, Tensor]:
+        return self.A_log, self.dt_bias
+
+    @classmethod
+    def check_support(cls, module: Any) -> None:
+        settings = (*cls._settings, "conv_kernel_size", "activation", "layer_idx")
+        if missing := [name for name in settings if not hasattr(module, name)]:
+            raise ValueError(f"it must have the attributes {list(settings)}, but lacks {missing}")
+        theirs, ours = parameters_of(type(module).forward), parameters_of(DeltaNet.forward)
         if theirs != ours:
             raise ValueError(f"its forward must take {ours}, got {theirs}")
-        check_choice("hidden_act", self.activation, ("silu", "swish"))
+        check_choice("hidden_act", module.activation, ("silu", "swish"))
         # Our own layer refuses the sizes that the ops do not take.
-        GatedDeltaNet(
-            hidden_size=1,
-            num_key_heads=self.num_k_heads,
-            num_value_heads=self.num_v_heads,
-            key_head_dim=self.head_k_dim,
-            value_head_dim=self.head_v_dim,
-            conv_width=self.conv_kernel_size,
-            device="meta",
-        )
+        GatedDeltaNet(1, *cls._sizes(module), conv_width=module.conv_kernel_size, device="meta")
 
     def forward(
         self: Any,
@@ -89,61 +92,35 @@ class DeltaNet(Patched):
         elif self._can_fuse():
             y = self._run_fused(x, cache, cu_seqlens)
         else:
-            y = _run(UnfusedCore(self), x, cache, cu_seqlens)
+            y = _run(self._unfused_core(), x, cache, cu_seqlens)
         return getattr(self, self._out_name)(y)
 
     def _can_fuse(self: Any) -> bool:
         """Whether reading the weights of the conv and the norm misses nothing that a call does."""
         norm = self._gated_norm
         return (
-            type(norm).forward.__module__ == self._stock.forward.__module__
+            self._is_stock(norm)
             and getattr(norm, "activation", None) in ("silu", "sigmoid")
             and hasattr(norm, "variance_epsilon")
-            and only_runs(norm, type(norm).forward)
             and only_runs(self.conv1d, nn.Conv1d.forward)
         )
+
+    def _is_stock(self, part: nn.Module) -> bool:
+        """Whether a call of `part` runs only what the model's file gave it, which was probed."""
+        forward = type(part).forward
+        return forward.__module__ == self._stock.forward.__module__ and only_runs(part, forward)
+
+    def _unfused_core(self: Any) -> UnfusedCore:
+        return UnfusedCore(self, {"A_log": self.A_log, "dt_bias": self.dt_bias})
+
+    def _call_norm(self, o: Tensor, z: Tensor) -> Tensor:
+        """The stock mixer too gives its norm one row for each token and head."""
+        width = o.shape[-1]
+        return self._gated_norm(o.reshape(-1, width), z.reshape(-1, width)).reshape(z.shape)
 
     @force_accelerate_hooks(["conv1d", "_gated_norm"])  # their weights may be offloaded
     def _run_fused(self, x: Projections, cache: Cache | None, cu_seqlens: Tensor | None) -> Tensor:
         return _run(FusedCore(self), x, cache, cu_seqlens)
-
-
-class Qwen35DeltaNet(DeltaNet):
-    _projections = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
-
-    def _widths(self: Any) -> tuple[int, ...]:
-        return 2 * self.key_dim + self.value_dim, self.value_dim, self.num_v_heads, self.num_v_heads
-
-    def _project(self: Any, x: Tensor) -> Projections:
-        parts = (self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
-        return Projections(*parts)
-
-
-class Qwen3NextDeltaNet(DeltaNet):
-    _projections = ("in_proj_qkvz", "in_proj_ba")
-
-    def _widths(self: Any) -> tuple[int, ...]:
-        return 2 * (self.key_dim + self.value_dim), 2 * self.num_v_heads
-
-    def _project(self: Any, x: Tensor) -> Projections:
-        # Both projections are laid out key head by key head.
-        H, K, group = self.num_k_heads, self.head_k_dim, self.value_dim // self.num_k_heads
-        qkvz = self.in_proj_qkvz(x).unflatten(-1, (H, -1)).split([K, K, group, group], -1)
-        ba = self.in_proj_ba(x).unflatten(-1, (H, -1)).chunk(2, -1)
-        q, k, v, z, b, a = [part.flatten(-2) for part in (*qkvz, *ba)]
-        return Projections(torch.cat([q, k, v], -1), z, a, b)
-
-
-class OlmoDeltaNet(DeltaNet):
-    _projections = ("q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj")
-    _norm_name, _out_name = "o_norm", "o_proj"
-
-    def _widths(self: Any) -> tuple[int, ...]:
-        return 2 * (self.key_dim,) + 2 * (self.value_dim,) + 2 * (self.num_v_heads,)
-
-    def _project(self: Any, x: Tensor) -> Projections:
-        qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1)
-        return Projections(qkv, self.g_proj(x), self.a_proj(x), self.b_proj(x))
 
 
 def _run(core: Core, x: Projections, cache: Cache | None, cu_seqlens: Tensor | None) -> Tensor:

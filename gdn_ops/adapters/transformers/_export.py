@@ -137,11 +137,11 @@ class Prefill(Stage):
 
     def _zero_states(self, mixer: Any, rows: int) -> tuple[Tensor, Tensor]:
         """Given none, transformers would branch on whether the prompt fills the conv's window."""
-        window = (2 * mixer.key_dim + mixer.value_dim, mixer.conv_kernel_size)
-        state = (mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)
+        sizes, device = mixer._sizes(), next(mixer.parameters()).device
+        window, state = (sizes.channels, mixer.conv_kernel_size), (sizes.HV, sizes.K, sizes.V)
         return (
-            torch.zeros(rows, *window, dtype=self.model.dtype, device=mixer.A_log.device),
-            torch.zeros(rows, *state, dtype=torch.float32, device=mixer.A_log.device),
+            torch.zeros(rows, *window, dtype=self.model.dtype, device=device),
+            torch.zeros(rows, *state, dtype=torch.float32, device=device),
         )
 
 

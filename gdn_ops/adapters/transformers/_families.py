@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from gdn_ops.adapters.transformers._attention import GatedAttention, OlmoAttention
-from gdn_ops.adapters.transformers._delta_net import OlmoDeltaNet, Qwen3NextDeltaNet, Qwen35DeltaNet
+from gdn_ops.adapters.transformers._layouts import LAYOUTS
 from gdn_ops.adapters.transformers._norm import PlainNorm, ZeroCenteredNorm
 from gdn_ops.adapters.transformers._subclass import Patched, forward_owner, parameters_of
 from gdn_ops.adapters.transformers._text_model import AnyTextModel, IndexedTextModel, TextModel
@@ -37,13 +37,15 @@ FAMILIES = (
     Family("qwen3_5", "Qwen3_5", "TextModel", TextModel, GatedAttention, ZeroCenteredNorm),
     Family("qwen3_5_moe", "Qwen3_5Moe", "TextModel", TextModel, GatedAttention, ZeroCenteredNorm),
     Family("olmo_hybrid", "OlmoHybrid", "Model", TextModel, OlmoAttention, PlainNorm),
+    Family("kimi_linear", "KimiLinear", "Model", norm=PlainNorm),
+    Family("bailing_hybrid", "BailingHybrid", "Model", norm=PlainNorm),
+    Family("glm5_next", "Glm5NextText", "Model", IndexedTextModel, norm=PlainNorm),
     Family("lara_mini", "LaraMini", "Model"),
     Family("qwen4", "Qwen4", "TextModel", IndexedTextModel),
     Family("qwen4_moe", "Qwen4Moe", "TextModel", IndexedTextModel),
     Family("qwen4_exp", "Qwen4Exp", "TextModel", IndexedTextModel),
 )
 MIXINS = {name: mixin for family in FAMILIES for name, mixin in family.mixins().items()}
-LAYOUTS = (Qwen35DeltaNet, Qwen3NextDeltaNet, OlmoDeltaNet)
 
 
 def mixin_for(module: nn.Module) -> Mixin | None:
@@ -67,8 +69,17 @@ def layout_of(module: nn.Module) -> Mixin | None:
 
 
 def has_decay(module: nn.Module) -> bool:
-    """`hasattr` would also be true of wrappers, which pass on what they lack."""
+    """Whether it holds `A_log`, or has a `forget_gate` that does."""
+    if (gate := module._modules.get("forget_gate")) is not None:
+        return any(map(has_decay, gate.modules()))
+    # `hasattr` would also be true of wrappers, which pass on what they lack.
     return "A_log" in (*module._parameters, *vars(module)) or hasattr(type(module), "A_log")
+
+
+def named_mixers(model: nn.Module) -> dict[str, nn.Module]:
+    """Whatever has a delta rule's decay, whether or not we can patch it."""
+    modules = model.named_modules()
+    return {name: x for name, x in modules if has_decay(x) and "forget_gate" not in name.split(".")}
 
 
 def is_text_model(module: Any) -> bool:

@@ -95,21 +95,17 @@ def cut_inputs(cut: Any, inputs: dict[str, Any], config: Any) -> dict[str, Any]:
 
 def mix_piece(mixer: Any, x: Projections, cu_seqlens: Tensor | None, cut: Any) -> Tensor:
     """A mixer's core on this rank's piece."""
-    conv, K, V = mixer.conv1d, mixer.head_k_dim, mixer.head_v_dim
+    conv = mixer.conv1d
     if not only_runs(conv, nn.Conv1d.forward):
         raise ValueError(
             "conv1d must have no hook, wrapper or forward of its own under ContextParallel, which "
             f"reads its weight and cannot call it, got such a {type(conv).__name__}"
         )
 
-    def split(qkv: Tensor) -> list[Tensor]:
-        parts = qkv.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], -1)
-        return [part.unflatten(-1, (-1, dim)) for part, dim in zip(parts, (K, K, V), strict=True)]
-
     o = cut.mix(
         x.qkv,
         (conv.weight.squeeze(1), conv.bias),
-        split,
+        mixer._sizes().split,
         (x.a, x.b),
         cu_seqlens,
         mixer._backend,
@@ -119,4 +115,4 @@ def mix_piece(mixer: Any, x: Projections, cu_seqlens: Tensor | None, cut: Any) -
         sigmoid_beta=True,
         beta_scale=mixer._beta_scale,
     )
-    return mixer._gated_norm(o.reshape(-1, V), x.z.reshape(-1, V)).reshape(x.z.shape)
+    return mixer._call_norm(o, x.z)

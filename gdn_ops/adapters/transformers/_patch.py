@@ -10,7 +10,7 @@ from gdn_ops._runtime.backend import BACKENDS, Backend
 from gdn_ops._runtime.checks import check_choice
 from gdn_ops.adapters.transformers._attention import Attention
 from gdn_ops.adapters.transformers._delta_net import DeltaNet
-from gdn_ops.adapters.transformers._families import FAMILIES, Mixin, has_decay, mixin_for
+from gdn_ops.adapters.transformers._families import FAMILIES, Mixin, mixin_for, named_mixers
 from gdn_ops.adapters.transformers._probe import check_against_stock, fingerprint
 from gdn_ops.adapters.transformers._subclass import Patched, has_foreign_forward, mix_in, mix_out
 from gdn_ops.adapters.transformers._text_model import TextModel, mask_for_generate
@@ -38,14 +38,14 @@ class Report(NamedTuple):
 def patch(
     model: Model, *, parts: Collection[Part] | None = None, backend: Backend = "auto"
 ) -> Model:
-    """Move a model's Gated DeltaNet layers, norms and attention onto gdn_ops, in place.
+    """Move a model's Gated DeltaNet or KDA layers, norms and attention onto gdn_ops, in place.
 
     Its parameters and config, and every other model in the process, stay as they are. Patching it
     again replaces the earlier choice of parts and backend.
 
     Args:
-        model: a transformers model with Gated DeltaNet layers, or any module that holds one: a task
-            head, a multimodal model or a PEFT model.
+        model: a transformers model with such layers, or any module that holds one: a task head, a
+            multimodal model or a PEFT model.
         parts: some of "mixers", "attention" and "norms". By default, all that we know in the model.
         backend: handed to every op, except that "cute" means Triton for the norms.
 
@@ -86,12 +86,10 @@ def report(model: nn.Module) -> Report:
     """What `patch` has changed in a model."""
     _check_model(model)
     names: dict[str | None, list[str]] = {part: [] for part in (*PARTS, None)}
-    unpatched = []
     for name, module in model.named_modules():
         if isinstance(module, Patched):
             names[module._part].append(name)
-        elif has_decay(module):
-            unpatched.append(name)
+    unpatched = [name for name, x in named_mixers(model).items() if not isinstance(x, Patched)]
     return Report(names["mixers"], names["attention"], names["norms"], unpatched)
 
 
@@ -102,13 +100,12 @@ def _check_model(model: object) -> None:
 
 def _why_unsupported(model: nn.Module) -> str:
     types = ", ".join(family.model_type for family in FAMILIES)
-    message = f"model must hold a Gated DeltaNet layer, as do {types}; got {type(model).__name__}"
-    for name, module in model.named_modules():
-        if has_decay(module):
-            return (
-                f"{message}, whose {name} ({type(module).__name__}) overrides such a layer's "
-                f"forward or has other parts: {list(module._modules)}"
-            )
+    message = f"model must hold a delta-rule layer, as do {types}; got {type(model).__name__}"
+    for name, module in named_mixers(model).items():
+        return (
+            f"{message}, whose {name} ({type(module).__name__}) overrides such a layer's "
+            f"forward or has other parts: {list(module._modules)}"
+        )
     return message
 
 

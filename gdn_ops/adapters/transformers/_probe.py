@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
+from gdn_ops.adapters.transformers._layouts import ChannelDeltaNet
 from gdn_ops.adapters.transformers._subclass import forward_owner, mix_in
 from gdn_ops.nn import GatedRMSNorm
 
@@ -77,30 +78,58 @@ def _results(forward: Callable[..., Tensor], x: Tensor) -> dict[str, Tensor]:
 
 
 def _stand_in(mixer: Any, mixin: Any) -> Any:
-    channels, heads = 2 * mixer.key_dim + mixer.value_dim, mixer.num_v_heads
     conv = next((x for x in mixer.conv1d.modules() if isinstance(x, nn.Conv1d)), None)
     if conv is None:
         raise ValueError(f"conv1d must be or hold a Conv1d, got {type(mixer.conv1d).__name__}")
-    taps = _random(channels, 1, mixer.conv_kernel_size)
-    bias = None if conv.bias is None else _random(channels)
-    parts: dict[str, Any] = {
-        "conv1d": _bare(conv, nn.Conv1d, weight=taps, bias=bias),
-        "A_log": torch.linspace(-3, 0, heads, dtype=torch.float32),
-        "dt_bias": _random(heads),
-        "layer_idx": 0,
-        mixin._out_name: nn.Identity(),
-    }
-    for name, width in zip(mixin._projections, mixin._widths(mixer), strict=True):
-        parts[name] = functools.partial(_project, _random(RANK, width) / RANK**0.5)
+    stock, sized, parts = forward_owner(type(mixer)), mixer, dict[str, Any](layer_idx=0)
+    if issubclass(mixin, ChannelDeltaNet):
+        # transformers' chunks of 64 heads would take seconds, and a gigabyte.
+        fewer = {"num_heads": 2, "qkv_dim": 2 * mixer.qkv_dim // mixer.num_heads}
+        sized = types.SimpleNamespace(head_dim=mixer.head_dim, **fewer)
+        gate = _stock_part(mixer.forget_gate, stock)
+        parts |= fewer | {"forget_gate": _stand_in_gate(gate, mixin, sized)}
+    else:
+        parts |= {"A_log": _rates(mixer.num_v_heads), "dt_bias": _random(mixer.num_v_heads)}
+
+    sizes = mixin._sizes(sized)
+    taps = _random(sizes.channels, 1, mixer.conv_kernel_size)
+    bias = None if conv.bias is None else _random(sizes.channels)
+    parts["conv1d"] = _bare(conv, nn.Conv1d, weight=taps, bias=bias, groups=sizes.channels)
+    parts[mixin._out_name] = nn.Identity()
+    for name, width in zip(mixin._projections, mixin._widths(sized), strict=True):
+        parts[name] = _projection(width)
 
     # Only the model's own norm is ever fused. Any other is called, so any may stand in for it.
-    stock, norm = forward_owner(type(mixer)), GatedRMSNorm(mixer.head_v_dim, device="meta")
-    for module in getattr(mixer, mixin._norm_name).modules():
-        if type(module).forward.__module__ == stock.forward.__module__:
-            norm = module
-    weight = _random(mixer.head_v_dim)
-    parts[mixin._norm_name] = _bare(norm, forward_owner(type(norm)), weight=weight)
+    norm = _stock_part(getattr(mixer, mixin._norm_name), stock)
+    if norm is None:
+        norm = GatedRMSNorm(sizes.V, device="meta")
+    parts[mixin._norm_name] = _bare(norm, forward_owner(type(norm)), weight=_random(sizes.V))
     return _bare(mixer, stock, **parts)
+
+
+def _stand_in_gate(gate: nn.Module | None, mixin: Any, sized: Any) -> nn.Module:
+    if gate is None:
+        return AnyGate(sized.num_heads, sized.head_dim)
+    parts: dict[str, Any] = {name: _projection(sized.qkv_dim) for name in mixin._decay_projections}
+    parts |= {"A_log": _rates(sized.num_heads).view(1, 1, -1, 1), "dt_bias": _random(sized.qkv_dim)}
+    return _bare(gate, forward_owner(type(gate)), **vars(sized), **parts)
+
+
+class AnyGate(nn.Module):
+    """Stands in for a `forget_gate` that is not the model's own, and so is always called."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.g = -_random(*shape).abs()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.g.expand(*x.shape[:2], -1, -1)
+
+
+def _stock_part(part: nn.Module, stock: type[nn.Module]) -> nn.Module | None:
+    """The module from the model's own file that `part` is or wraps."""
+    home = stock.forward.__module__
+    return next((x for x in part.modules() if type(x).forward.__module__ == home), None)
 
 
 def _bare(module: nn.Module, cls: type[nn.Module], **parts: Any) -> Any:
@@ -121,8 +150,14 @@ def _random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float32)
 
 
-def _project(weight: Tensor, x: Tensor) -> Tensor:
-    return x[..., :RANK] @ weight[: x.shape[-1]]
+def _rates(heads: int) -> Tensor:
+    """An `A_log`."""
+    return torch.linspace(-3, 0, heads, dtype=torch.float32)
+
+
+def _projection(width: int) -> Callable[[Tensor], Tensor]:
+    weight = _random(RANK, width) / RANK**0.5
+    return lambda x: x[..., :RANK] @ weight[: x.shape[-1]]
 
 
 def _in_plain_pytorch(forward: Any) -> Callable[..., Tensor]:

@@ -20,8 +20,9 @@ class Patched(nn.Module):
     _part: str | None = None  # its name in `patch`'s `parts`
     _backend: Backend = "auto"
 
-    def check_support(self) -> None:
-        """Raise if the ops cannot run this module. It is called on the stock module."""
+    @classmethod
+    def check_support(cls, module: Any) -> None:
+        """Raise if the ops cannot run this stock module."""
 
     def _get_name(self) -> str:
         return f"gdn_ops.{self._stock.__name__}"

@@ -16,6 +16,7 @@ from gdn_ops.adapters.transformers._cache import (
     note_samples,
 )
 from gdn_ops.adapters.transformers._delta_net import Batch, DeltaNet
+from gdn_ops.adapters.transformers._layouts import ChannelDeltaNet
 from gdn_ops.adapters.transformers._masks import Mask, Past, is_left_padded, read_mask
 from gdn_ops.adapters.transformers._packing import find_samples, position_restarts, samples_of
 from gdn_ops.adapters.transformers._parallel import CutMaker, cut_heads, cut_inputs
@@ -91,12 +92,16 @@ class AnyTextModel(Patched):
 
     def _warmup_calls(self) -> Any:
         """`gdn_ops.warmup` finds a patched model by this method."""
-        return warmup_calls(self, packs=self._mixin is not AnyTextModel)
+        return warmup_calls(self, self._knows_other_layers() and self._stock_mixer() is None)
 
     def _cut_tokens(self: Any, root: nn.Module, make_cut: CutMaker) -> None:
         """`ContextParallel` finds a patched model by this method."""
         if self._make_cut is not None:
             raise ValueError("module is already ContextParallel")
+        if any(isinstance(x, ChannelDeltaNet) for x in self.modules()):
+            raise ValueError(
+                "module must have one decay for each head under ContextParallel, got KDA mixers"
+            )
         for layer in self.layers:
             if not any(isinstance(x, DeltaNet | Attention) for x in layer.modules()):
                 raise ValueError(
@@ -153,11 +158,22 @@ class AnyTextModel(Patched):
             return "an empty cache or none, got one with tokens"
         if is_exporting() and (call.cache is not None or call.kwargs["use_cache"]):
             return "a program exported without a cache, and padding one exported with a mask"
-        for layer in self.layers:
-            mixer = getattr(layer, "linear_attn", None)
-            if mixer is not None and not any(isinstance(x, DeltaNet) for x in mixer.modules()):
-                return f"patched mixers, got a {type(mixer).__name__} that is not"
+        if (mixer := self._stock_mixer()) is not None:
+            return f"patched mixers, got a {type(mixer).__name__} that is not"
         return None
+
+    def _stock_mixer(self: Any) -> nn.Module | None:
+        """The first that is not patched. The KDA models call theirs `self_attn`."""
+        for layer, kind in zip(self.layers, self.config.layer_types, strict=False):
+            mixer = getattr(layer, "linear_attn", None)
+            if mixer is None and kind == "linear_attention":
+                mixer = getattr(layer, "self_attn", None)
+            if mixer is not None and not any(isinstance(x, DeltaNet) for x in mixer.modules()):
+                return mixer
+        return None
+
+    def _knows_other_layers(self) -> bool:
+        return False
 
     def _others_need(self, call: Call) -> str | None:
         return f"a model whose other layers gdn_ops knows, got {self._stock.__name__}"
@@ -168,14 +184,17 @@ class AnyTextModel(Patched):
 
 
 class IndexedTextModel(AnyTextModel):
-    """Qwen4's: its other layers take packed samples in the way of flash attention."""
+    """Qwen4's and GLM's: its other layers take packed samples in the way of flash attention."""
 
     def _check_continuation(self, call: Call) -> None:
         if hasattr(call.cache, "gdn_sample_starts"):
             raise ValueError("this model cannot continue a cache that holds packed samples")
 
+    def _knows_other_layers(self: Any) -> bool:
+        return "indexed_attention" in self.config.layer_types  # before that, they read no marks
+
     def _others_need(self: Any, call: Call) -> str | None:
-        if "indexed_attention" not in self.config.layer_types:  # as before they read those marks
+        if not self._knows_other_layers():
             return super()._others_need(call)  # type: ignore[misc]
         return _flash_needs(call)
 
@@ -187,6 +206,9 @@ class IndexedTextModel(AnyTextModel):
 
 class TextModel(AnyTextModel):
     """One whose other layers are attention that is ours, or obeys transformers' masks."""
+
+    def _knows_other_layers(self) -> bool:
+        return True
 
     def _runs_our_attention(self: Any, call: Call) -> bool:
         """An implementation or a `forward` of the user's own may compute something else."""
