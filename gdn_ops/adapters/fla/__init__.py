@@ -1,4 +1,4 @@
-"""What fla's Gated DeltaNet and KDA layers and Megatron's import from fla, as of fla 0.6.2.
+"""What fla's Gated DeltaNet layer and Megatron's import from fla 0.6.2, and its KDA functions.
 
 An option that gdn_ops lacks raises NotImplementedError and names itself.
 """
