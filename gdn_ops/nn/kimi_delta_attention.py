@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from gdn_ops._runtime.backend import Backend
 from gdn_ops.core.arguments import Heads
 from gdn_ops.nn.conversion import convert_channel_mixer
-from gdn_ops.nn.mixer import Mixer
+from gdn_ops.nn.pooled_mixer import PooledMixer
 
 
-class KimiDeltaAttention(Mixer):
+class KimiDeltaAttention(PooledMixer):
     """A `GatedDeltaNet` in which each row of a head's state has a decay of its own.
 
     `in_proj_a` and `dt_bias` have HV * K channels, and with a = `in_proj_a(x) + dt_bias`::
@@ -19,14 +19,17 @@ class KimiDeltaAttention(Mixer):
         g = -exp(A_log) * softplus(a)                 # Kimi Linear
         g = lower_bound * sigmoid(exp(A_log) * a)     # with a lower_bound: GLM, Ling, Kimi K3
 
+    It serves with `new_pool`, `prefill` and `decode`, but has no ring and so no drafts.
+
     Args:
         gate_rank: `in_proj_a` and `in_proj_z` are each two linears with this many features between
             them, or one if None.
         lower_bound: negative; the released models that have one use -5.
 
-    The other arguments are those of `GatedDeltaNet`.
+    The other arguments are those of `GatedDeltaNet`, but the backend "cute" binds no method.
     """
 
+    _public_name = "KimiDeltaAttention"
     _has_channel_gates = True
 
     def __init__(

@@ -97,6 +97,7 @@ class PooledMixer(Mixer):
                 beta_scale=self.beta_scale,
                 backend=self._rule_backend(x),
                 batch_invariant=self.batch_invariant,
+                lower_bound=self.lower_bound,
                 **routes,
             )
             y = self._gate_and_project(o, z)
@@ -118,7 +119,8 @@ class PooledMixer(Mixer):
     def _decode_in_stages(self, x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:
         """From batch 32 up this beats the fused `decode_step`."""
         backend, states = self._portable_backend, pool._stored().recurrent
-        if self.backend == "cute" and not torch.compiler.is_compiling():
+        rule_backend = self._rule_backend(x) if self._has_channel_gates else self.backend
+        if rule_backend == "cute" and not torch.compiler.is_compiling():
             choose_update_backend("cute", states)  # raises now, not after the conv's write
         with torch.no_grad():
             qkv, z, a, b = self._project(x.unsqueeze(1) if x.dim() == 2 else x)
@@ -135,7 +137,10 @@ class PooledMixer(Mixer):
             with beyond_fp16(qkv) as qkv:
                 inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, states, slots)
                 o = gated_delta_rule_update(
-                    *inputs, beta_scale=self.beta_scale, backend=self.backend
+                    *inputs,
+                    beta_scale=self.beta_scale,
+                    backend=rule_backend,
+                    lower_bound=self.lower_bound,
                 )
             y = self._gate_and_project(o, z)
             return y.squeeze(1) if x.dim() == 2 else y

@@ -15,8 +15,9 @@ from tqdm import tqdm
 from gdn_ops._pools.indices import PADDING
 from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
 from gdn_ops.core.step.layout import MAX_DRAFTS
-from gdn_ops.nn import GatedDeltaNet, RingPool, StatePool
-from gdn_ops.nn.mixer import Mixer
+from gdn_ops.nn import RingPool, StatePool
+from gdn_ops.nn.pooled_mixer import PooledMixer
+from gdn_ops.nn.ring_mixer import RingMixer
 
 Call = Callable[[], object]
 # Calls that share a slow kernel. The first runs before the others, so that it is compiled once.
@@ -48,12 +49,10 @@ def warmup(
         progress: whether to show a progress bar.
     """
     _check_options(index_dtypes, workers)
-    if isinstance(layer, Mixer):
+    if isinstance(layer, PooledMixer):
         _check_loaded(layer)
         if pool is None:
             groups = list(_training_calls(layer, index_dtypes))
-        elif not isinstance(layer, GatedDeltaNet):
-            raise ValueError("pool must be None for a KimiDeltaAttention, which has no pools")
         else:
             layer._check_state("flush", pool, None)
             groups = list(_serving_calls(layer, pool, index_dtypes))
@@ -141,11 +140,11 @@ def _run_in_modes(
         call()
 
 
-def _zero_tokens(layer: Mixer, *shape: int) -> Tensor:
+def _zero_tokens(layer: PooledMixer, *shape: int) -> Tensor:
     return layer._like_tokens().new_zeros(*shape, layer.hidden_size)
 
 
-def _training_calls(layer: Mixer, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
+def _training_calls(layer: PooledMixer, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
     def forward(dtype: torch.dtype | None, backward: bool) -> None:
         x = _zero_tokens(layer, 1, 2).requires_grad_()
         cu_seqlens = None if dtype is None else torch.tensor([0, 2], dtype=dtype, device=x.device)
@@ -160,13 +159,12 @@ def _training_calls(layer: Mixer, index_dtypes: Sequence[torch.dtype]) -> Iterat
 
 
 def _serving_calls(
-    layer: GatedDeltaNet, pool: StatePool, index_dtypes: Sequence[torch.dtype]
+    layer: PooledMixer, pool: StatePool, index_dtypes: Sequence[torch.dtype]
 ) -> Iterator[Group]:
     x = _zero_tokens(layer, 1, 2)
     fresh = x.new_zeros(1, dtype=torch.bool)
     nowhere = {dtype: x.new_full((1,), PADDING, dtype=dtype) for dtype in index_dtypes}
     prefill = partial(layer.prefill, x, pool)
-    roundings = (False, True) if pool._stored().recurrent.dtype == torch.bfloat16 else (False,)
 
     routed: Group = []
     for dtype, slots in nowhere.items():
@@ -178,6 +176,11 @@ def _serving_calls(
             routed += [partial(call, **checkpoints) for call in calls]
     yield routed
 
+    if not isinstance(layer, RingMixer):
+        for slots in nowhere.values():
+            yield [partial(layer.decode, x[:, 0], pool, slots)]
+        return
+    roundings = (False, True) if pool._stored().recurrent.dtype == torch.bfloat16 else (False,)
     for slots, rounding in itertools.product(nowhere.values(), roundings):
         yield [partial(layer.decode, x[:, 0], pool, slots, stochastic_rounding=rounding)]
         if isinstance(pool, RingPool):

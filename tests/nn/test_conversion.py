@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import gdn_ops
 from gdn_ops.nn import GatedAttention, GatedDeltaNet, KimiDeltaAttention
 from tests.adapters.transformers_models import (
     FAMILIES,
@@ -51,11 +52,13 @@ def test_a_mixer_serves_flat_tokens_as_the_model_s_own(family):
 
 
 @pytest.mark.parametrize("family", KDA_FAMILIES)
-def test_a_kda_mixer_equals_the_model_s_own(family):
+def test_a_kda_mixer_serves_flat_tokens_as_the_model_s_own(family):
     model = stock_model(family)
     source = modules_named(model, "self_attn")[0]
     layer, seen = KimiDeltaAttention.from_transformers(source), observed(model, source)
-    assert_within(layer(seen["hidden_states"]), seen["output"], LIMIT)
+    x, pool, slots = seen["hidden_states"][0], layer.new_pool(2), integers([1])
+    y = torch.cat([layer.prefill(x[:10], pool, slots), layer.decode(x[10:], pool, slots)])
+    assert_within(y, seen["output"][0], LIMIT)
     assert layer.A_log.data_ptr() == source.forget_gate.A_log.data_ptr() and layer._can_fuse()
     gate_rank = None if family == "bailing_hybrid" else 16
     by_hand = KimiDeltaAttention(32, 2, 2, 16, 16, gate_rank=gate_rank)
@@ -71,7 +74,10 @@ def test_a_patched_bf16_kda_mixer_with_an_fp32_conv_converts():
     source.conv1d.float()
     layer = KimiDeltaAttention.from_transformers(source)
     x = torch.randn(1, 5, 32).bfloat16()
-    assert_within(layer(x), source(x), 1e-2)
+    pool, slots = layer.new_pool(1), integers([0])
+    gdn_ops.warmup(layer, pool, workers=1, progress=False)
+    y = torch.cat([layer.prefill(x[:, :4], pool, slots), layer.decode(x[:, 4:], pool, slots)], 1)
+    assert_within(y, source(x), 1e-2)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "lara_mini"])

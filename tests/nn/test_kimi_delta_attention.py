@@ -9,7 +9,15 @@ import gdn_ops
 from gdn_ops.nn import KimiDeltaAttention
 from tests.delta_rule import oracle
 from tests.harness.compare import assert_same_bits, assert_within
-from tests.nn.support import TINY, expected_layer, integers, make_layer, tokens_for
+from tests.nn.support import (
+    TINY,
+    expected_layer,
+    export_method,
+    integers,
+    make_layer,
+    requests,
+    tokens_for,
+)
 
 LIMIT = 2e-5
 EDGES = [0, 2, 2, 21]
@@ -41,6 +49,39 @@ def test_forward_and_gradients_of_packed_sequences(options, is_hooked):
 
 
 @either_gate
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_prefill_in_pieces_then_decode_equals_one_pass(options, is_hooked):
+    layer = make_kda(**options)
+    if is_hooked:
+        layer.conv1d.register_forward_hook(lambda *_: None)
+    x, pool, slots = (
+        tokens_for(layer, 2, 23),
+        layer.new_pool(5, k_contiguous=True),
+        integers([3, 0]),
+    )
+    stored = {"start_positions": integers([2, 2]), "checkpoints": integers([[1, 7, 4]])}
+    got = [
+        layer.prefill(x[:, :2], pool, slots),
+        layer.prefill(x[:, 2:20], pool, slots, **stored),
+        layer.decode(x[:, 20], pool, slots)[:, None],
+        layer.decode(x[:, 21:22], pool, slots),
+        layer.decode(x[None, :, 22], pool, slots).transpose(0, 1),
+    ]
+    y, window, state = expected_layer(layer, x)
+    assert_within(torch.cat(got, 1), y, LIMIT, per=1)
+    assert_within(pool.conv[slots], window, LIMIT)
+    assert_within(pool.recurrent[slots], state, LIMIT)
+    assert_within(pool.recurrent[4:], expected_layer(layer, x[1:, :7])[2], LIMIT)
+    assert not pool.recurrent[1:3].any()
+
+
+def test_serving_refuses_gradients_under_the_layer_s_own_name():
+    layer = make_kda()
+    with pytest.raises(ValueError, match="x requires grad.*use KimiDeltaAttention.forward"):
+        layer.decode(tokens_for(layer, 1).requires_grad_(), layer.new_pool(1), integers([0]))
+
+
+@either_gate
 def test_a_new_layer_s_channels_remember_from_one_to_a_thousand_tokens(options):
     layer = KimiDeltaAttention(*TINY, **options)
     assert layer.dt_bias.shape == (2 * 16,)
@@ -65,18 +106,26 @@ def test_bad_arguments_are_named(name, value, error):
 
 def test_warmup_changes_nothing():
     layer = make_kda()
-    before = copy.deepcopy(layer.state_dict())
-    gdn_ops.warmup(layer, workers=1, progress=False)
-    assert_same_bits(layer.state_dict(), before)
+    pool = layer.new_pool(2)
+    pool.recurrent.normal_()
+    before = copy.deepcopy([layer.state_dict(), pool.state_dict()])
+    for served in (None, pool):
+        gdn_ops.warmup(layer, served, workers=1, progress=False)
+    assert_same_bits(layer.state_dict(), before[0])
+    assert_same_bits(pool.state_dict(), before[1])
     assert all(x.grad is None for x in layer.parameters())
 
 
 @pytest.mark.slow
-def test_forward_compiles_and_exports_with_any_token_count():
+@pytest.mark.parametrize("method", ["forward", "prefill", "decode"])
+def test_it_compiles_and_exports_with_any_counts(method):
     layer = make_kda(lower_bound=-5.0)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    shapes = [{1: torch.export.Dim("tokens")}]
-    exported = torch.export.export(layer, (tokens_for(layer, 2, 9),), dynamic_shapes=shapes)
-    x = tokens_for(layer, 2, 21)
-    for traced in (compiled, exported.module()):
-        assert_same_bits(traced(x), layer(x))
+    eager, arguments = getattr(layer, method), requests(layer, method, 21, 4, 6)
+    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=True)
+
+    def results(run):
+        copies = copy.deepcopy(arguments)
+        return [run(*copies), *([] if method == "forward" else copies[1].state_dict().values())]
+
+    for traced in (compiled, export_method(layer, method).module()):
+        assert_same_bits(results(traced), results(eager))

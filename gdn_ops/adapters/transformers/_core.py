@@ -11,8 +11,8 @@ from gdn_ops import (
     chunk_gated_delta_rule,
     decode_step,
     gated_delta_core,
+    gated_delta_rule_update,
     gated_rms_norm,
-    recurrent_gated_delta_rule,
 )
 from gdn_ops.nn.unfused import convolve_with
 
@@ -66,25 +66,11 @@ class FusedCore(NamedTuple):
         backend: Any = "triton" if mixer._backend == "cute" else mixer._backend
         weight, (A_log, dt_bias) = conv.weight.squeeze(1), mixer._gate_parameters()
         qkv = causal_conv1d_update(x.qkv, conv_pool, slots, weight, conv.bias, backend=backend)
-        q, k, v = mixer._sizes().split(qkv)
-        o, state = recurrent_gated_delta_rule(
-            q,
-            k,
-            v,
-            x.a,
-            x.b,
-            initial_state=pool,
-            A_log=A_log,
-            dt_bias=dt_bias,
-            output_final_state=True,
-            l2norm_qk=True,
-            sigmoid_beta=True,
-            beta_scale=mixer._beta_scale,
-            backend=backend,
-            lower_bound=mixer._lower_bound,
+        (q, k, v), bound = mixer._sizes().split(qkv), mixer._lower_bound
+        rule = (q, k, v, x.a, x.b, A_log, dt_bias, pool, slots)
+        o = gated_delta_rule_update(
+            *rule, beta_scale=mixer._beta_scale, backend=backend, lower_bound=bound
         )
-        assert state is not None
-        pool.copy_(state)
         options = {"eps": norm.variance_epsilon, "activation": norm.activation, "backend": backend}
         return gated_rms_norm(o, x.z.reshape(o.shape), norm.weight, **options).flatten(-2)
 
