@@ -65,7 +65,7 @@ FAULTS = [
     ("prefill", "fresh", zeros(3, dtype=torch.bool), ValueError),
     ("prefill", "sources", [0, 1], TypeError),
     ("prefill", "sources", integers([0]), ValueError),
-    ("prefill", "checkpoints", integers([[0, 64, 2]]), ValueError),
+    ("prefill", "checkpoints", integers([[0, 64]]), ValueError),
     ("decode", "stochastic_rounding", 1, TypeError),
 ]
 
