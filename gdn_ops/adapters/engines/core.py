@@ -1,12 +1,12 @@
 """An engine's layer between its input projections and its norm: the conv and the delta rule."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 import gdn_ops
-from gdn_ops.adapters.engines.step import PADDING, Step
+from gdn_ops.adapters.engines.step import PADDING, Drafts, Step
 
 # By the engines' names for them.
 ACTIVATIONS: dict[str | None, Literal["silu", "none"]] = {
@@ -14,6 +14,13 @@ ACTIVATIONS: dict[str | None, Literal["silu", "none"]] = {
     "swish": "silu",
     None: "none",
 }
+
+
+class Scratch(NamedTuple):
+    """Where a verification stores its states, if it must leave the pools alone."""
+
+    conv_pool: Tensor  # [R, C, W - 2 + D], or [R, D, C, W - 1]
+    pool: Tensor  # [R * D, HV, K, V]
 
 
 class Core(NamedTuple):
@@ -25,36 +32,85 @@ class Core(NamedTuple):
     A_log: Tensor
     dt_bias: Tensor
     beta_scale: float
-    conv_pool: Tensor  # [P, C, W - 1]
+    conv_pool: Tensor  # [P, C, W - 1], with more columns if drafts are verified in place
     pool: Tensor  # [P, HV, K, V]
 
-    def run(self, qkv: Tensor, a: Tensor, b: Tensor, step: Step) -> Tensor:
+    def run(
+        self, qkv: Tensor, a: Tensor, b: Tensor, step: Step, out: Tensor | None = None
+    ) -> Tensor:
         """Take qkv `[T, C]` and raw gates `[T, HV]`, advance the pools, return `[1, T, HV, V]`."""
-        conv = (qkv[None], self.conv_pool, step.slots, self.conv_weight, self.conv_bias)
-        rule = (a, b, self.A_log, self.dt_bias, self.pool, step.slots)
+        windows, columns = self.conv_pool, self.conv_weight.shape[1] - 1
+        if windows.shape[2] > columns:
+            windows = windows[..., :columns]
+        slots, cu_seqlens, fresh, checkpoints = step
+        conv = (qkv[None], windows, slots, self.conv_weight, self.conv_bias)
+        rule = (a, b, self.A_log, self.dt_bias, self.pool, slots)
         activation = ACTIVATIONS[self.activation]
-        if step.cu_seqlens is None:
+        if cu_seqlens is None:
             q, k, v = self._split(gdn_ops.causal_conv1d_update(*conv, activation=activation))
-            return gdn_ops.gated_delta_rule_update(q, k, v, *rule, beta_scale=self.beta_scale)
-        routing = step.prefill_keywords()
+            return gdn_ops.gated_delta_rule_update(
+                q, k, v, *rule, beta_scale=self.beta_scale, out=out
+            )
+        routing: dict[str, Any] = {
+            "cu_seqlens": cu_seqlens,
+            "fresh": fresh,
+            "checkpoints": checkpoints,
+        }
         q, k, v = self._split(
             gdn_ops.causal_conv1d_prefill(*conv, activation=activation, **routing)
         )
         return gdn_ops.gated_delta_rule_prefill(
-            q, k, v, *rule, beta_scale=self.beta_scale, **routing
+            q, k, v, *rule, beta_scale=self.beta_scale, out=out, **routing
+        )
+
+    def verify(
+        self,
+        qkv: Tensor,
+        a: Tensor,
+        b: Tensor,
+        drafts: Drafts,
+        out: Tensor | None = None,
+        scratch: Scratch | None = None,
+    ) -> Tensor:
+        """As `run`, and store the states after each draft. Dense drafts give `[N, D, HV, V]`."""
+        sources, token_slots, conv_slots, cu_seqlens, offsets, parents = drafts
+        convolved = gdn_ops.causal_conv1d_verify(
+            qkv.unflatten(0, token_slots.shape) if cu_seqlens is None else qkv[None],
+            self.conv_pool if scratch is None else scratch.conv_pool,
+            conv_slots,
+            self.conv_weight,
+            self.conv_bias,
+            cu_seqlens=cu_seqlens,
+            offsets=offsets,
+            parents=parents,
+            source_pool=None if scratch is None else self.conv_pool,
+            sources=None if scratch is None else sources,
+            activation=ACTIVATIONS[self.activation],
+        )
+        return gdn_ops.gated_delta_rule_verify(
+            *self._split(convolved),
+            *(a, b, self.A_log, self.dt_bias, self.pool, sources, token_slots),
+            cu_seqlens=cu_seqlens,
+            parents=parents,
+            token_pool=None if scratch is None else scratch.pool,
+            beta_scale=self.beta_scale,
+            out=out,
         )
 
     def warm_up(self, qkv: Tensor, a: Tensor, b: Tensor) -> None:
         """Compile the kernels of each kind of step. All rows are padding, so no state changes."""
         nowhere = qkv.new_full((1,), PADDING, dtype=torch.int32)
-        self.run(qkv[:1], a[:1], b[:1], Step(nowhere))
-        cu_seqlens = nowhere.new_tensor([0, len(qkv)])
-        prefill = Step(nowhere, cu_seqlens, fresh=nowhere < 0)
+        one, zero = (qkv[:1], a[:1], b[:1]), torch.zeros_like(nowhere)
+        self.run(*one, Step(nowhere))
+        prefill = Step(nowhere, nowhere.new_tensor([0, len(qkv)]), fresh=nowhere < 0)
         self.run(qkv, a, b, prefill)
-        self.run(qkv, a, b, prefill.with_checkpoints(torch.zeros_like(nowhere), nowhere))
+        self.run(qkv, a, b, prefill.with_checkpoints(zero, nowhere))
+        if (count := self.conv_pool.shape[2] - self.conv_weight.shape[1] + 2) > 1:
+            token_slots, edges = nowhere.repeat(1, count), nowhere.new_tensor([0, 1])
+            self.verify(*one, Drafts(nowhere, token_slots, nowhere, edges, zero.long()))
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (_, T, C), (_, HV, K, V) = qkv.shape, self.pool.shape
+        (B, T, C), (_, HV, K, V) = qkv.shape, self.pool.shape
         H = (C - HV * V) // (2 * K)
         q, k, v = qkv.split_with_sizes((H * K, H * K, HV * V), -1)
-        return q.view(1, T, H, K), k.view(1, T, H, K), v.view(1, T, HV, V)
+        return q.view(B, T, H, K), k.view(B, T, H, K), v.view(B, T, HV, V)

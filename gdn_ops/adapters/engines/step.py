@@ -1,12 +1,13 @@
 """Where one engine step reads and writes its states, worked out once for all of its layers."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 PADDING = -1
+Work = TypeVar("Work")
 
 
 class Step(NamedTuple):
@@ -15,7 +16,6 @@ class Step(NamedTuple):
     slots: Tensor
     cu_seqlens: Tensor | None = None
     fresh: Tensor | None = None
-    start_positions: Tensor | None = None
     checkpoints: Tensor | None = None
 
     def with_checkpoints(self, offsets: Tensor, slots: Tensor) -> "Step":
@@ -23,10 +23,18 @@ class Step(NamedTuple):
         dtype = self.slots.dtype
         sequences = torch.arange(len(self.slots), dtype=dtype, device=slots.device)
         rows = torch.stack([sequences, offsets.to(dtype), slots.to(dtype)], 1)
-        return self._replace(start_positions=torch.zeros_like(sequences), checkpoints=rows)
+        return self._replace(checkpoints=rows)
 
-    def prefill_keywords(self) -> dict[str, Any]:
-        return dict(zip(self._fields[1:], self[1:], strict=True))
+
+class Drafts(NamedTuple):
+    """A verification of up to D drafts for each of N sequences: of D, without `cu_seqlens`."""
+
+    sources: Tensor  # [N], the slot to start from
+    token_slots: Tensor  # [N, D], for the recurrent state after each draft
+    conv_slots: Tensor  # [N], for all of a sequence's conv windows
+    cu_seqlens: Tensor | None = None
+    offsets: Tensor | None = None  # [N], the conv window to start from
+    parents: Tensor | None = None  # [N, D]
 
 
 def null_as_padding(slots: Tensor) -> Tensor:
@@ -34,7 +42,7 @@ def null_as_padding(slots: Tensor) -> Tensor:
     return torch.threshold(slots, 0, PADDING)
 
 
-def shared_step(metadata: Any, layer: Hashable, derive: Callable[[], Step]) -> Step:
+def shared_step(metadata: Any, layer: Hashable, derive: Callable[[], Work]) -> Work:
     """What `derive` gave for the first layer that came with this metadata in this forward pass.
 
     An engine can make several passes with one metadata object, as it does to warm up and then to
@@ -43,6 +51,6 @@ def shared_step(metadata: Any, layer: Hashable, derive: Callable[[], Step]) -> S
     """
     if not hasattr(metadata, "gdn_ops_pass") or layer in metadata.gdn_ops_pass[1]:
         metadata.gdn_ops_pass = derive(), set()
-    step, layers = metadata.gdn_ops_pass
+    work, layers = metadata.gdn_ops_pass
     layers.add(layer)
-    return step
+    return work

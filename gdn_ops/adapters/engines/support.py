@@ -9,6 +9,7 @@ import torch
 from gdn_ops._runtime.checks import FLOAT_DTYPES, MAX_HEAD_DIM
 
 CONV_WIDTHS = (2, 3, 4)
+MOST_DRAFTS = 64  # in a chain, with the token before them
 OLDEST_GPU = (8, 0)
 
 

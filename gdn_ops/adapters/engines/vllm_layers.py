@@ -13,7 +13,12 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
 from gdn_ops.adapters.engines.core import ACTIVATIONS, Core
-from gdn_ops.adapters.engines.support import log_declined, log_served, unsupported_reason
+from gdn_ops.adapters.engines.support import (
+    MOST_DRAFTS,
+    log_declined,
+    log_served,
+    unsupported_reason,
+)
 from gdn_ops.adapters.engines.vllm_step import run_step
 
 # Any offset works, but one on the grid of our chunks adds no chunk.
@@ -21,13 +26,14 @@ CHECKPOINT_ALIGNMENT = 64
 
 
 class QwenLayer(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
-    """It overrides only what runs inside vLLM's opaque op, so compiled graphs are the same."""
+    """It overrides only what runs inside vLLM's opaque op."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         reason = self._reason_to_decline()
         self.uses_gdn_ops, self._is_warm = reason is None, False
         if reason is None:
+            self.enable_fused_gdn_spec_decode = False  # that kernel would bypass `_forward_core`
             log_served("vllm")
         else:
             log_declined("vllm", reason)
@@ -66,8 +72,8 @@ class QwenLayer(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
         )
 
     def _reason_to_decline(self) -> str | None:
-        if self.speculative_config is not None:
-            return "speculative decoding is not supported"
+        if self.num_spec >= MOST_DRAFTS:
+            return f"num_speculative_tokens must be below {MOST_DRAFTS}, got {self.num_spec}"
         if self.cache_config.use_replayssm:
             return "use_replayssm is not supported"
         if envs.VLLM_BATCH_INVARIANT:

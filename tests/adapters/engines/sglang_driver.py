@@ -1,10 +1,12 @@
 """Stands for SGLang's model runner: it builds SGLang's backend and pools, and runs a step."""
 
 import contextlib
+import copy
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from sglang.srt import plugins, runtime_context
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
@@ -19,7 +21,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from tests.adapters.engines import replicas
-from tests.adapters.engines.schedule import GRID, SLOTS
+from tests.adapters.engines.schedule import DRAFTS, GRID, SLOTS
 from tests.harness.interpreter import interpreted
 
 LARGEST_GRAPH = 8
@@ -86,6 +88,12 @@ def new_backend(mixers, state_dtype=torch.float32, config=None, **pool_options):
     return gdn_backend.GDNAttnBackend(runner)
 
 
+def speculation(kind):
+    """The server's arguments, which are also the pool's."""
+    topk = {"chains": 1, "trees": 4}[kind]
+    return {"speculative_num_draft_tokens": DRAFTS, "speculative_eagle_topk": topk}
+
+
 def new_layer(mixer, index):
     (H, HV), (K, V) = (mixer.num_k_heads, mixer.num_v_heads), (mixer.head_k_dim, mixer.head_v_dim)
     weights = {"A_log": mixer.A_log, "dt_bias": mixer.dt_bias}
@@ -111,7 +119,7 @@ class Runner:
         self.mixers, self.graphs, self.backend = mixers, graphs, new_backend(mixers, **options)
         self.layers = torch.nn.ModuleList(new_layer(x, n) for n, x in enumerate(mixers))
         self.hybrid = HybridLinearAttnBackend(mock.MagicMock(), self.backend, full_attn_layers=[])
-        self.hybrid.init_cuda_graph_state(LARGEST_GRAPH, LARGEST_GRAPH)
+        self.hybrid.init_cuda_graph_state(LARGEST_GRAPH, LARGEST_GRAPH * DRAFTS)
         # SGLang copies a decode step's tracked states with a Triton kernel of its own.
         track = self.backend._track_mamba_state_decode
         self.backend._track_mamba_state_decode = interpreted()(track)
@@ -120,21 +128,34 @@ class Runner:
         gdn_backend.prewarm_gdn_prefill_kernels(attn_backend=self.hybrid, model=self.layers)
 
     def step(self, pieces, x):
-        batch = self.new_batch(pieces)
-        is_graph = self.graphs and batch.forward_mode.is_decode()
+        batch, has_prompts = self.new_batch(pieces), any(piece.is_prompt for piece in pieces)
+        is_graph = self.graphs and not has_prompts
         if is_graph:
             batch.num_padding = batch.batch_size - len(pieces)
             self.hybrid.init_forward_metadata_out_graph(batch)
             self.hybrid.init_forward_metadata_in_graph(batch)
         else:
             self.hybrid.init_forward_metadata(batch)
-        if is_graph or batch.forward_mode.is_extend():
+        if is_graph or has_prompts:
             self._check_replica(pieces, batch)
         padded = replicas.pad_rows(x, len(batch.input_ids))
         with forward_context(ForwardContext(self.hybrid)):
             pairs = zip(self.mixers, self.layers, strict=True)
-            return torch.stack(
-                [self._mix(*pair, batch, padded, is_graph)[: len(x)] for pair in pairs]
+            whole = is_graph and batch.forward_mode.is_decode()
+            y = torch.stack([self._mix(*pair, batch, padded, whole)[: len(x)] for pair in pairs])
+        if pieces[0].drafts:
+            self._commit(pieces, batch)
+        return y
+
+    def _commit(self, pieces, batch):
+        """With SGLang's own Triton kernels, whose launchers ask for a GPU."""
+        accepted = torch.tensor([piece.drafts.last for piece in pieces])
+        tracked = torch.tensor(
+            [p.kept[p.checkpoint[0] - 1] if p.checkpoint else -1 for p in pieces]
+        )
+        with interpreted(), mock.patch.object(torch.Tensor, "is_xpu", True):
+            self.hybrid.update_mamba_state_after_mtp_verify(
+                accepted, batch.mamba_track_indices, tracked, None, batch.req_pool_indices
             )
 
     def new_batch(self, pieces):
@@ -151,12 +172,22 @@ class Runner:
         slots = column([piece.slot for piece in pieces], dtype=torch.int32)
         self.backend.req_to_token_pool.req_index_to_mamba_index_mapping[requests] = slots
         ends = column([piece.end for piece in pieces], 1)
-        tokens = torch.zeros(edges[-1] + (3 if prompts else rows - len(pieces)), dtype=torch.int64)
+        tokens = torch.zeros(
+            edges[-1] + 3 if prompts else rows * pieces[0].length, dtype=torch.int64
+        )
         batch = ForwardBatch(
             mode, rows, tokens, requests, ends, tokens, seq_lens_sum=int(ends.sum())
         )
         offsets, targets = map(column, replicas.checkpoints_of(pieces))
         batch.mamba_track_mask, batch.mamba_track_indices = offsets > 0, targets
+        if pieces[0].drafts:
+            links = torch.tensor([replicas.links_of(piece.drafts) for piece in pieces])
+            batch.forward_mode = ForwardMode.TARGET_VERIFY
+            batch.spec_info = SimpleNamespace(
+                draft_token_num=DRAFTS,
+                retrieve_next_token=links[:, 0],
+                retrieve_next_sibling=links[:, 1],
+            )
         if prompts:
             batch.global_num_token_non_padded_cpu = edges[-1]
             batch.extend_start_loc = column(edges[:-1], dtype=torch.int32)
@@ -171,8 +202,16 @@ class Runner:
         return batch
 
     def _check_replica(self, pieces, batch):
-        metadata, extend = replicas.sglang_metadata(pieces)
-        replicas.assert_same_fields(metadata, self.backend.forward_metadata)
+        metadata, extend = replicas.sglang_metadata(pieces, trees=self.backend.topk > 1)
+        real = copy.copy(self.backend.forward_metadata)
+        if real.retrieve_next_token is not None:  # the padding keeps the trees of earlier steps
+            for name in ("retrieve_next_token", "retrieve_next_sibling"):
+                setattr(
+                    real,
+                    name,
+                    F.pad(getattr(real, name)[: len(pieces)], (0, 0, 0, batch.num_padding)),
+                )
+        replicas.assert_same_fields(metadata, real)
         if extend is not None:
             replicas.assert_same_fields(extend, batch)
             lengths = [

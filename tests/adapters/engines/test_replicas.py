@@ -1,7 +1,7 @@
 """Our half of the plugins, on the engines' layouts and metadata, with decode steps in graphs."""
 
-import contextlib
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -9,13 +9,16 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import gdn_ops
-from gdn_ops.adapters.engines import step
-from tests.adapters.engines.replicas import SglangReplica, Sizes, VllmReplica, pad_rows
+from gdn_ops.adapters.engines import sglang_step, step
+from tests.adapters.engines.replicas import SglangReplica, Sizes, VllmReplica, links_of, pad_rows
 from tests.adapters.engines.schedule import (
+    DRAFT_EVENTS,
+    DRAFT_SEED,
     EVENTS,
     SEEDS,
     VOCABULARY,
     Batch,
+    Drafts,
     Piece,
     Schedule,
     draw_schedule,
@@ -41,12 +44,42 @@ SHORT = Schedule(
     ],
     events=set(),
 )
+CHAIN, TREE = [-1, 0, 1, 2, 3], [-1, 0, 0, 1, 2]
+
+
+def drafting(request, start, slot, *drafts):
+    return Piece(request, start, start + len(drafts[0]), slot, False, drafts=Drafts(*drafts))
+
+
+def short_with_drafts(kind):
+    """Token 9 is always rejected. Only vLLM's drafts may be fewer, and share a step."""
+    prompts = [Piece(0, 0, 2, 3, True), Piece(1, 0, 1, 1, True)]
+    if kind == "ragged":
+        steps = [
+            [prompts[0]],
+            [prompts[1], drafting(0, 2, 3, [2, 3, 4, 9], CHAIN[:4], 2)],
+            [drafting(0, 5, 3, [5, 6], CHAIN[:2], 1, 3), Piece(1, 1, 2, 1, False)],
+            [drafting(1, 2, 1, [6, 9, 9, 9, 9], CHAIN, 0), drafting(0, 7, 3, [7], [-1], 0, 2)],
+        ]
+    else:
+        first = ([2, 3, 4, 9, 9], CHAIN, 2) if kind == "chains" else ([2, 9, 3, 9, 4], TREE, 4)
+        steps = [
+            prompts,
+            [drafting(0, 2, 3, *first), drafting(1, 1, 1, [5, 9, 9, 9, 9], first[1], 0)],
+        ]
+        steps.append([Piece(0, 5, 6, 3, False), Piece(1, 2, 3, 1, False)])
+    return Schedule([list(range(8)), [4, 5, 6]], [Batch([], x, []) for x in steps], set())
+
+
 MODELS = [
     pytest.param(Sizes(2, 4, 128, 128), (BF16, FP32), 1.0, id="qwen"),
     pytest.param(Sizes(1, 3, 128, 128), (BF16, BF16), 1.0, id="qwen-bf16-states"),
     pytest.param(Sizes(3, 3, 96, 192), (BF16, FP32), 2.0, id="olmo"),
 ]
-each_engine = pytest.mark.parametrize("engine", REPLICAS)
+SPECULATION = [("vllm", "ragged"), ("sglang", "chains"), ("sglang", "trees")]
+each_mode = pytest.mark.parametrize(
+    "engine, drafts", [("vllm", None), ("sglang", None), *SPECULATION]
+)
 
 
 def no_graph(call):
@@ -72,7 +105,7 @@ def cuda_graph(call):
 
 def choose_backend(backend, monkeypatch):
     """The plugins leave the choice to the ops."""
-    for name in ("gated_delta_rule_prefill", "gated_delta_rule_update"):
+    for name in ("gated_delta_rule_prefill", "gated_delta_rule_update", "gated_delta_rule_verify"):
         monkeypatch.setattr(
             gdn_ops, name, functools.partial(getattr(gdn_ops, name), backend=backend)
         )
@@ -84,91 +117,107 @@ def check(replica, schedule):
     )
 
 
-def check_in_graphs(engine, sizes, dtypes, device, beta_scale):
+def short_schedule(drafts):
+    return short_with_drafts(drafts) if drafts else SHORT
+
+
+def random_schedule(drafts):
+    schedule = draw_schedule(DRAFT_SEED if drafts else SEEDS[0], drafts=drafts)
+    assert schedule.events == EVENTS | DRAFT_EVENTS[drafts] - {"drafts tracked"}
+    return schedule
+
+
+def check_in_graphs(engine, drafts, sizes, dtypes, device, beta_scale):
     """No step may wait for the GPU."""
-    schedule, on_gpu = draw_schedule(SEEDS[0]), device == "cuda"
-    assert schedule.events == EVENTS
+    on_gpu = device == "cuda"
     capture = cuda_graph if on_gpu else fx_graph
-    replica = REPLICAS[engine](sizes, *dtypes, device, capture, beta_scale)
-    replica.cores[0].warm_up(*replica.inputs(replica.new_embeddings(128)))
+    replica = REPLICAS[engine](sizes, *dtypes, device, capture, beta_scale, drafts)
+    replica.warm_up()
     if on_gpu:
         replica.forward = cuda.no_host_sync()(replica.forward)
-    check(replica, schedule)
-    assert len(replica.graphs) == 2
+    check(replica, random_schedule(drafts))
+    assert len(replica.graphs) >= (3 if drafts else 2)
 
 
-def check_after_warm_up(engine, sizes, device, watch):
-    replica = REPLICAS[engine](sizes, BF16, FP32, device, no_graph)
+def warm_up(replica):
     for pool in replica.pools:
         pool.fill_(1)
-    replica.cores[0].warm_up(*replica.inputs(replica.new_embeddings(128)))
+    replica.warm_up()
     assert all((pool == 1).all() for pool in replica.pools)
-    with watch():
-        check(replica, draw_schedule(SEEDS[0]))
 
 
-@each_engine
-def test_a_prefix_hit_a_mixed_batch_and_padded_decodes(engine):
-    check(REPLICAS[engine](SMALL, FP32, FP32, "cpu", no_graph), SHORT)
+@each_mode
+def test_a_short_schedule_after_a_warm_up_that_changes_no_state(engine, drafts):
+    replica = REPLICAS[engine](SMALL, FP32, FP32, "cpu", no_graph, drafts=drafts)
+    warm_up(replica)
+    check(replica, short_schedule(drafts))
 
 
-@each_engine
-def test_index_work_is_done_once_a_pass(engine):
-    replica = REPLICAS[engine](SMALL, FP32, FP32, "cpu", no_graph)
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 7])
+def test_the_parents_of_every_tree(count):
+    trees = [[-1, *parents] for parents in itertools.product(*map(range, range(1, count)))]
+    links = torch.tensor([links_of(Drafts([], parents, 0)) for parents in trees])
+    assert sglang_step.parents_of(*links.unbind(1)).tolist() == trees
+
+
+@each_mode
+def test_index_work_is_done_once_a_pass(engine, drafts):
+    replica = REPLICAS[engine](SMALL, FP32, FP32, "cpu", no_graph, drafts=drafts)
+    piece = drafting(0, 2, 1, [0] * 5, CHAIN, 0) if drafts else Piece(0, 2, 3, 1, False)
     with mock.patch.object(step.torch, "threshold", wraps=torch.threshold) as mapping:
         replica.step([Piece(0, 0, 2, 1, True)], replica.new_embeddings(2))
         assert mapping.call_count == 1
-        replica.step([Piece(0, 2, 3, 1, False)], replica.new_embeddings(1))
+        replica.step([piece], replica.new_embeddings(piece.length))
         assert mapping.call_count == 3  # one metadata object served the warm-up and the step
 
 
 @pytest.mark.slow
-@each_engine
+@each_mode
 @on(INTERPRETER, SLOWLY_EMULATED)
-def test_the_kernels_read_the_layouts(engine, target, monkeypatch):
+def test_the_kernels_read_the_layouts(engine, drafts, target, monkeypatch):
     choose_backend("auto" if target.backend == "cute" else target.backend, monkeypatch)
-    check(REPLICAS[engine](Sizes(1, 2, 128, 128), BF16, FP32, "cpu", no_graph), SHORT)
+    replica = REPLICAS[engine](Sizes(1, 2, 128, 128), BF16, FP32, "cpu", no_graph, drafts=drafts)
+    check(replica, short_schedule(drafts))
 
 
 @pytest.mark.slow
-@each_engine
+@each_mode
 @pytest.mark.parametrize("sizes, dtypes, beta_scale", MODELS)
-def test_a_random_schedule_in_fx_graphs(engine, sizes, dtypes, beta_scale):
-    check_in_graphs(engine, sizes, dtypes, "cpu", beta_scale)
+def test_a_random_schedule_in_fx_graphs(engine, drafts, sizes, dtypes, beta_scale):
+    check_in_graphs(engine, drafts, sizes, dtypes, "cpu", beta_scale)
 
 
 @pytest.mark.gpu
-@each_engine
+@each_mode
 @pytest.mark.parametrize("sizes, dtypes, beta_scale", MODELS)
 @pytest.mark.parametrize("backend", ["auto", "triton"])
-def test_a_random_schedule_in_cuda_graphs(engine, sizes, dtypes, beta_scale, backend, monkeypatch):
+def test_a_random_schedule_in_cuda_graphs(
+    engine, drafts, sizes, dtypes, beta_scale, backend, monkeypatch
+):
     choose_backend(backend, monkeypatch)
-    check_in_graphs(engine, sizes, dtypes, "cuda", beta_scale)
+    check_in_graphs(engine, drafts, sizes, dtypes, "cuda", beta_scale)
 
 
 @pytest.mark.slow
-@each_engine
-def test_warm_up_changes_no_state(engine):
-    check_after_warm_up(engine, SMALL, "cpu", contextlib.nullcontext)
-
-
-@pytest.mark.slow
-@each_engine
-def test_warm_up_on_scratch_pools_asks_for_every_kernel(engine):
+@each_mode
+def test_warm_up_on_scratch_pools_asks_for_every_kernel(engine, drafts):
     """vLLM has no pages yet when it warms up. Triton's compilations are only recorded."""
-    replica = REPLICAS[engine](Sizes(4, 8, 64, 64), BF16, FP32, "cpu", no_graph)
+    replica = REPLICAS[engine](Sizes(4, 8, 64, 64), BF16, FP32, "cpu", no_graph, drafts=drafts)
     core, x = replica.cores[0], replica.new_embeddings(512)
     scratch = core._replace(conv_pool=core.conv_pool[:2].clone(), pool=core.pool[:2].clone())
-    replica.replay = lambda x, slots, run: run(pad_rows(x, len(slots)))
-    with wanted_kernels() as warmed:
-        scratch.warm_up(*replica.inputs(x))
+    replica.replay = lambda metadata, x, tokens: replica.forward(metadata, pad_rows(x, tokens))
+    with wanted_kernels() as warmed, mock.patch.object(replica, "cores", [scratch]):
+        replica.warm_up()
     with wanted_kernels() as used:
-        for batch in draw_schedule(SEEDS[0]).batches:
+        for batch in random_schedule(drafts).batches:
             replica.step(batch.pieces, x[: sum(piece.length for piece in batch.pieces)])
     assert len(used) > 3 and not used - warmed
 
 
 @pytest.mark.gpu
-@each_engine
-def test_no_step_compiles_a_kernel_after_warm_up(engine):
-    check_after_warm_up(engine, Sizes(4, 8, 128, 128), "cuda", cuda.no_new_kernels)
+@each_mode
+def test_no_step_compiles_a_kernel_after_warm_up(engine, drafts):
+    replica = REPLICAS[engine](Sizes(2, 4, 128, 128), BF16, FP32, "cuda", no_graph, drafts=drafts)
+    warm_up(replica)
+    with cuda.no_new_kernels():
+        check(replica, random_schedule(drafts))

@@ -8,7 +8,14 @@ import torch
 
 from tests.adapters.engines.installation import logged, switched_on
 from tests.adapters.engines.mixers import check_against, new_model
-from tests.adapters.engines.schedule import EVENTS, SEEDS, draw_schedule
+from tests.adapters.engines.schedule import (
+    DRAFT_EVENTS,
+    DRAFT_SEED,
+    DRAFTS,
+    EVENTS,
+    SEEDS,
+    draw_schedule,
+)
 from tests.adapters.transformers_models import ops_called
 
 pytestmark = pytest.mark.slow
@@ -24,7 +31,7 @@ def vllm(tmp_path_factory):
             yield driver
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "olmo_hybrid"])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "qwen4_exp", "olmo_hybrid"])
 @pytest.mark.parametrize(
     "seed, ranks, state_dtype",
     [(SEEDS[0], 1, "float32"), (SEEDS[1], 2, "float32"), (SEEDS[2], 1, "bfloat16")],
@@ -39,20 +46,50 @@ def test_a_random_schedule(vllm, family, seed, ranks, state_dtype, tmp_path):
     check_against(mixers, runner, schedule, state_dtype)
 
 
-def test_without_the_prefix_cache(vllm, tmp_path):
+@pytest.mark.parametrize(
+    "family, ranks, state_dtype",
+    [
+        ("qwen3_next", 1, "float32"),
+        ("qwen3_5", 2, "float32"),
+        ("qwen4_exp", 1, "bfloat16"),
+        ("olmo_hybrid", 1, "float32"),
+    ],
+)
+def test_a_random_schedule_with_drafts(vllm, family, ranks, state_dtype, tmp_path):
+    model, mixers = new_model(family)
+    config = vllm.new_config(model, tmp_path, drafts=True, mamba_ssm_cache_dtype=state_dtype)
+    runner = vllm.Runner(config, mixers, ranks)
+    schedule = draw_schedule(DRAFT_SEED, drafts="ragged")
+    assert schedule.events == EVENTS | DRAFT_EVENTS["ragged"]
+    check_against(mixers, runner, schedule, state_dtype)
+
+
+def test_drafts_do_not_reach_vllms_fused_kernel(vllm, tmp_path):
+    config = vllm.new_config(new_model("qwen3_5")[0], tmp_path, drafts=True)
+    with mock.patch.object(vllm.QWEN, "_fused_gdn_decode_unsupported_reason", return_value=None):
+        assert not vllm.new_layer(config).enable_fused_gdn_spec_decode
+        draft_too_many(config, None)
+        assert vllm.new_layer(config, 1).enable_fused_gdn_spec_decode
+
+
+@pytest.mark.parametrize("drafts", [None, "ragged"])
+def test_without_the_prefix_cache(vllm, drafts, tmp_path):
     model, mixers = new_model("qwen3_next")
-    runner = vllm.Runner(vllm.new_config(model, tmp_path, enable_prefix_caching=False), mixers)
+    runner = vllm.Runner(
+        vllm.new_config(model, tmp_path, drafts=drafts, enable_prefix_caching=False), mixers
+    )
     assert runner.builder.checkpoint_alignment is None
-    check_against(mixers, runner, draw_schedule(SEEDS[0], checkpoints=()))
+    check_against(mixers, runner, draw_schedule(SEEDS[0], checkpoints=(), drafts=drafts))
 
 
-def test_conv_states_with_the_channels_first(vllm, tmp_path):
+@pytest.mark.parametrize("drafts, columns", [(None, 3), ("ragged", 2 + DRAFTS)])
+def test_conv_states_with_the_channels_first(vllm, drafts, columns, tmp_path):
     model, mixers = new_model("qwen3_next")
     layout = "vllm.model_executor.layers.mamba.mamba_utils.get_conv_state_layout"
     with mock.patch(layout, return_value="DS"):
-        runner = vllm.Runner(vllm.new_config(model, tmp_path), mixers)
-        assert runner.pools[0].shape[1:] == (mixers[0].conv_dim, 3)
-        check_against(mixers, runner, draw_schedule(SEEDS[0]))
+        runner = vllm.Runner(vllm.new_config(model, tmp_path, drafts=drafts), mixers)
+        assert runner.pools[0].shape[1:] == (mixers[0].conv_dim, columns)
+        check_against(mixers, runner, draw_schedule(SEEDS[0], drafts=drafts))
 
 
 def test_the_profiling_run_calls_each_op_in_its_first_pass_only(vllm, tmp_path):
@@ -71,8 +108,8 @@ def test_the_profiling_run_calls_each_op_in_its_first_pass_only(vllm, tmp_path):
     assert ops_called(profile) == set()
 
 
-def speculate(config, monkeypatch):
-    config.speculative_config = mock.Mock(num_speculative_tokens=3)
+def draft_too_many(config, monkeypatch):
+    config.speculative_config.num_speculative_tokens = 64
 
 
 def replay_ssm(config, monkeypatch):
@@ -94,7 +131,7 @@ def widen_the_conv(config, monkeypatch):
 @pytest.mark.parametrize(
     "change, reason",
     [
-        (speculate, "speculative decoding is not supported"),
+        (draft_too_many, "num_speculative_tokens must be below 64, got 64"),
         (replay_ssm, "use_replayssm is not supported"),
         (ask_for_batch_invariance, "VLLM_BATCH_INVARIANT is not supported"),
         (split_the_context, "decode context parallelism is not supported"),
@@ -102,7 +139,7 @@ def widen_the_conv(config, monkeypatch):
     ],
 )
 def test_it_says_once_what_it_leaves_to_vllm(vllm, change, reason, tmp_path, monkeypatch):
-    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path)
+    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path, drafts=change is draft_too_many)
     change(config, monkeypatch)
     with logged("vllm") as lines:
         layer, _ = (vllm.new_layer(config, index) for index in range(2))

@@ -11,6 +11,7 @@ from vllm.config import (
     CUDAGraphMode,
     DeviceConfig,
     ModelConfig,
+    SpeculativeConfig,
     VllmConfig,
     set_current_vllm_config,
 )
@@ -22,7 +23,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tests.adapters.engines import replicas
-from tests.adapters.engines.schedule import GRID, SLOTS
+from tests.adapters.engines.schedule import DRAFTS, GRID, SLOTS
 
 QWEN = qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
 OLMO = olmo_gdn_linear_attn.OlmoHybridGatedDeltaNetAttention
@@ -40,7 +41,7 @@ def one_process(folder):
     distributed.destroy_distributed_environment()
 
 
-def new_config(model, folder, dtype=torch.float32, **cache):
+def new_config(model, folder, dtype=torch.float32, drafts=None, **cache):
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     config = VllmConfig(
@@ -51,8 +52,19 @@ def new_config(model, folder, dtype=torch.float32, **cache):
     )
     # The metadata builder then stages decode batches in its static buffers, as it does on a GPU.
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-    config.compilation_config.max_cudagraph_capture_size = 8
+    config.compilation_config.max_cudagraph_capture_size = 8 * DRAFTS
+    if drafts:
+        config.speculative_config = new_speculation(config, DRAFTS - 1)
     return config
+
+
+def new_speculation(config, tokens):
+    return SpeculativeConfig(
+        method="ngram",
+        num_speculative_tokens=tokens,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
 
 
 def new_layer(config, index=0, rank=0, ranks=1):
@@ -65,6 +77,8 @@ def new_layer(config, index=0, rank=0, ranks=1):
     ):
         if text.model_type == "olmo_hybrid":
             layer = OLMO(text, config, prefix)
+        elif text.model_type.startswith("qwen4"):
+            layer = QWEN(text, config, prefix, gqa_interleaved_layout=False, overlap_ba_proj=True)
         else:
             interleaved = text.model_type == "qwen3_next"
             layer = QWEN(text, config, prefix, gqa_interleaved_layout=interleaved)
@@ -114,19 +128,20 @@ class Runner:
         self.forward(None, torch.zeros(8, layer.hidden_size))  # profiling comes before the cache
         self.spec = layer.get_kv_cache_spec(config)
         for layer in self.layers:
-            size = self.spec.page_size_bytes
-            layer.bind_kv_cache(torch.zeros(SLOTS, 1, 1, size + 256, dtype=torch.int8)[..., :size])
+            size, slots = self.spec.page_size_bytes, SLOTS * (1 + layer.num_spec)
+            layer.bind_kv_cache(torch.zeros(slots, 1, 1, size + 256, dtype=torch.int8)[..., :size])
             self.pools += layer.kv_cache
         builder = layer.get_attn_backend().get_builder_cls()
         names = [layer.prefix for layer in self.layers]
         self.builder = builder(self.spec, names, config, torch.device("cpu"))
 
     def step(self, pieces, x):
-        is_graph = all(piece.continues_by_one for piece in pieces)
+        replica = replicas.vllm_metadata(pieces)
+        is_graph, tokens = replica.num_prefills == 0, replica.num_actual_tokens
         rows = replicas.graph_size(len(pieces)) if is_graph else len(pieces)
-        metadata = self.builder.build(0, self._common_metadata(pieces, rows))
-        replicas.assert_same_fields(replicas.vllm_metadata(pieces), metadata)
-        padded = replicas.pad_rows(x, rows if is_graph else len(x) + 3)
+        metadata = self.builder.build(0, *self._common_metadata(pieces, rows, tokens))
+        replicas.assert_same_fields(replica, metadata)
+        padded = replicas.pad_rows(x, tokens if is_graph else tokens + 3)
         return self.forward({layer.prefix: metadata for layer in self.layers}, padded)[:, : len(x)]
 
     @torch.inference_mode()
@@ -135,17 +150,20 @@ class Runner:
             y = torch.stack([layer(x.to(self.config.model_config.dtype)) for layer in self.layers])
         return y.unflatten(0, (-1, self.ranks)).sum(1)
 
-    def _common_metadata(self, pieces, rows):
+    def _common_metadata(self, pieces, rows, tokens):
+        """With each row's accepted count, and its number of drafts, or -1 if it verifies none."""
+
         def column(values, fill=0, dtype=torch.int32):
             return torch.tensor(values + [fill] * (rows - len(pieces)), dtype=dtype)
 
         edges, ends = replicas.edges_of(pieces), column([piece.end for piece in pieces])
-        tokens = edges[-1] + rows - len(pieces)
         # A request's state is in the block of its last token, and its earlier blocks are null.
-        table = torch.zeros(rows, LONGEST // GRID, dtype=torch.int32)
+        # The blocks for its drafts follow.
+        table = torch.zeros(rows, LONGEST // GRID + DRAFTS, dtype=torch.int32)
         for row, piece in enumerate(pieces):
-            table[row, (piece.end - 1) // self.spec.block_size] = piece.slot
-        return CommonAttentionMetadata(
+            block, count = (piece.end - 1) // self.spec.block_size, 1 + self.builder.num_spec
+            table[row, block : block + count] = torch.tensor(replicas.slots_of(piece)[:count])
+        common = CommonAttentionMetadata(
             query_start_loc=column(edges, edges[-1]),
             query_start_loc_cpu=column(edges, edges[-1]),
             seq_lens=ends,
@@ -161,3 +179,5 @@ class Runner:
                 n: p.checkpoint for n, p in enumerate(pieces) if p.checkpoint
             },
         )
+        accepted = column([p.drafts.resumes if p.drafts else 1 for p in pieces], 1)
+        return common, accepted, column([p.length - 1 if p.drafts else -1 for p in pieces], -1)
