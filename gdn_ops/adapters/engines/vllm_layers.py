@@ -78,7 +78,9 @@ class QwenLayer(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
             return "use_replayssm is not supported"
         if envs.VLLM_BATCH_INVARIANT:
             return "VLLM_BATCH_INVARIANT is not supported"
-        # Its dummy batches can name a real slot twice, which our ops refuse.
+        # The dummy batches of these two can name a real slot twice, which our ops refuse.
+        if self.speculative_config and self.speculative_config.enable_adaptive_verification:
+            return "adaptive verification is not supported"
         if self.vllm_config.parallel_config.decode_context_parallel_size > 1:
             return "decode context parallelism is not supported"
         if self._forward_method != self.forward_cuda:  # the others bypass `_forward_core`

@@ -112,6 +112,10 @@ def draft_too_many(config, monkeypatch):
     config.speculative_config.num_speculative_tokens = 64
 
 
+def verify_adaptively(config, monkeypatch):
+    config.speculative_config.enable_adaptive_verification = True
+
+
 def replay_ssm(config, monkeypatch):
     config.cache_config.use_replayssm = True
 
@@ -132,6 +136,7 @@ def widen_the_conv(config, monkeypatch):
     "change, reason",
     [
         (draft_too_many, "num_speculative_tokens must be below 64, got 64"),
+        (verify_adaptively, "adaptive verification is not supported"),
         (replay_ssm, "use_replayssm is not supported"),
         (ask_for_batch_invariance, "VLLM_BATCH_INVARIANT is not supported"),
         (split_the_context, "decode context parallelism is not supported"),
@@ -139,7 +144,8 @@ def widen_the_conv(config, monkeypatch):
     ],
 )
 def test_it_says_once_what_it_leaves_to_vllm(vllm, change, reason, tmp_path, monkeypatch):
-    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path, drafts=change is draft_too_many)
+    drafts = change in (draft_too_many, verify_adaptively)
+    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path, drafts=drafts)
     change(config, monkeypatch)
     with logged("vllm") as lines:
         layer, _ = (vllm.new_layer(config, index) for index in range(2))
