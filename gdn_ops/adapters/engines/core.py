@@ -34,11 +34,16 @@ class Core(NamedTuple):
     beta_scale: float
     conv_pool: Tensor  # [P, C, W - 1], with more columns if drafts are verified in place
     pool: Tensor  # [P, HV, K, V]
+    lower_bound: float | None = None
 
     def run(
         self, qkv: Tensor, a: Tensor, b: Tensor, step: Step, out: Tensor | None = None
     ) -> Tensor:
-        """Take qkv `[T, C]` and raw gates `[T, HV]`, advance the pools, return `[1, T, HV, V]`."""
+        """Take qkv `[T, C]` and raw gates `[T, HV]`, advance the pools, return `[1, T, HV, V]`.
+
+        A decay for each key channel comes as `[T, HV, K]`.
+        """
+        a = a[None] if a.dim() > b.dim() else a
         windows, columns = self.conv_pool, self.conv_weight.shape[1] - 1
         if windows.shape[2] > columns:
             windows = windows[..., :columns]
@@ -49,7 +54,7 @@ class Core(NamedTuple):
         if cu_seqlens is None:
             q, k, v = self._split(gdn_ops.causal_conv1d_update(*conv, activation=activation))
             return gdn_ops.gated_delta_rule_update(
-                q, k, v, *rule, beta_scale=self.beta_scale, out=out
+                q, k, v, *rule, beta_scale=self.beta_scale, out=out, lower_bound=self.lower_bound
             )
         routing: dict[str, Any] = {
             "cu_seqlens": cu_seqlens,
@@ -60,7 +65,14 @@ class Core(NamedTuple):
             gdn_ops.causal_conv1d_prefill(*conv, activation=activation, **routing)
         )
         return gdn_ops.gated_delta_rule_prefill(
-            q, k, v, *rule, beta_scale=self.beta_scale, out=out, **routing
+            q,
+            k,
+            v,
+            *rule,
+            beta_scale=self.beta_scale,
+            out=out,
+            lower_bound=self.lower_bound,
+            **routing,
         )
 
     def verify(
@@ -87,6 +99,7 @@ class Core(NamedTuple):
             sources=None if scratch is None else sources,
             activation=ACTIVATIONS[self.activation],
         )
+        a = a.unflatten(0, convolved.shape[:2]) if a.dim() > b.dim() else a
         return gdn_ops.gated_delta_rule_verify(
             *self._split(convolved),
             *(a, b, self.A_log, self.dt_bias, self.pool, sources, token_slots),
@@ -95,6 +108,7 @@ class Core(NamedTuple):
             token_pool=None if scratch is None else scratch.pool,
             beta_scale=self.beta_scale,
             out=out,
+            lower_bound=self.lower_bound,
         )
 
     def warm_up(self, qkv: Tensor, a: Tensor, b: Tensor) -> None:

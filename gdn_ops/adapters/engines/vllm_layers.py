@@ -25,6 +25,38 @@ from gdn_ops.adapters.engines.vllm_step import run_step
 CHECKPOINT_ALIGNMENT = 64
 
 
+def serve(
+    layer: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, out: Tensor, read: Any = None
+) -> None:
+    """`read` takes the place of `read_parts`, for a layer with its own kind of metadata."""
+    by_layer = get_forward_context().attn_metadata
+    metadata = by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+    if metadata is not None:
+        core = layer._core(layer.kv_cache)
+        run_step(core, layer.prefix, metadata, mixed_qkv, a, b, out, read)
+    elif not layer._is_warm:
+        # The profiling run, before there is a cache. It also counts our scratch memory.
+        states = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+        pools = [mixed_qkv.new_zeros(2, *shape, dtype=dtype) for shape, dtype in states]
+        layer._core(pools).warm_up(mixed_qkv, a, b)
+        layer._is_warm = True
+
+
+def unsupported_setting(layer: Any, config: Any) -> str | None:
+    if layer.num_spec >= MOST_DRAFTS:
+        return f"num_speculative_tokens must be below {MOST_DRAFTS}, got {layer.num_spec}"
+    if layer.cache_config.use_replayssm:
+        return "use_replayssm is not supported"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is not supported"
+    # The dummy batches of these two can name a real slot twice, which our ops refuse.
+    if layer.speculative_config and layer.speculative_config.enable_adaptive_verification:
+        return "adaptive verification is not supported"
+    if config.parallel_config.decode_context_parallel_size > 1:
+        return "decode context parallelism is not supported"
+    return None
+
+
 class QwenLayer(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
     """It overrides only what runs inside vLLM's opaque op."""
 
@@ -46,17 +78,7 @@ class QwenLayer(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         if not self.uses_gdn_ops:
             return super()._forward_core(mixed_qkv, b, a, core_attn_out)
-        by_layer = get_forward_context().attn_metadata
-        metadata = by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
-        if metadata is not None:
-            core = self._core(self.kv_cache)
-            run_step(core, self.prefix, metadata, mixed_qkv, a, b, core_attn_out)
-        elif not self._is_warm:
-            # The profiling run, before there is a cache. It also counts our scratch memory.
-            states = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
-            pools = [mixed_qkv.new_zeros(2, *shape, dtype=dtype) for shape, dtype in states]
-            self._core(pools).warm_up(mixed_qkv, a, b)
-            self._is_warm = True
+        serve(self, mixed_qkv, a, b, core_attn_out)
 
     def _core(self, pools: Sequence[Tensor]) -> Core:
         (conv_pool, pool), conv = pools, self.conv1d
@@ -72,17 +94,8 @@ class QwenLayer(qwen_gdn_linear_attn.QwenGatedDeltaNetAttention):
         )
 
     def _reason_to_decline(self) -> str | None:
-        if self.num_spec >= MOST_DRAFTS:
-            return f"num_speculative_tokens must be below {MOST_DRAFTS}, got {self.num_spec}"
-        if self.cache_config.use_replayssm:
-            return "use_replayssm is not supported"
-        if envs.VLLM_BATCH_INVARIANT:
-            return "VLLM_BATCH_INVARIANT is not supported"
-        # The dummy batches of these two can name a real slot twice, which our ops refuse.
-        if self.speculative_config and self.speculative_config.enable_adaptive_verification:
-            return "adaptive verification is not supported"
-        if self.vllm_config.parallel_config.decode_context_parallel_size > 1:
-            return "decode context parallelism is not supported"
+        if (reason := unsupported_setting(self, self.vllm_config)) is not None:
+            return reason
         if self._forward_method != self.forward_cuda:  # the others bypass `_forward_core`
             return "its kernels need an NVIDIA GPU"
         if self.activation not in ACTIVATIONS:
@@ -100,12 +113,13 @@ class OlmoLayer(QwenLayer, olmo_gdn_linear_attn.OlmoHybridGatedDeltaNetAttention
 
 
 def register() -> None:
+    replace("QwenGatedDeltaNetAttention", QwenLayer)
+    replace("OlmoHybridGatedDeltaNetAttention", OlmoLayer)
+
+
+def replace(name: str, layer: type) -> None:
     """vLLM may call a plugin more than once, and allows one replacement for each class."""
-    for name, layer in [
-        ("QwenGatedDeltaNetAttention", QwenLayer),
-        ("OlmoHybridGatedDeltaNetAttention", OlmoLayer),
-    ]:
-        if name not in op_registry_oot:
-            PluggableLayer.register_oot(layer, name=name)
-        elif op_registry_oot[name] is not layer:
-            log_declined("vllm", "another plugin has replaced it", name)
+    if name not in op_registry_oot:
+        PluggableLayer.register_oot(layer, name=name)
+    elif op_registry_oot[name] is not layer:
+        log_declined("vllm", "another plugin has replaced it", name)

@@ -1,5 +1,6 @@
 """One layer's part in a vLLM step, from its `GDNAttentionMetadata`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,10 +15,17 @@ class Part(NamedTuple):
 
 
 def run_step(
-    core: Core, layer: str, metadata: Any, qkv: Tensor, a: Tensor, b: Tensor, out: Tensor
+    core: Core,
+    layer: str,
+    metadata: Any,
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    read: Callable[[Any], list[Part]] | None = None,
 ) -> None:
     """Write the step's rows of `out`, `[T, HV, V]`. Any further rows of the tensors are padding."""
-    for work, tokens in shared_step(metadata, layer, lambda: _read(metadata)):
+    for work, tokens in shared_step(metadata, layer, lambda: (read or read_parts)(metadata)):
         run: Any = core.run if isinstance(work, Step) else core.verify
         if not isinstance(tokens, slice):
             out.index_copy_(0, tokens, run(qkv[tokens], a[tokens], b[tokens], work)[0])
@@ -27,26 +35,26 @@ def run_step(
             run(qkv[tokens], a[tokens], b[tokens], work, out[None, tokens])
 
 
-def _read(metadata: Any) -> list[Part]:
+def read_parts(metadata: Any) -> list[Part]:
     end = metadata.num_actual_tokens
     if metadata.num_prefills == 0:
         if metadata.num_spec_decodes:
-            return [Part(_read_drafts(metadata), slice(0, end))]
+            return [Part(read_drafts(metadata), slice(0, end))]
         # Both counts include a CUDA graph's padding, whose rows have the null slot.
         rows = slice(0, min(metadata.num_decodes, end))
         return [Part(Step(null_as_padding(metadata.non_spec_state_indices_tensor[rows])), rows)]
     if metadata.num_spec_decodes == 0:
-        return [Part(_read_prefills(metadata), slice(0, end))]
+        return [Part(read_prefills(metadata), slice(0, end))]
     # Beside drafts, plain decodes count as prefills. The drafts nearly always come first.
     if metadata.spec_sequence_masks_cpu[: metadata.num_spec_decodes].all():
         cut = metadata.num_spec_decode_tokens
         drafted, others = slice(0, cut), slice(cut, end)
     else:
         drafted, others = metadata.spec_token_indx, metadata.non_spec_token_indx
-    return [Part(_read_drafts(metadata), drafted), Part(_read_prefills(metadata), others)]
+    return [Part(read_drafts(metadata), drafted), Part(read_prefills(metadata), others)]
 
 
-def _read_prefills(metadata: Any) -> Step:
+def read_prefills(metadata: Any) -> Step:
     # Any decodes come first, and our prefill takes them as sequences of one token.
     count = metadata.num_decodes + metadata.num_prefills
     step = Step(
@@ -60,7 +68,7 @@ def _read_prefills(metadata: Any) -> Step:
     return step.with_checkpoints(checkpoint.checkpoint_offsets[:count], targets)
 
 
-def _read_drafts(metadata: Any) -> Drafts:
+def read_drafts(metadata: Any) -> Drafts:
     """A request resumes from the last token that its previous step accepted."""
     slots = null_as_padding(metadata.spec_state_indices_tensor)
     offsets = (metadata.num_accepted_tokens.long() - 1).clamp_(min=0)  # a dummy row may have 0

@@ -119,7 +119,7 @@ def load(layer, mixer):
 class Runner:
     """Every layer and rank takes the same input, and shares the step's metadata."""
 
-    def __init__(self, config, mixers, ranks=1):
+    def __init__(self, config, mixers, ranks=1, new_layer=new_layer, load=load):
         self.config, self.ranks, self.layers, self.pools = config, ranks, [], []
         for index, mixer in enumerate(mixers):
             for rank in range(ranks):
@@ -140,9 +140,12 @@ class Runner:
         is_graph, tokens = replica.num_prefills == 0, replica.num_actual_tokens
         rows = replicas.graph_size(len(pieces)) if is_graph else len(pieces)
         metadata = self.builder.build(0, *self._common_metadata(pieces, rows, tokens))
-        replicas.assert_same_fields(replica, metadata)
+        self.check_replica(replica, metadata)
         padded = replicas.pad_rows(x, tokens if is_graph else tokens + 3)
         return self.forward({layer.prefix: metadata for layer in self.layers}, padded)[:, : len(x)]
+
+    def check_replica(self, replica, metadata):
+        replicas.assert_same_fields(replica, metadata)
 
     @torch.inference_mode()
     def forward(self, metadata, x):
