@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gdn_ops._pools.layout import state_layout
 from gdn_ops._pools.routing import Routing
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
@@ -40,6 +41,14 @@ Run = Callable[[Any, str, Launch, Tensor | None], Tensor]
 
 def choose_update_backend(backend: str, pool: Tensor) -> str:
     return choose_backend(backend, pool.device, unsupported_reason(pool), prefer_cute=True)
+
+
+def _choose_for_verify(call: Verify) -> str:
+    pools = (call.token_pool, call.drafts().source_pool)
+    reason = unsupported_reason(pools[0]) or unsupported_reason(pools[1])
+    if len({(pool.dtype, state_layout(PoolView.whole(pool))) for pool in pools}) > 1:
+        reason = reason or "it needs pool and token_pool of one dtype, and contiguous alike"
+    return choose_backend(call.backend, call.q.device, reason, prefer_cute=True)
 
 
 def _update(call: Update, backend: str, launch: Launch, out: Tensor | None) -> Tensor:
@@ -83,7 +92,11 @@ def _verify(call: Verify, backend: str, launch: Launch, out: Tensor | None) -> T
     if call.sources.shape[0] == 0 or v.numel() == 0:
         return v.new_zeros(v.shape)
     output = launch.empty(v, v.shape) if out is None else out
-    launch_verify(steps.for_kernels(), options, drafts, output, launch)
+    steps, sources = steps.for_kernels(), call.sources.contiguous()
+    if backend == "cute":
+        launch_update(steps, options, drafts.source_pool, sources, output, launch, drafts)
+    else:
+        launch_verify(steps, options, drafts._replace(sources=sources), output, launch)
     return output
 
 
@@ -132,11 +145,7 @@ update_op, update_into_op = _define_forms(
     _update,
     Update,
     UpdateInto,
-    lambda call: (
-        choose_backend(call.backend, call.q.device)
-        if call.a.dim() == 4
-        else choose_update_backend(call.backend, call.pool)
-    ),
+    lambda call: choose_update_backend(call.backend, call.pool),
 )
 prefill_op, prefill_into_op = _define_forms(
     "gated_delta_rule_prefill",
@@ -150,6 +159,6 @@ verify_op, verify_into_op = _define_forms(
     _verify,
     Verify,
     VerifyInto,
-    lambda call: choose_backend(call.backend, call.q.device),
+    _choose_for_verify,
     pool="token_pool",
 )

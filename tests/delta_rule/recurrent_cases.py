@@ -36,5 +36,6 @@ CASES = [
     on_hopper("gated_delta_rule_update", _update),
     into(Case("gated_delta_rule_update", "batched", _update)),
     Case("gated_delta_rule_verify", "chains", _verify),
+    on_hopper("gated_delta_rule_verify", _verify),
     into(Case("gated_delta_rule_verify", "trees", functools.partial(_verify, **TREE))),
 ]

@@ -63,8 +63,6 @@ def assert_fills_only(view, name, device, run, **options):
     + [(name, "later rows") for name in CALLS][::-1],
 )
 def test_out_gets_the_output_and_nothing_else_changes(target, name, view):
-    if (name, target.backend) == ("verify", "cute"):
-        pytest.skip("no CuTe DSL kernel")
     assert_fills_only(view, name, target.device, lambda f, x: f(x), backend=target.backend)
 
 

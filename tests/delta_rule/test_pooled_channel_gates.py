@@ -18,9 +18,9 @@ from tests.delta_rule.recurrent_support import (
 )
 from tests.delta_rule.verify_support import TREE, assert_verify_is_right, make_verify
 from tests.harness.compare import assert_within
-from tests.harness.targets import INTERPRETER, REFERENCE, TRITON, on
+from tests.harness.targets import CUTE, INTERPRETER, REFERENCE, SLOWLY_EMULATED, TRITON, on
 
-everywhere = on(REFERENCE, INTERPRETER, TRITON)
+everywhere = on(REFERENCE, INTERPRETER, SLOWLY_EMULATED, TRITON, CUTE)
 PACKED = {"rows": (1, 13), "edges": (1, 3, 3, 12)}
 
 

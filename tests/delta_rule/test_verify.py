@@ -12,9 +12,9 @@ from tests.delta_rule.verify_support import (
     make_verify,
 )
 from tests.harness.compare import assert_same_bits
-from tests.harness.targets import INTERPRETER, REFERENCE, TRITON, on
+from tests.harness.targets import CUTE, INTERPRETER, REFERENCE, SLOWLY_EMULATED, TRITON, on
 
-everywhere = on(REFERENCE, INTERPRETER, TRITON)
+everywhere = on(REFERENCE, INTERPRETER, SLOWLY_EMULATED, TRITON, CUTE)
 POOLS = [
     {"layout": "K padded"},
     {"layout": "V"},
@@ -39,6 +39,20 @@ def test_ragged_trees_in_scratch(target, pool):
 def test_a_late_root_starts_from_a_source_that_is_overwritten(target):
     arguments = make_verify(target.device, sources=(3, -1, 4), parents=[(-1, -1, 0)] * 3)
     assert_verify_is_right(arguments, target.backend)
+
+
+@everywhere
+def test_more_drafts_than_a_block_stages_at_once(target):
+    parents = [[t - 1 if t % 3 else t // 2 for t in range(19)]]
+    tree = {"edges": (0, 19), "sources": (1,), "token_slots": [range(19)], "parents": parents}
+    arguments = make_verify(target.device, **TREE | tree | {"rows": (1, 19)}, slots=19)
+    assert_verify_is_right(arguments, target.backend)
+
+
+def test_cute_says_why_it_cannot_take_two_pools():
+    arguments = make_verify("meta", **TREE | {"scratch": {"layout": "V"}})
+    with pytest.raises(ValueError, match="it needs pool and token_pool of one dtype, and contig"):
+        gdn_ops.gated_delta_rule_verify(**arguments, backend="cute")
 
 
 @on(REFERENCE, INTERPRETER, TRITON)

@@ -20,6 +20,7 @@ from tests.harness.targets import INTERPRETER, SLOWLY_EMULATED, on
 
 WITH_CUTE_KERNELS = (
     *("gated_delta_rule_update", "gated_delta_rule_prefill", "chunk_gated_delta_rule"),
+    "gated_delta_rule_verify",
     *("decode_step", "deferred_decode_step", "verify_drafts", "gqa_attention"),
 )
 CUTE_CASES = [name for name in CASES if name.startswith(WITH_CUTE_KERNELS)]

@@ -1,4 +1,7 @@
-"""Chooses, loads and launches the CuTe DSL update. The DSL is imported on first use."""
+"""Chooses, loads and launches the CuTe DSL recurrences. The DSL is imported on first use."""
+
+import dataclasses
+from typing import Any
 
 from torch import Tensor
 
@@ -8,9 +11,11 @@ from gdn_ops._runtime.device import Gpu, gpu_of
 from gdn_ops._runtime.launch import VECTOR_BYTES, is_traced
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops._runtime.replay import Launch
-from gdn_ops.delta_rule.recurrent.steps import Options, Steps
+from gdn_ops.delta_rule.recurrent.steps import Drafts, Options, Steps
 from gdn_ops.delta_rule.recurrent.variant_cute import (
     Addresses,
+    DraftAddresses,
+    DraftGeometry,
     Geometry,
     Scalars,
     Variant,
@@ -18,6 +23,7 @@ from gdn_ops.delta_rule.recurrent.variant_cute import (
 )
 
 LOOKAHEAD_BYTES = 4 << 20
+NO_DRAFTS = DraftGeometry(0, 0, 0, 0, (0, 0), (0, 0), 0)
 
 
 def unsupported_reason(pool: Tensor) -> str | None:
@@ -38,7 +44,18 @@ def _tensors(steps: Steps, pool: Tensor, indices: Tensor, output: Tensor) -> Add
     return Addresses._make((*inputs, pool, indices, steps.cu_seqlens, output))
 
 
-def variant_for(steps: Steps, pool: Tensor, indices: Tensor, options: Options, gpu: Gpu) -> Variant:
+def _draft_tensors(drafts: Drafts) -> DraftAddresses:
+    return DraftAddresses(drafts.token_pool, drafts.token_slots, drafts.parents)
+
+
+def variant_for(
+    steps: Steps,
+    pool: Tensor,
+    indices: Tensor,
+    options: Options,
+    gpu: Gpu,
+    drafts: Drafts | None = None,
+) -> Variant:
     (H, K), (HV, V) = steps.k.shape[2:], steps.v.shape[2:]
     tensors = _tensors(steps, pool, indices, steps.v)
     dtypes = Addresses._make((indices if x is None else x).dtype for x in tensors)
@@ -46,9 +63,18 @@ def variant_for(steps: Steps, pool: Tensor, indices: Tensor, options: Options, g
     tokens = "one" if steps.v.shape[1] == 1 else "dense"
     if steps.cu_seqlens is not None:
         tokens = "packed"
-    tiling = choose_tiling(layout, pool.element_size(), K, V)
-    flags = (options.l2norm_qk, steps.A_log is not None)
-    return Variant(H, HV, K, V, dtypes, layout, tokens, *flags, tiling, gpu.arch >= 90)
+    gate = "softplus" if options.lower_bound is None else "bounded"
+    gate = "finished" if steps.A_log is None else gate
+    is_tree = drafts is not None and drafts.parents is not None
+    tiling = choose_tiling(layout, pool.element_size(), K, V, is_tree)
+    shape = (H, HV, K, V, dtypes, layout, tokens)
+    variant = Variant(
+        *shape, options.l2norm_qk, gate, tiling, gpu.arch >= 90, steps.has_channel_gates
+    )
+    if drafts is None:
+        return variant
+    tables = DraftAddresses._make(None if x is None else x.dtype for x in _draft_tensors(drafts))
+    return dataclasses.replace(variant, drafts=tables)
 
 
 def choose_lookahead(variant: Variant) -> int:
@@ -57,19 +83,44 @@ def choose_lookahead(variant: Variant) -> int:
     return LOOKAHEAD_BYTES // block_bytes
 
 
+def _draft_geometry(drafts: Drafts) -> DraftGeometry:
+    pool, slots, parents = _draft_tensors(drafts)
+    tables = (slots.stride(), (0, 0) if parents is None else parents.stride())
+    return DraftGeometry._make(
+        (slots.shape[1], len(pool), *pool.stride()[:2], *tables, int(drafts.pool is None))
+    )
+
+
 def launch_update(
-    steps: Steps, options: Options, pool: Tensor, indices: Tensor, output: Tensor, launch: Launch
+    steps: Steps,
+    options: Options,
+    pool: Tensor,
+    indices: Tensor,
+    output: Tensor,
+    launch: Launch,
+    drafts: Drafts | None = None,
 ) -> None:
-    """The inputs must be readable in place and hold a sequence."""
+    """With `drafts` it verifies them, from `pool[indices]`.
+
+    The inputs must be readable in place and hold a sequence.
+    """
+    from gdn_ops.delta_rule.recurrent.staged_cute import compile_staged
     from gdn_ops.delta_rule.recurrent.update_cute import compile_update
 
     gpu = gpu_of(pool.device)
-    variant = variant_for(steps, pool, indices, options, gpu)
+    variant = variant_for(steps, pool, indices, options, gpu, drafts)
     sizes = (steps.sequences, steps.v.shape[1], len(pool))
     strides = tuple(map(steps.sequence_strides, steps.per_token))
-    launch.cute(
-        cached_kernel(compile_update, variant, gpu.arch),
-        _tensors(steps, pool, indices, output),
+    tensors = [*_tensors(steps, pool, indices, output)]
+    numbers: list[tuple[Any, ...]] = [
         Geometry._make((*sizes, *pool.stride()[:2], strides, choose_lookahead(variant))),
-        Scalars._make(float(getattr(options, name)) for name in Scalars._fields),
-    )
+        Scalars._make(float(getattr(options, name) or 0) for name in Scalars._fields),
+    ]
+    is_staged = drafts is not None or variant.channel_gates
+    if is_staged:
+        tensors += (
+            [None] * len(DraftAddresses._fields) if drafts is None else _draft_tensors(drafts)
+        )
+        numbers.append(NO_DRAFTS if drafts is None else _draft_geometry(drafts))
+    build = compile_staged if is_staged else compile_update
+    launch.cute(cached_kernel(build, variant, gpu.arch), tensors, *numbers)

@@ -14,20 +14,23 @@ def widen(registers: cute.Tensor) -> list[Float32]:
     return [Float32(registers[i]) for i in range(cute.size(registers))]
 
 
-def gates(
-    a: Float32, b: Float32, parameters: list[Any], scalars: Scalars
-) -> tuple[Float32, Float32]:
-    """The decay factor and beta. `parameters` are A_log and dt_bias, or none for finished gates."""
-    if not parameters:
-        return exp(a), scalars.beta_scale * b
-    A_log, a = Float32(parameters[0]), a + Float32(parameters[1])
+def decay_of(gate: str, a: Float32, parameters: list[Any], scalars: Scalars) -> Float32:
+    """The factor. `parameters` are A_log and dt_bias, unless the gate is finished."""
+    if gate == "finished":
+        return exp(a)
+    rate, a = exp(Float32(parameters[0])), a + Float32(parameters[1])
+    if gate == "bounded":
+        return exp(scalars.lower_bound * sigmoid(rate * a))
     sharpened = scalars.softplus_beta * a
     curved = log1p_exp(sharpened) * cute.arch.rcp_approx(scalars.softplus_beta)
-    softplus = select(sharpened > scalars.softplus_threshold, a, curved)
-    return exp(-exp(A_log) * softplus), scalars.beta_scale * sigmoid(b)
+    return exp(-rate * select(sharpened > scalars.softplus_threshold, a, curved))
 
 
-def _dot(xs: list[Float32], ys: list[Float32]) -> Float32:
+def beta_of(gate: str, b: Float32, scalars: Scalars) -> Float32:
+    return scalars.beta_scale * (b if gate == "finished" else sigmoid(b))
+
+
+def dot(xs: list[Float32], ys: list[Float32]) -> Float32:
     total = xs[0] * ys[0]
     for x, y in zip(xs[1:], ys[1:], strict=True):
         total += x * y
@@ -37,8 +40,8 @@ def _dot(xs: list[Float32], ys: list[Float32]) -> Float32:
 def partial_sums(state: cute.Tensor, q: list[Float32], k: list[Float32]) -> list[Float32]:
     """A thread's terms of k S and q S for each of its columns, then of q.k, q.q and k.k."""
     columns = [widen(state[None, column]) for column in range(state.shape[1])]
-    products = [_dot(column, vector) for vector in (k, q) for column in columns]
-    return [*products, _dot(q, k), _dot(q, q), _dot(k, k)]
+    products = [dot(column, vector) for vector in (k, q) for column in columns]
+    return [*products, dot(q, k), dot(q, q), dot(k, k)]
 
 
 def advance(

@@ -1,4 +1,4 @@
-"""What the CuTe DSL kernel is compiled for and what it is called with. Needs no DSL to import."""
+"""What the CuTe DSL kernels are compiled for and called with. Needs no DSL to import."""
 
 import dataclasses
 import math
@@ -31,11 +31,30 @@ class Geometry(NamedTuple):
     lookahead: Any  # a block prefetches for the one this many after it
 
 
+class DraftAddresses(NamedTuple):
+    """In a verification, `Addresses.pool` and `.indices` are the sources'."""
+
+    token_pool: Any
+    token_slots: Any
+    parents: Any
+
+
+class DraftGeometry(NamedTuple):
+    width: Any  # of the two tables
+    slots: Any  # of the token pool
+    pool_by_slot: Any
+    pool_by_head: Any
+    slot_strides: Any
+    parent_strides: Any
+    has_one_pool: Any
+
+
 class Scalars(NamedTuple):
     scale: Any
     beta_scale: Any
     softplus_beta: Any
     softplus_threshold: Any
+    lower_bound: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +78,15 @@ class Variant:
     layout: str  # the pool's contiguous dimension: "K" or "V"
     tokens: str  # of each sequence: "one", "dense" (the same number) or "packed"
     l2norm_qk: bool
-    raw_gates: bool
+    gate: str  # "softplus", "bounded" or "finished"
     tiling: Tiling
     prefetches: bool  # needs sm_90: programmatic dependent launch and bulk prefetch
+    channel_gates: bool = False
+    drafts: DraftAddresses | None = None  # a verification's dtypes. A chain has None for parents
+
+    @property
+    def is_tree(self) -> bool:
+        return self.drafts is not None and self.drafts.parents is not None
 
     @property
     def blocks_per_head(self) -> int:
@@ -81,13 +106,14 @@ class Variant:
         return math.gcd(keys, VECTOR_BYTES // self.dtypes.pool.itemsize)
 
 
-def choose_tiling(layout: str, element_size: int, K: int, V: int) -> Tiling:
+def choose_tiling(layout: str, element_size: int, K: int, V: int, is_tree: bool = False) -> Tiling:
     """A tiling that divides the head exactly, so the kernel needs no masks.
 
-    A thread holds at most 128 elements. A V-contiguous pool wants rows of 128 bytes or more from a
-    block, and reaches the speed of a plain pass at 256.
+    A thread holds at most 128 elements, or 64 in a tree, where it keeps the source too. A
+    V-contiguous pool wants rows of 128 bytes or more from a block, and reaches the speed of a plain
+    pass at 256.
     """
-    if (layout, element_size, K, V) == ("V", 2, 128, 128):
+    if (layout, element_size, K, V) == ("V", 2, 128, 128) and not is_tree:
         return Tiling(4, 32, 4)  # whole rows, which outweighs its 8-byte accesses
     if layout == "K":
         key_threads = 16 if K > 128 and K % 32 == 0 else 8

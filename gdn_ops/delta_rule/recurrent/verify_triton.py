@@ -275,7 +275,7 @@ def launch_verify(
     tiling = choose_tiling(state_layout(token_pool), element_size, block_k, pooled=True)
     block_v = min(tiling.columns, next_power_of_2(V))
 
-    tables = (drafts.sources.contiguous(), drafts.token_slots, drafts.parents)
+    tables = (drafts.sources, drafts.token_slots, drafts.parents)
     tensors = (*steps, *tables, drafts.pool, token_pool.base, output)
     sizes = (steps.sequences, steps.v.shape[1], drafts.token_slots.shape[1])
     parent_strides = (0, 0) if drafts.parents is None else drafts.parents.stride()
