@@ -196,10 +196,15 @@ def write_output(
         vectors(address, columns, wide.layout).store(wide.load().to(o.dtype))
 
 
-def load_cu_seqlen(at: Addresses, geometry: Geometry, index: Int64) -> Int64:
+def _load_cu_seqlen(at: Addresses, geometry: Geometry, index: Int64) -> Int64:
     """An entry of cu_seqlens, clamped to the tensor as in `gdn_ops._device.triton.sequences`."""
     entry = Int64(scalar(at.cu_seqlens + index)[0])
     return cutlass.min(cutlass.max(entry, Int64(0)), geometry.length)
+
+
+def owned_rows(at: Addresses, geometry: Geometry) -> list[Int64]:
+    """Where the first packed sequence starts, and the last one ends."""
+    return [_load_cu_seqlen(at, geometry, n) for n in (Int64(0), geometry.sequences)]
 
 
 def span(
@@ -210,8 +215,8 @@ def span(
         return sequence, Int32(1)
     if variant.tokens == "dense":
         return sequence * geometry.length, Int32(geometry.length)
-    start = load_cu_seqlen(at, geometry, sequence)
-    return start, Int32(cutlass.max(load_cu_seqlen(at, geometry, sequence + 1) - start, Int64(0)))
+    start = _load_cu_seqlen(at, geometry, sequence)
+    return start, Int32(cutlass.max(_load_cu_seqlen(at, geometry, sequence + 1) - start, Int64(0)))
 
 
 @cute.jit

@@ -55,32 +55,35 @@ def _tokens_per_warp(variant: Variant) -> int:
 
 
 def _staged_tokens(variant: Variant) -> int:
-    return 1 if variant.tokens == "one" else 2 * variant.tiling.threads // WARP
-
-
-@cute.jit
-def _fetch_if(sources: list[cute.Tensor], registers: list[cute.Tensor], wanted: Boolean) -> None:
-    if wanted:
-        blocks.fetch(sources, registers)
+    return 1 if variant.tokens == "one" else 2 * variant.tiling.warps
 
 
 def _request(
-    variant: Variant, call: Call, work: WorkCoords, origin: Int64, first: Int32, size: Int32
+    variant: Variant, call: Call, work: WorkCoords, start: Int64, firsts: list[Int32]
 ) -> list[Pending]:
-    """The warp's share of the tokens from `first` on."""
-    warp, warps = ptx.uniform(cute.arch.thread_idx()[0] // WARP), variant.tiling.threads // WARP
-    tokens = [first + warp + turn * warps for turn in range(_tokens_per_warp(variant))]
-    tables = [drafts.given_slot] * (variant.drafts is not None)
-    tables += [drafts.given_parent] * variant.is_tree
-    entries = [[read(call.tables, work.sequence, Int64(t)) for read in tables] for t in tokens]
+    """Warp w takes the w-th token from each of `firsts`.
+
+    One beyond the sequence's end is loaded too, from some row that exists. In a branch the
+    compiler would convert the values at once, and so wait for them.
+    """
+    at, geometry, tables = call.at, call.geometry, call.tables
+    tokens = [first + ptx.uniform(cute.arch.thread_idx()[0] // WARP) for first in firsts]
+    readers = [drafts.given_slot] * (variant.drafts is not None)
+    readers += [drafts.given_parent] * variant.is_tree
+    entries = [[read(tables, work.sequence, Int64(t)) for read in readers] for t in tokens]
     pending = []
     for token, indices in zip(tokens, entries, strict=True):
-        rows = blocks.token_rows(variant, call.at, call.geometry, work, origin, Int64(token))
+        origin, row = work.sequence, Int64(0 if variant.tokens == "one" else token)
+        if variant.tokens == "packed":
+            origin, row = Int64(0), start + row
+        if variant.tokens != "one":
+            row = cutlass.min(row, geometry.length - 1)
+        rows = blocks.token_rows(variant, at, geometry, work, origin, row)
         sources = operands.lane_inputs(variant, rows, work)
         pending.append(Pending(token, [cute.make_fragment_like(x) for x in sources], indices))
-        _fetch_if(sources, pending[-1].inputs, token < size)
+        blocks.fetch(sources, pending[-1].inputs)
     for indices in entries if variant.is_tree else ():
-        indices.append(drafts.given_slot(call.tables, work.sequence, indices[1]))
+        indices.append(drafts.given_slot(tables, work.sequence, indices[1]))
     return pending
 
 
@@ -107,12 +110,25 @@ def _stage(
     size: Int32,
     live: Boolean,
 ) -> None:
-    """The whole block calls this."""
     for turn in cutlass.range_constexpr(len(pending)):
         if pending[turn].token < size:
             record = _record_of(variant, records, pending[turn].token)
             operands.stage(variant, record, pending[turn].inputs, parameters, call.scalars)
             _stage_indices(call, record, pending[turn], live)
+
+
+@cute.jit
+def _stage_later(
+    variant: Constexpr, call: Call, records: Int32, block: Int32, first: Int32, live: Boolean
+) -> None:
+    """It derives all anew, or the registers that it needs would be taken in every step."""
+    cute.arch.sync_threads()
+    for turn in cutlass.range(_tokens_per_warp(variant), unroll=1):
+        work = blocks.locate(variant, ptx.opaque(block))
+        start, size = blocks.span(variant, call.at, call.geometry, work.sequence)
+        pending = _request(variant, call, work, start, [first + turn * variant.tiling.warps])
+        parameters = operands.lane_parameters(variant, call.at, work)
+        _stage(variant, call, records, pending, parameters, size, live)
     cute.arch.sync_threads()
 
 
@@ -175,9 +191,11 @@ def _run_block(variant: Constexpr, call: Call, block: Int32, block_count: Int32)
     if const_expr(variant.prefetches):
         later_slot = blocks.slot_of_block(variant, at, block + geometry.lookahead, block_count)
     start, size = blocks.span(variant, at, geometry, work.sequence)
-    origin = start if const_expr(variant.tokens == "packed") else work.sequence
+    if const_expr(variant.tokens == "packed"):
+        first, end = blocks.owned_rows(at, geometry)
     parameters = operands.lane_parameters(variant, at, work)
-    pending = _request(variant, call, work, origin, Int32(0), size)
+    firsts = [Int32(turn * variant.tiling.warps) for turn in range(_tokens_per_warp(variant))]
+    pending = _request(variant, call, work, start, firsts)
     cute.arch.sync_warp()  # or ptxas sinks these loads to their uses, one latency after another
 
     live = (source >= 0) & (source < geometry.slots) & (size > 0)
@@ -189,22 +207,15 @@ def _run_block(variant: Constexpr, call: Call, block: Int32, block_count: Int32)
     if const_expr(variant.prefetches):
         blocks.prefetch_share(variant, at, geometry, block + geometry.lookahead, later_slot)
     _stage(variant, call, records, pending, parameters, size, live)
+    if const_expr(variant.tokens == "packed"):
+        blocks.zero_unowned_rows(variant, at, geometry, work, first, end)
+    cute.arch.sync_threads()
     state = cute.make_fragment_like(initial, Float32)
     _widen_into(variant, initial, state)
 
     for token in cutlass.range(size, unroll=1):
         if (token > 0) & (token & (staged - 1) == 0):
-            cute.arch.sync_threads()
-            later = _request(variant, call, work, origin, token, size)
-            _stage(
-                variant,
-                call,
-                records,
-                later,
-                operands.lane_parameters(variant, at, work),
-                size,
-                live,
-            )
+            _stage_later(variant, call, records, block, token, live)
         record = _record_of(variant, records, token)
         if const_expr(variant.is_tree):
             parent = ptx.load_shared(record.indices + operands.WORD, Int32)[0]
@@ -223,10 +234,6 @@ def _run_block(variant: Constexpr, call: Call, block: Int32, block_count: Int32)
     if const_expr(variant.drafts is None):
         if live:
             _store_state(variant, state, tile)
-    if const_expr(variant.tokens == "packed"):
-        first = blocks.load_cu_seqlen(at, geometry, Int64(0))
-        end = blocks.load_cu_seqlen(at, geometry, geometry.sequences)
-        blocks.zero_unowned_rows(variant, at, geometry, work, first, end)
 
 
 @cute.kernel

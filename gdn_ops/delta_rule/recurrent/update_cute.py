@@ -21,10 +21,10 @@ from gdn_ops.delta_rule.recurrent.block_cute import (
     fetch,
     in_memory_order,
     key_layout,
-    load_cu_seqlen,
     locate,
     make_reduction_buffer,
     null_pointers,
+    owned_rows,
     prefetch_own_and_wait,
     prefetch_share,
     sample_numbers,
@@ -83,10 +83,7 @@ def _update_kernel(variant: Constexpr, at: Addresses, geometry: Geometry, scalar
     origin = work.sequence
     if const_expr(variant.tokens == "packed"):
         origin = start
-        first, end = (
-            load_cu_seqlen(at, geometry, Int64(0)),
-            load_cu_seqlen(at, geometry, geometry.sequences),
-        )
+        first, end = owned_rows(at, geometry)
     parameters = _gate_parameters(variant, at, work)
     sources = _token_inputs(variant, at, geometry, work, origin, Int64(0))
     inputs = [cute.make_fragment_like(source) for source in sources]

@@ -67,6 +67,10 @@ class Tiling:
     def threads(self) -> int:
         return self.key_threads * self.value_threads
 
+    @property
+    def warps(self) -> int:
+        return self.threads // 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Variant:

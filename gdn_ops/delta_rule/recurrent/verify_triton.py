@@ -81,6 +81,29 @@ def _assert_drafts(
                 tl.device_assert((slot < 0) | (read != slot) | (row == n), SOURCE_WRITTEN)
 
 
+@triton.jit
+def _load_token(
+    inputs: tl.tuple,
+    strides: tl.tuple,
+    t: tl.tensor,
+    seqlen: tl.tensor,
+    channel: tl.tensor,
+    in_value: tl.tensor,
+    K: tl.constexpr,
+    CHANNEL_GATES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """q, k, v, g and beta as they are stored: to convert them would be to wait for them."""
+    q, k, v, g, beta = inputs
+    exists = t < seqlen
+    in_key = exists & (channel < K)
+    q = tl.load(q + t * strides[0] * STRIDE_UNIT, in_key, 0.0)
+    k = tl.load(k + t * strides[1] * STRIDE_UNIT, in_key, 0.0)
+    v = tl.load(v + t * strides[2] * STRIDE_UNIT, exists & in_value, 0.0)
+    g += t * strides[3]
+    g = tl.load(g + channel, in_key, 0.0) if CHANNEL_GATES else tl.load(g, exists, 0.0)
+    return q, k, v, g, tl.load(beta + t * strides[4], exists, 0.0)
+
+
 _SIZES = ["sequences", "length", "width", "slots", "token_pool_slots"]
 _TABLE_STRIDES = [
     f"{table}_by_{dim}" for table in ("slots", "parents") for dim in ("row", "column")
@@ -195,14 +218,14 @@ def verify_kernel(
         last = clamp_cu_seqlen(tl.load(cu_seqlens + sequences).to(tl.int64), first, length)
     live = (source >= 0) & (source < slots) & (seqlen > 0)
 
-    rows, columns, slot_0 = channel[:, None], column[None, :], tl.zeros((), tl.int64)
+    rows, columns, zero = channel[:, None], column[None, :], tl.zeros((), tl.int64)
     # fmt: off
     geometry = (
         token_state_offset, token_slot_stride, token_head_stride, token_key_stride,
         token_value_stride,
     )
     tile = state_pointers(
-        token_pool, geometry, slot_0, head, rows, columns, K, V, TOKEN_K_CONTIGUOUS,
+        token_pool, geometry, zero, head, rows, columns, K, V, TOKEN_K_CONTIGUOUS,
         TOKEN_STATE_UNIT,
     )
     # fmt: on
@@ -226,15 +249,17 @@ def verify_kernel(
         A_log = tl.load(A_log + head).to(tl.float32)
         dt_bias = load_gate(dt_bias + head * (K if CHANNEL_GATES else 1), channel, K, CHANNEL_GATES)
 
+    # Each token's inputs are requested a step ahead.
+    inputs = (q, k, v, g, beta)
+    steps = (q_token_stride, k_token_stride, v_token_stride, g_token_stride, beta_token_stride)
+    ahead = _load_token(inputs, steps, zero, seqlen, channel, in_value, K, CHANNEL_GATES)
+    slot_ahead = tl.load(token_slots, width > 0, -1)
     state = initial.to(tl.float32)
     for token in range(seqlen):
-        t = tl.cast(token, tl.int64)
-        slot = tl.load(token_slots + t * slots_by_column, t < width, -1).to(tl.int64)
-        q_t = tl.load(q + t * q_token_stride * STRIDE_UNIT, in_key, 0.0).to(tl.float32)
-        k_t = tl.load(k + t * k_token_stride * STRIDE_UNIT, in_key, 0.0).to(tl.float32)
-        v_t = tl.load(v + t * v_token_stride * STRIDE_UNIT, in_value, 0.0).to(tl.float32)
-        g_t = load_gate(g + t * g_token_stride, channel, K, CHANNEL_GATES)
-        beta_t = tl.load(beta + t * beta_token_stride).to(tl.float32)
+        t, slot = tl.cast(token, tl.int64), slot_ahead.to(tl.int64)
+        q_t, k_t, v_t, g_t, beta_t = [x.to(tl.float32) for x in ahead]
+        ahead = _load_token(inputs, steps, t + 1, seqlen, channel, in_value, K, CHANNEL_GATES)
+        slot_ahead = tl.load(token_slots + (t + 1) * slots_by_column, t + 1 < width, -1)
         if parents is not None:
             entry = parents + sequence * parents_by_row + t * parents_by_column
             parent = tl.load(entry, (t > 0) & (t < width), -1).to(tl.int64)
