@@ -80,9 +80,10 @@ def _strategy(rule: Rule, call: OpSchema) -> OpStrategy:
             "be sharded. To decode by head, give it each rank's own tensors, as HeadParallel does"
         )
     if not choices:
+        dims = " and ".join(str(inputs[name].index("h")) for name in pools)
         raise ValueError(
-            f"{pools[0]} must be replicated, or sharded along dimension 1 in whole groups of "
-            f"heads, got {current[pools[0]].placements}"
+            f"{' and '.join(pools)} must be replicated, or sharded along dimension {dims} in whole "
+            f"groups of heads, got {' and '.join(str(current[name].placements) for name in pools)}"
         )
     return OpStrategy(choices)
 

@@ -1,5 +1,6 @@
 """What the decode kernels compile to, without a GPU."""
 
+import dataclasses
 import re
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import torch
 import gdn_ops
 from gdn_ops._runtime.cute_cache import compile_options
 from gdn_ops._runtime.device import KNOWN_GPUS
-from gdn_ops.delta_rule.recurrent.variant_cute import choose_tiling
+from gdn_ops.delta_rule.recurrent.variant_cute import DraftAddresses, choose_tiling
 from tests.delta_rule.recurrent_support import cute_variant, make_update
 from tests.harness.offline import compile_only, instructions, resources
 
@@ -18,13 +19,18 @@ PACKED = {"rows": (1, 3), "edges": (0, 1, 2, 3)}
 both_layouts = pytest.mark.parametrize("layout", ["K", "V"])
 
 
-def compile_cute(directory, arch, **options):
-    """In the form of a compiled Triton kernel, as far as the offline tools look."""
+def compile_cute(directory, arch, staged=None, **options):
+    """In the form of a compiled Triton kernel, as far as the offline tools look.
+
+    `staged` gives the fields of the variant that ask for that kernel.
+    """
     pytest.importorskip("cutlass")
+    from gdn_ops.delta_rule.recurrent.staged_cute import compile_staged
     from gdn_ops.delta_rule.recurrent.update_cute import compile_update
 
     keep = f" --keep-cubin --dump-dir {directory}"
-    compile_update(cute_variant(arch, **options), compile_options(arch) + keep)
+    variant = dataclasses.replace(cute_variant(arch, **options), **staged or {})
+    (compile_staged if staged else compile_update)(variant, compile_options(arch) + keep)
     (cubin,) = directory.glob("*.cubin")
     return SimpleNamespace(asm={"cubin": cubin.read_bytes()}, metadata=SimpleNamespace(shared=0))
 
@@ -47,6 +53,17 @@ def assert_streams_the_state(kernel, spilled_bytes=0, bits=128):
 def test_cute_compiles_for_every_architecture(tmp_path, arch):
     """The form with a token loop trades a few spilled registers for a third block on each SM."""
     assert_streams_the_state(compile_cute(tmp_path, arch, **MODEL, **PACKED), spilled_bytes=64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("pool_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("verifies", [False, True])
+def test_the_staged_kernel_streams_the_state(tmp_path, verifies, pool_dtype, arch):
+    chain = {"drafts": DraftAddresses(pool_dtype, torch.int32, None)}
+    staged, rows = (chain, PACKED) if verifies else ({"channel_gates": True}, {})
+    options = MODEL | rows | {"layout": "K", "pool_dtype": pool_dtype}
+    assert_streams_the_state(compile_cute(tmp_path, arch, staged, **options))
 
 
 @both_layouts

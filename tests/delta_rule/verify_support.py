@@ -36,7 +36,8 @@ def _parents(row):
 # fmt: off
 WRONG_DRAFTS = {
     "outside": (_slots(2, (4, 8, 0)), "token_slots must lie", r"token_slots\[2, 1\] must be one"),
-    "far outside": (_slots(2, (2**32, -1, 0)), "token_slots must lie", "token_slots.* must be one"),
+    "far outside": ({"token_slots": ((0, 1, -1), (9, 9, 9), (2**32 + 2, -1, -1))},
+        "token_slots must lie", r"token_slots\[2, 0\] must be one"),
     "twice": (_slots(2, (4, 3, 0)), "token_slots must not name", "token_slots.* both write slot 3"),
     "twice in a row": (_slots(2, (4, 0, 0)), "token_slots must not name", "token_slots.* differ"),
     "source outside": (TREE | {"sources": (2, 0, 5), "slots": 5}, "sources must lie",

@@ -143,7 +143,9 @@ def test_on_one_dimension(name):
 @on_ranks
 def test_a_pool_is_updated_in_place_by_head(name):
     assert_same_sharded(name, line(4), ["heads"])
-    assert_same_sharded(name, line(2), ["batch"], moves=True)  # the pool is replicated
+    refusal = pytest.raises(Exception, match="out and .* along dimension 2 and 1 in whole groups")
+    with refusal if name.endswith("_into") else contextlib.nullcontext():
+        assert_same_sharded(name, line(2), ["batch"], moves=True)  # the pool is replicated
 
 
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "causal_conv1d"])

@@ -13,18 +13,23 @@ from tests.harness.targets import CUTE, INTERPRETER, REFERENCE, SLOWLY_EMULATED,
 
 MORE_TARGETS = [SLOWLY_EMULATED, CUTE]
 SIZES = {"heads": (1, 1), "dims": (128, 128)}
-WRITERS = ("update", "stepped prefill", "chunked prefill", "step", "deferred", "verify", "flush")
+RULE_WRITERS = ("update", "token slots", "stepped prefill", "chunked prefill")
+WRITERS = (*RULE_WRITERS, "step", "deferred", "verify", "flush")
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 def decaying(writer, pool, rate, backend, indices=(0,)):
     """A function that takes those slots through a decay of exp(-rate), and one rounding."""
-    if writer in ("update", "stepped prefill", "chunked prefill"):
+    if writer in RULE_WRITERS:
         tokens = 16 if writer == "chunked prefill" else 1
         rule = make_update(pool.device, (len(indices), tokens), indices, **SIZES) | {"pool": pool}
         for name, value in {"a": 32, "dt_bias": 0, "b": -torch.inf}.items():
             rule[name].fill_(value)
         rule["A_log"].fill_(rate / 32 / tokens).log_()
+        if writer == "token slots":
+            slots = rule.pop("indices")
+            drafts = {"sources": slots, "token_slots": slots[:, None], "backend": backend}
+            return lambda: gdn_ops.gated_delta_rule_verify(**rule, **drafts)
         op = "gated_delta_rule_update" if writer == "update" else "gated_delta_rule_prefill"
         return lambda: getattr(gdn_ops, op)(**rule, backend=backend)
 
