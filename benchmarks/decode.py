@@ -19,17 +19,21 @@ def _draw(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
-def draw_inputs(batch: int, pool_dtype: torch.dtype) -> tuple[Tensor, ...]:
+def draw_inputs(batch: int, pool_dtype: torch.dtype, tokens: int = 1) -> tuple[Tensor, ...]:
     """q, k, v, a, b, A_log, dt_bias, a dense pool and its shuffled indices."""
-    q, k, v = (_draw(batch, 1, heads, D) for heads in (H, H, HV))
-    a, b = _draw(batch, 1, HV), _draw(batch, 1, HV)
+    q, k, v = (_draw(batch, tokens, heads, D) for heads in (H, H, HV))
+    a, b = _draw(batch, tokens, HV), _draw(batch, tokens, HV)
     A_log, dt_bias = _draw(HV, dtype=torch.float32), _draw(HV)
     pool = _draw(batch, HV, D, D, dtype=pool_dtype)
     return q, k, v, a, b, A_log, dt_bias, pool, torch.randperm(batch, device="cuda").int()
 
 
-def ours(backend: Backend, batch: int, contiguous: str, pool_dtype: torch.dtype) -> Call:
+def ours(
+    backend: Backend, batch: int, contiguous: str, pool_dtype: torch.dtype, by_channel: bool = False
+) -> Call:
     q, k, v, a, b, A_log, dt_bias, pool, indices = draw_inputs(batch, pool_dtype)
+    if by_channel:
+        a, dt_bias = _draw(batch, 1, HV, D), _draw(HV * D)
     pool = pool.mT if contiguous == "K" else pool
     return lambda: gdn_ops.gated_delta_rule_update(
         q, k, v, a, b, A_log, dt_bias, pool, indices, backend=backend
@@ -96,6 +100,7 @@ def _row(batch: int, contiguous: str, pool_dtype: torch.dtype) -> Row:
     contenders: dict[str, Callable[..., Call]] = {
         OURS: functools.partial(ours, "auto"),
         f"{OURS} Triton": functools.partial(ours, "triton"),
+        f"{OURS} per-channel": functools.partial(ours, "auto", by_channel=True),
     }
     if pool_dtype == torch.bfloat16:  # the only peer with a 16-bit state, which is K-contiguous
         contenders["FlashInfer"] = lambda batch, _, dtype: flashinfer(batch, "K", dtype)

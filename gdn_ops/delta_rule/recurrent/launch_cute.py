@@ -67,10 +67,8 @@ def variant_for(
     gate = "finished" if steps.A_log is None else gate
     is_tree = drafts is not None and drafts.parents is not None
     tiling = choose_tiling(layout, pool.element_size(), K, V, is_tree)
-    shape = (H, HV, K, V, dtypes, layout, tokens)
-    variant = Variant(
-        *shape, options.l2norm_qk, gate, tiling, gpu.arch >= 90, steps.has_channel_gates
-    )
+    shape = (H, HV, K, V, dtypes, layout, tokens, options.l2norm_qk, gate)
+    variant = Variant(*shape, tiling, gpu.arch >= 90, steps.has_channel_gates)
     if drafts is None:
         return variant
     tables = DraftAddresses._make(None if x is None else x.dtype for x in _draft_tensors(drafts))
@@ -86,9 +84,8 @@ def choose_lookahead(variant: Variant) -> int:
 def _draft_geometry(drafts: Drafts) -> DraftGeometry:
     pool, slots, parents = _draft_tensors(drafts)
     tables = (slots.stride(), (0, 0) if parents is None else parents.stride())
-    return DraftGeometry._make(
-        (slots.shape[1], len(pool), *pool.stride()[:2], *tables, int(drafts.pool is None))
-    )
+    sizes = (slots.shape[1], len(pool), *pool.stride()[:2])
+    return DraftGeometry._make((*sizes, *tables, int(drafts.pool is None)))
 
 
 def launch_update(
@@ -118,9 +115,7 @@ def launch_update(
     ]
     is_staged = drafts is not None or variant.channel_gates
     if is_staged:
-        tensors += (
-            [None] * len(DraftAddresses._fields) if drafts is None else _draft_tensors(drafts)
-        )
+        tensors += DraftAddresses(None, None, None) if drafts is None else _draft_tensors(drafts)
         numbers.append(NO_DRAFTS if drafts is None else _draft_geometry(drafts))
     build = compile_staged if is_staged else compile_update
     launch.cute(cached_kernel(build, variant, gpu.arch), tensors, *numbers)

@@ -181,10 +181,8 @@ def _run_block(variant: Constexpr, call: Call, block: Int32, block_count: Int32)
     at, geometry, tables = call.at, call.geometry, call.tables
     work, staged = blocks.locate(variant, block), _staged_tokens(variant)
     reduction_buffer = blocks.make_reduction_buffer(variant)
-    smem = cute.arch.alloc_smem(
-        cutlass.Uint8, staged * operands.record_bytes(variant), VECTOR_BYTES
-    )
-    records = Int32(smem.toint())
+    smem_bytes = staged * operands.record_bytes(variant)
+    records = Int32(cute.arch.alloc_smem(cutlass.Uint8, smem_bytes, VECTOR_BYTES).toint())
     blocks.prefetch_own_and_wait(variant, at, geometry, block, block_count)
 
     source = Int64(blocks.scalar(at.indices + work.sequence)[0])
