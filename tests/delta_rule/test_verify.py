@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gdn_ops
-from tests.delta_rule.recurrent_support import finished
+from tests.delta_rule.recurrent_support import finished, with_channel_gates
 from tests.delta_rule.verify_support import (
     TREE,
     WRONG_DRAFTS,
@@ -122,3 +122,21 @@ def test_bad_argument(name, spoil, error, message):
     arguments = make_verify("cpu", **TREE)
     with pytest.raises(error, match=message):
         gdn_ops.gated_delta_rule_verify(**arguments | {name: spoil(arguments[name])})
+
+
+@on(SLOWLY_EMULATED)
+@pytest.mark.parametrize(
+    ("dims", "layout", "pool_dtype"),
+    [
+        ((16, 16), "K", torch.float16),
+        ((80, 32), "V", torch.bfloat16),
+        ((96, 16), "K", torch.bfloat16),
+        ((176, 16), "V", torch.float32),
+        ((256, 16), "K", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_cute_stages_the_operands_of_any_tiling(target, dims, layout, pool_dtype):
+    options = {"heads": (1, 1), "dims": dims, "layout": layout, "pool_dtype": pool_dtype}
+    arguments = with_channel_gates(make_verify("cpu", **TREE, **options), "softplus")
+    assert_verify_is_right(arguments, target.backend)
