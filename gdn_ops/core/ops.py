@@ -20,7 +20,8 @@ def core_op(call: Core) -> tuple[Tensor, Tensor | None, Tensor]:
     heads, portable = call.check(), call.backend
     if portable == "cute":  # only the rule has such a kernel
         like = call.qkv.new_empty(0, dtype=autocast_dtype(call.qkv))
-        choose_chunked_backend("cute", like, heads.K, heads.V)  # raises before a stage runs
+        by_channel = call.a.dim() == 4
+        choose_chunked_backend("cute", like, heads.K, heads.V, by_channel)  # raises before a stage
         portable = "triton"
     o, conv_state, state = conv_and_rule(call, heads, portable)
     gate = call.z.unflatten(-1, (heads.HV, heads.V))

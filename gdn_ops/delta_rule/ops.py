@@ -22,25 +22,19 @@ from gdn_ops.delta_rule.recurrent.reference import recurrent_reference
 from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 
 
-def choose_chunked_backend(backend: str, like: Tensor, K: int, V: int) -> str:
+def choose_chunked_backend(
+    backend: str, like: Tensor, K: int, V: int, by_channel: bool = False
+) -> str:
     """`like` has the dtype and device of q."""
+    if by_channel:
+        return choose_backend(backend, like.device, "it needs one gate for each head")
     reason = unsupported_reason(like.dtype, int(K), int(V), gpu_of(like.device))
     return choose_backend(backend, like.device, reason, prefer_cute=True)
 
 
-def _choose_portable(call: DeltaRule) -> str:
-    backend = choose_backend(call.backend, call.q.device)
-    if call.has_channel_gates and backend != "reference":
-        raise NotImplementedError(
-            "g of shape [B, T, HV, K] has no GPU kernel yet; pass backend='reference'"
-        )
-    return backend
-
-
 def _choose(call: DeltaRule) -> str:
-    if call.has_channel_gates:
-        return _choose_portable(call)
-    return choose_chunked_backend(call.backend, call.q, call.k.shape[-1], call.v.shape[-1])
+    dims = (call.k.shape[-1], call.v.shape[-1])
+    return choose_chunked_backend(call.backend, call.q, *dims, call.has_channel_gates)
 
 
 def _as_results(call: DeltaRule, output: Tensor, final_state: Tensor) -> tuple[Tensor, Tensor]:

@@ -70,10 +70,6 @@ def _prefill(call: Prefill, backend: str, launch: Launch, out: Tensor | None) ->
     rule, routing, gpu, v = call.as_delta_rule(), Routing.of(call), gpu_of(call.q.device), call.v
     if backend == "reference":
         return prefill_reference(rule, call.pool, routing)
-    if rule.has_channel_gates:
-        raise NotImplementedError(
-            "a of shape [B, T, HV, K] has no prefill kernel yet; pass backend='reference'"
-        )
     if call.indices.shape[0] == 0:
         return v.new_zeros(v.shape)
     output = launch.empty(v, v.shape) if out is None else out
@@ -152,7 +148,9 @@ prefill_op, prefill_into_op = _define_forms(
     _prefill,
     Prefill,
     PrefillInto,
-    lambda call: choose_chunked_backend(call.backend, call.q, *call.pool.shape[2:]),
+    lambda call: choose_chunked_backend(
+        call.backend, call.q, call.k.shape[-1], call.v.shape[-1], call.a.dim() == 4
+    ),
 )
 verify_op, verify_into_op = _define_forms(
     "gated_delta_rule_verify",

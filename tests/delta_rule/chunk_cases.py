@@ -3,15 +3,20 @@ import functools
 import torch
 
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE
-from tests.delta_rule.chunk_support import draw_cotangents, make_chunk
+from tests.delta_rule.chunk_support import draw_cotangents, make_channel_chunk, make_chunk
 from tests.every_op.case import Case, on_hopper, portable
 
 _packed = functools.partial(make_chunk, rows=(1, 70), edges=(0, 3, 3, 68), fused=True)
 _dense = functools.partial(make_chunk, rows=(2, 5), heads=(2, 2), dims=(16, 48), dtype=torch.half)
 
 
-def _backward(device):
-    arguments = _packed(device)
+_by_channel = functools.partial(
+    make_channel_chunk, gate="bounded", rows=(1, 20), edges=(0, 3, 18), heads=(1, 2), dims=(16, 16)
+)
+
+
+def _backward(device, make=_packed):
+    arguments = make(device)
     d_output, d_final = draw_cotangents(arguments)
     return {"d_output": d_output, "d_final": d_final} | arguments | portable(device)
 
@@ -31,7 +36,20 @@ CASES = [
         differentiable=DIFFERENTIABLE[:5],
         launches=2,
     ),
+    Case(
+        "chunk_gated_delta_rule",
+        "by-channel",
+        _by_channel,
+        differentiable=DIFFERENTIABLE,
+        launches=3,
+    ),
     on_hopper("chunk_gated_delta_rule", _packed),
     Case("_chunk_gated_delta_rule_backward", "packed", _backward, launches=6),
+    Case(
+        "_chunk_gated_delta_rule_backward",
+        "by-channel",
+        functools.partial(_backward, make=_by_channel),
+        launches=7,
+    ),
     on_hopper("_chunk_gated_delta_rule_backward", _backward),
 ]

@@ -122,3 +122,18 @@ def everything_in_fp64(arguments, cotangents):
 
 def head_axis(name):
     return {"state": 1, "initial_state": 1, "A_log": None, "dt_bias": None}.get(name, 2)
+
+
+def in_a_wider_tensor(x, before, after):
+    flat = x.flatten(2)
+    wide = flat.new_full((*flat.shape[:2], before + flat.shape[2] + after), torch.nan)
+    return wide[..., before : before + flat.shape[2]].copy_(flat).unflatten(2, x.shape[2:])
+
+
+LAYOUTS = {
+    "slice of a projection": lambda x: in_a_wider_tensor(x, 128, 128),
+    "misaligned": lambda x: in_a_wider_tensor(x, 3, 2),
+    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "every other element": lambda x: torch.stack([x, -x], -1)[..., 0],
+    "tokens last": lambda x: x.transpose(1, -1).contiguous().transpose(1, -1),
+}

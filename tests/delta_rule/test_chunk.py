@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gdn_ops._runtime.device import simulate
 from tests.delta_rule.chunk_support import (
+    LAYOUTS,
     draw_cotangents,
     everything,
     everything_in_fp64,
@@ -125,21 +126,6 @@ def test_any_heads(target, heads, dims, dtype, tokens):
     arguments = make_chunk(target.device, (1, tokens), None, heads, dims, dtype, fused=True)
     for got, want, axis in zip(run(target, arguments), in_fp64(**arguments), (2, 1), strict=True):
         assert_within(got, want, LIMITS[dtype], axis)
-
-
-def in_a_wider_tensor(x, before, after):
-    flat = x.flatten(2)
-    wide = flat.new_full((*flat.shape[:2], before + flat.shape[2] + after), torch.nan)
-    return wide[..., before : before + flat.shape[2]].copy_(flat).unflatten(2, x.shape[2:])
-
-
-LAYOUTS = {
-    "slice of a projection": lambda x: in_a_wider_tensor(x, 128, 128),
-    "misaligned": lambda x: in_a_wider_tensor(x, 3, 2),
-    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "every other element": lambda x: torch.stack([x, -x], -1)[..., 0],
-    "tokens last": lambda x: x.transpose(1, -1).contiguous().transpose(1, -1),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

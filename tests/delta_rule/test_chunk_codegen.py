@@ -4,15 +4,24 @@ import pytest
 import torch
 
 from gdn_ops._runtime.device import KNOWN_GPUS
-from tests.delta_rule.chunk_support import draw_cotangents, everything, make_chunk
+from tests.delta_rule.chunk_support import (
+    draw_cotangents,
+    everything,
+    make_channel_chunk,
+    make_chunk,
+)
 from tests.harness.offline import compile_only, instructions
 from tests.harness.targets import Target
 
 KERNELS = Target("offline", "cpu", "triton")
 
 
-def compile_both_passes(arch, dims, dtype=torch.bfloat16):
-    arguments = make_chunk("cpu", (1, 70), (0, 70), dims=dims, dtype=dtype, fused=True)
+def compile_both_passes(arch, dims, dtype=torch.bfloat16, by_channel=False):
+    options = {"rows": (1, 70), "edges": (0, 70), "dims": dims, "dtype": dtype}
+    if by_channel:
+        arguments = make_channel_chunk("cpu", "softplus", **options)
+    else:
+        arguments = make_chunk("cpu", fused=True, **options)
     with compile_only(arch) as kernels:
         everything(KERNELS, arguments, draw_cotangents(arguments))
     return {kernel.name: kernel for kernel in kernels}
@@ -28,9 +37,17 @@ def compile_both_passes(arch, dims, dtype=torch.bfloat16):
     ],
     ids=str,
 )
-def test_the_largest_tiles_fit_in_the_smallest_shared_memory(arch, dims, dtype):
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_the_largest_tiles_fit_in_the_smallest_shared_memory(arch, dims, dtype, by_channel):
     """The op's cases have heads of 128 in bf16, and are compiled for every architecture."""
-    for name, kernel in compile_both_passes(arch, dims, dtype).items():
+    for name, kernel in compile_both_passes(arch, dims, dtype, by_channel).items():
+        assert kernel.metadata.shared <= KNOWN_GPUS[arch].shared_memory, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90, 100])
+def test_per_channel_gates_fit_at_a_model_s_head_size(arch):
+    for name, kernel in compile_both_passes(arch, (128, 128), by_channel=True).items():
         assert kernel.metadata.shared <= KNOWN_GPUS[arch].shared_memory, name
 
 

@@ -1,4 +1,4 @@
-"""The token-by-token ops with a gate for each key channel, against the fp64 recurrence."""
+"""The pooled and recurrent ops with a gate for each key channel, against the fp64 recurrence."""
 
 from functools import partial
 
@@ -80,9 +80,19 @@ def test_the_recurrent_op(target, gate):
     assert_within(states, torch.stack([*want_states.values()]), ROUNDING[states.dtype], per=1)
 
 
-@pytest.mark.parametrize("gate", CHANNEL_GATES)
-def test_the_prefills_reference(gate):
-    assert_prefill_is_right(with_channel_gates(make_delta_rule("cpu"), gate), "reference")
+@on(REFERENCE, pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow), TRITON)
+@pytest.mark.parametrize(
+    ("gate", "options"),
+    [
+        ("softplus", {"layout": "K", "heads": (2, 4), "dims": (128, 128)}),
+        ("bounded", {"layout": "V", "pool_dtype": torch.bfloat16}),
+        ("finished", {}),
+    ],
+    ids=str,
+)
+def test_prefill(target, gate, options):
+    arguments = with_channel_gates(make_delta_rule(target.device, **options), gate)
+    assert_prefill_is_right(arguments, target.backend)
 
 
 @pytest.mark.parametrize(

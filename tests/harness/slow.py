@@ -12,7 +12,7 @@ import pytest
 # Whole transformers models.
 MODEL_FILES = {"test_transformers", "test_transformers_tracing", "test_model_benchmark"}
 # Both passes of the chunked kernels take up to half a minute a test in the interpreter.
-CHUNKED_FILES = {"test_chunk", "test_chunk_hazards"}
+CHUNKED_FILES = {"test_chunk", "test_chunk_hazards", "test_channel_gates", "test_channel_hazards"}
 
 
 def parameter(item, name, default=None):

@@ -17,6 +17,7 @@ from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gates_triton import (
     activate_beta,
     activate_gate,
+    beta_gradient,
     gate_cumsum,
     inter_decays,
     softplus_input,
@@ -123,11 +124,8 @@ def gate_gradients_kernel(
     gate = activate_gate(raw_g, A_log, dt_bias, head, valid)
     _from_start, to_end, total = inter_decays(gate_cumsum(gate))
     leaving *= key_factor * to_end
-    # The quotient has no terms to cancel among similar keys; the sum also holds at beta = 0.
-    d_betas = tl.where(betas > 1 / 8, write_scale / betas, own + as_writer + leaving)
-    d_betas *= tl.cast(beta_scale, tl.float32)
-    if SIGMOID_BETA:
-        d_betas *= tl.sigmoid(raw_beta) * tl.sigmoid(-raw_beta)
+    summed = own + as_writer + leaving
+    d_betas = beta_gradient(raw_beta, betas, write_scale, summed, beta_scale, SIGMOID_BETA)
     tl.store(d_beta + row * HV + head, d_betas, valid)
 
     carried = tl.where(token < count - 1, leaving * betas, 0.0)

@@ -36,6 +36,24 @@ def activate_beta(
 
 
 @triton.jit
+def beta_gradient(
+    raw: tl.tensor,
+    betas: tl.tensor,
+    write_scale: tl.tensor,
+    summed: tl.tensor,
+    beta_scale: tl.tensor,
+    SIGMOID: tl.constexpr,
+) -> tl.tensor:
+    """That of raw beta, from that of log(beta) and from the sum of its own terms."""
+    # The quotient has no terms to cancel among similar keys; the sum also holds at beta = 0.
+    d_betas = tl.where(betas > 1 / 8, write_scale / betas, summed)
+    d_betas *= tl.cast(beta_scale, tl.float32)
+    if SIGMOID:
+        d_betas *= tl.sigmoid(raw) * tl.sigmoid(-raw)
+    return d_betas
+
+
+@triton.jit
 def gate_cumsum(g: tl.tensor) -> tuple[tl.tensor, ...]:
     """The cumsum of g in base 2 and its total, each as a high and a low part.
 

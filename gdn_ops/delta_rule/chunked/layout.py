@@ -33,7 +33,7 @@ def kernel_layout(call: DeltaRule) -> DeltaRule:
         q=token_rows(call.q),
         k=token_rows(call.k),
         v=token_rows(call.v),
-        g=_gate_rows(call.g),
+        g=token_rows(call.g) if call.has_channel_gates else _gate_rows(call.g),
         beta=_gate_rows(call.beta),
         A_log=None if call.A_log is None else call.A_log.contiguous(),
         dt_bias=None if call.dt_bias is None else call.dt_bias.contiguous(),

@@ -10,6 +10,11 @@ import triton.language as tl
 from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import first_chunk_index, sequence_span
 from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops.delta_rule.chunked.channels.prepare_triton import KEY_KINDS
+from gdn_ops.delta_rule.chunked.channels.steps_triton import (
+    channel_backward_step,
+    channel_forward_step,
+)
 from gdn_ops.delta_rule.chunked.prepare_triton import GAINS
 from gdn_ops.delta_rule.chunked.steps_triton import (
     backward_step,
@@ -55,6 +60,7 @@ def scan_run(
     MODE: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tl.tensor:
     first, end, chunks = steps
@@ -65,14 +71,21 @@ def scan_run(
             stored, first_slot, outermost_slot = chunk_states
             slot = tl.where(step == 0, outermost_slot, first_slot + chunk)
             store_tile(stored, slot * STATE_ROWS, state.to(DTYPE), TMA)
-        key = load_tile(keys, chunk * CHUNK, TMA)
-        k_state = mma(state, tl.trans(key), None, DTYPE, SPLIT)
-        if MODE == BACKWARD:
-            state, result = backward_step(state, key, k_state, sources, chunk, TMA, SPLIT)
-        else:
-            state, result = forward_step(
-                state, key, k_state, sources, chunk, TMA, SPLIT, MODE == FORWARD
+        if BY_CHANNEL and MODE == BACKWARD:
+            state, result = channel_backward_step(state, keys, sources, chunk, CHUNK, TMA, SPLIT)
+        elif BY_CHANNEL:
+            state, result = channel_forward_step(
+                state, keys, sources, chunk, CHUNK, TMA, SPLIT, MODE == FORWARD
             )
+        else:
+            key = load_tile(keys, chunk * CHUNK, TMA)
+            k_state = mma(state, tl.trans(key), None, DTYPE, SPLIT)
+            if MODE == BACKWARD:
+                state, result = backward_step(state, key, k_state, sources, chunk, TMA, SPLIT)
+            else:
+                state, result = forward_step(
+                    state, key, k_state, sources, chunk, TMA, SPLIT, MODE == FORWARD
+                )
         store_tile(results, chunk * CHUNK, tl.trans(result.to(DTYPE)), TMA)
     return state
 
@@ -89,20 +102,27 @@ def scan_chunks(
     MODE: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
 ) -> tl.tensor:
     if DTYPE == tl.float32:  # its tiles are wide enough as they are
         run = (0, chunks, chunks)
-        state = scan_run(state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES, False)
+        state = scan_run(
+            state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES, BY_CHANNEL, False
+        )
     else:
         step = 0
         # What is hoisted out of the split loop would take registers from the plain one.
         while tl.condition(step < chunks, disable_licm=True):
             middle = end_of_run(is_split, step, chunks, MODE, False)
             run = (step, middle, chunks)
-            state = scan_run(state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES, False)
+            state = scan_run(
+                state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES, BY_CHANNEL, False
+            )
             step = end_of_run(is_split, middle, chunks, MODE, True)
             run = (middle, step, chunks)
-            state = scan_run(state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, 1, True)
+            state = scan_run(
+                state, run, descriptors, DTYPE, ROWS, CHUNK, MODE, TMA, 1, BY_CHANNEL, True
+            )
     return state
 
 
@@ -147,6 +167,7 @@ def scan_sequence(
     MODE: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     SKIPS_ZEROS: tl.constexpr = False,
 ) -> tl.tensor:
     """Carry `state`, a head's columns from `left` on, through the sequence of `span`."""
@@ -156,14 +177,16 @@ def scan_sequence(
     length, tokens, max_chunks = sizes
     DTYPE: tl.constexpr = k.dtype.element_ty
     ROWS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V * BLOCK_V
+    KEY_WIDTH: tl.constexpr = KEY_KINDS * BLOCK_K if BY_CHANNEL else K
     if seqlen > 0:
         chunks = tl.cdiv(seqlen, CHUNK)
         first_chunk = head * max_chunks
         first_chunk += first_chunk_index(cu_seqlens, sequence, start, length, CHUNK)
-        key_head, width = head // (HV // H), V - left
+        # Per-channel gates give each value head its own decayed queries and keys.
+        key_head, width = head if BY_CHANNEL else head // (HV // H), V - left
         stride, head_stride = source_strides
         keys = describe_head(
-            k, k_stride, k_head_stride, start, seqlen, key_head, K, CHUNK, BLOCK_K, TMA
+            k, k_stride, k_head_stride, start, seqlen, key_head, KEY_WIDTH, CHUNK, BLOCK_K, TMA
         )
         values = describe_head(
             source + left, stride, head_stride, start, seqlen, head, width, CHUNK, BLOCK_V, TMA
@@ -191,7 +214,7 @@ def scan_sequence(
                 places = (0, chunk_at(0, chunks, MODE))
             stored = describe(chunk_states, slots * ROWS - left, K, K, BLOCK_V, BLOCK_K, TMA)
             states = (stored, places[0], places[1])
-        gains += first_chunk * (GAINS * CHUNK)
+        gains += first_chunk * (BLOCK_K if BY_CHANNEL else GAINS * CHUNK)
         is_split += first_chunk
         shrink = 1.0
         if MODE == FORWARD and DTYPE == tl.float16:
@@ -199,7 +222,7 @@ def scan_sequence(
             state *= shrink
         descriptors = (keys, (queries, values, matrices, gains, shrink), results, states)
         state = scan_chunks(
-            state, chunks, descriptors, is_split, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES
+            state, chunks, descriptors, is_split, DTYPE, ROWS, CHUNK, MODE, TMA, STAGES, BY_CHANNEL
         )
         if MODE == FORWARD and DTYPE == tl.float16:
             state *= reciprocal_power(shrink)
@@ -231,6 +254,7 @@ def scan_program(
     K_CONTIGUOUS: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     sequence = (program // (HV * BLOCKS)).to(tl.int64)
@@ -247,7 +271,7 @@ def scan_program(
     state = scan_sequence(
         state, (sequence, start, seqlen), head, left, queries_and_keys, prepared, sizes,
         source, source_strides, result, chunk_states, cu_seqlens,
-        H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, MODE, TMA, STAGES,
+        H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, MODE, TMA, STAGES, BY_CHANNEL,
         cu_seqlens is not None and first_state is None,
     )
     # fmt: on

@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     use_tma: bool
     scan_stages: int  # chunks whose tiles are in shared memory at once
     inter_key_block: int  # the channels that one program of the inter-chunk gradients owns
+    by_channel: bool  # whether each key channel has its own gate
 
     @property
     def value_blocks(self) -> int:
@@ -56,4 +57,5 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
         use_tma=gpu.arch == 90 and bulk == 1 and not _lacks_scratch(call),
         scan_stages=3 if roomy else 2 if gpu.shared_memory >= 160 * 1024 else 1,
         inter_key_block=min(key_block, 64),
+        by_channel=call.has_channel_gates,
     )

@@ -62,6 +62,7 @@ def pooled_scan_kernel(
     BLOCK_V: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
     STATE_UNIT: tl.constexpr,
 ) -> None:
@@ -89,7 +90,7 @@ def pooled_scan_kernel(
                 (q, q_stride, q_head_stride, k, k_stride, k_head_stride),
                 (triangles, gains, is_split), (tokens, tokens, max_chunks),
                 v, (v_stride, v_head_stride), output, None, segment_cu_seqlens,
-                H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, FORWARD, TMA, STAGES,
+                H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, FORWARD, TMA, STAGES, BY_CHANNEL,
             )
             # fmt: on
             slot = tl.load(targets + segment)
@@ -137,6 +138,7 @@ def launch_pooled_scan(
         BLOCK_V=plan.value_block,
         TMA=plan.use_tma,
         STAGES=plan.scan_stages,
+        BY_CHANNEL=plan.by_channel,
         **layout,
         num_warps=4,
         num_stages=1,

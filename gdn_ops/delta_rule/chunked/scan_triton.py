@@ -61,6 +61,7 @@ def forward_scan_kernel(
     BLOCK_V: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
 ) -> None:
     # fmt: off
@@ -70,7 +71,7 @@ def forward_scan_kernel(
         v, (v_stride, v_head_stride),
         initial_state, (state_stride, state_head_stride, state_row_stride),
         output, final_state, None, cu_seqlens,
-        H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, FORWARD, K_CONTIGUOUS, TMA, STAGES,
+        H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, FORWARD, K_CONTIGUOUS, TMA, STAGES, BY_CHANNEL,
     )
     # fmt: on
 
@@ -121,6 +122,7 @@ def backward_scans_kernel(
     BLOCK_V: tl.constexpr,
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
     D_K_CONTIGUOUS: tl.constexpr,
 ) -> None:
@@ -134,7 +136,8 @@ def backward_scans_kernel(
             d_output, (do_stride, do_head_stride),
             d_final, (d_final_stride, d_final_head_stride, d_final_row_stride),
             d_value, d_initial, d_states, cu_seqlens,
-            H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, BACKWARD, D_K_CONTIGUOUS, TMA, STAGES,
+            H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V,
+            BACKWARD, D_K_CONTIGUOUS, TMA, STAGES, BY_CHANNEL,
         )
     else:
         scan_program(
@@ -142,7 +145,8 @@ def backward_scans_kernel(
             v, (v_stride, v_head_stride),
             initial_state, (state_stride, state_head_stride, state_row_stride),
             corrections, None, states, cu_seqlens,
-            H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V, RECOMPUTE, K_CONTIGUOUS, TMA, STAGES,
+            H, HV, K, V, CHUNK, BLOCK_K, BLOCK_V,
+            RECOMPUTE, K_CONTIGUOUS, TMA, STAGES, BY_CHANNEL,
         )
     # fmt: on
 
@@ -163,6 +167,7 @@ def _common_arguments(
         "BLOCK_V": plan.value_block,
         "TMA": plan.use_tma,
         "STAGES": plan.scan_stages,
+        "BY_CHANNEL": plan.by_channel,
         "K_CONTIGUOUS": k_contiguous,
         "num_warps": 4,
         "num_stages": 1,

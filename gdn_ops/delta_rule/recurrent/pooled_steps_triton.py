@@ -15,13 +15,18 @@ from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.pool_triton import STATE_GEOMETRY, pool_arguments, state_pointers
-from gdn_ops.delta_rule.recurrent.recurrence_triton import choose_tiling, gate_decay, recurrent_step
+from gdn_ops.delta_rule.recurrent.recurrence_triton import (
+    choose_tiling,
+    gate_decay,
+    load_gate,
+    recurrent_step,
+)
 
 _INPUT_STRIDES = [f"{x}_{stride}" for x in "qkv" for stride in ("stride", "head_stride")]
 
 
 @triton.jit(
-    do_not_specialize=[*_INPUT_STRIDES, "a_stride", "b_stride", *STATE_GEOMETRY],
+    do_not_specialize=[*_INPUT_STRIDES, "a_stride", "a_head_stride", "b_stride", *STATE_GEOMETRY],
     do_not_specialize_on_alignment=["a", "b", "A_log", "dt_bias"],
 )
 def pooled_steps_kernel(
@@ -42,6 +47,7 @@ def pooled_steps_kernel(
     v_stride: tl.tensor,
     v_head_stride: tl.tensor,
     a_stride: tl.tensor,
+    a_head_stride: tl.tensor,
     b_stride: tl.tensor,
     state_offset: tl.tensor,
     slot_stride: tl.tensor,
@@ -50,6 +56,7 @@ def pooled_steps_kernel(
     value_stride: tl.tensor,
     scale: tl.tensor,
     beta_scale: tl.tensor,
+    lower_bound: tl.tensor,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -57,6 +64,7 @@ def pooled_steps_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     L2NORM: tl.constexpr,
+    CHANNEL_GATES: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
     STATE_UNIT: tl.constexpr,
     PDL: tl.constexpr,
@@ -84,7 +92,7 @@ def pooled_steps_kernel(
     state = tl.load(source, in_state & (slot >= 0), 0.0).to(tl.float32)
     if A_log is not None:
         A_log = tl.load(A_log + head).to(tl.float32)
-        dt_bias = tl.load(dt_bias + head).to(tl.float32)
+        dt_bias = load_gate(dt_bias + head * (K if CHANNEL_GATES else 1), channel, K, CHANNEL_GATES)
 
     key_head = head // (HV // H)
     for token in range(start, start + seqlen):
@@ -92,6 +100,8 @@ def pooled_steps_kernel(
         query = q + (t * q_stride + key_head * q_head_stride) * STRIDE_UNIT + channel
         key = k + (t * k_stride + key_head * k_head_stride) * STRIDE_UNIT + channel
         value = v + (t * v_stride + head * v_head_stride) * STRIDE_UNIT + column
+        gate = a + t * a_stride + (head * a_head_stride if CHANNEL_GATES else head)
+        raw = load_gate(gate, channel, K, CHANNEL_GATES)
         beta = tl.load(b + t * b_stride + head).to(tl.float32)
         if A_log is not None:
             beta = tl.sigmoid(beta)
@@ -100,7 +110,7 @@ def pooled_steps_kernel(
             tl.load(query, in_key, 0.0).to(tl.float32),
             tl.load(key, in_key, 0.0).to(tl.float32),
             tl.load(value, in_value, 0.0).to(tl.float32),
-            gate_decay(tl.load(a + t * a_stride + head).to(tl.float32), A_log, dt_bias, 1.0, 20.0),
+            gate_decay(raw, A_log, dt_bias, 1.0, 20.0, lower_bound),
             beta * tl.cast(beta_scale, tl.float32),
             L2NORM,
         )
@@ -127,8 +137,8 @@ def launch_pooled_steps(
     geometry, layout = pool_arguments(pool)
     grid = (steps.shape[0] * plan.value_heads * cdiv(plan.value_dim, columns),)
     strides = [stride for x in (call.q, call.k, call.v) for stride in head_strides(x)]
-    strides += [call.g.stride(0), call.beta.stride(0)]
-    numbers = (*strides, *geometry, call.query_scale, call.beta_scale)
+    strides += [*call.g.stride()[:2], call.beta.stride(0)]
+    numbers = (*strides, *geometry, call.query_scale, call.beta_scale, call.lower_bound)
     constants = {
         "H": plan.key_heads,
         "HV": plan.value_heads,
@@ -137,6 +147,7 @@ def launch_pooled_steps(
         "BLOCK_K": plan.key_block,
         "BLOCK_V": columns,
         "L2NORM": call.l2norm_qk,
+        "CHANNEL_GATES": plan.by_channel,
         **layout,
     }
     pdl = pdl_options(output) if beside_scan else {"PDL": False}
