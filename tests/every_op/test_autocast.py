@@ -47,7 +47,8 @@ def test_the_delta_rule_casts_only_q_k_and_v(case, device):
         return op_of(case)(**arguments | {name: arguments[name].bfloat16() for name in "qkv"})
 
     want = results_pools_and_gradients(case, device, by_hand)
-    for call in (op_of(case), partial(getattr(gdn_ops, case.op), pool=None)):
+    defaults = {"pool": None} if case.op == "gated_delta_rule_verify" else {}
+    for call in (op_of(case), partial(getattr(gdn_ops, case.op), **defaults)):
         under_autocast = torch.autocast(device, torch.bfloat16)(call)
         assert_same_bits(results_pools_and_gradients(case, device, under_autocast), want)
 
