@@ -15,9 +15,10 @@ TESTED_VERSIONS = {"vllm": "0.36.0", "sglang": "1.0.1"}
 
 def register_vllm() -> None:
     if _is_wanted("vllm"):
-        from gdn_ops.adapters.engines import vllm_layers
+        from gdn_ops.adapters.engines import vllm_kda, vllm_layers
 
         vllm_layers.register()
+        vllm_kda.register()
 
 
 def register_sglang() -> None:

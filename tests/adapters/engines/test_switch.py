@@ -14,8 +14,8 @@ from gdn_ops.adapters.engines.support import unsupported_reason
 from tests.adapters.engines.installation import ROOT, entry_points, logged, write_distribution
 
 PLUGINS = {
-    "vllm": ("vllm.general_plugins", "vllm_layers"),
-    "sglang": ("sglang.srt.plugins", "sglang_backend"),
+    "vllm": ("vllm.general_plugins", ["vllm_layers", "vllm_kda"]),
+    "sglang": ("sglang.srt.plugins", ["sglang_backend"]),
 }
 
 
@@ -47,14 +47,16 @@ assert not {{"gdn_ops", "torch"}} & sys.modules.keys()
 def test_the_switch_and_the_version(
     engine, setting, version, registers, complaint, tmp_path, monkeypatch
 ):
-    group, module = PLUGINS[engine]
+    group, modules = PLUGINS[engine]
     write_distribution(tmp_path, engine, version.format(gdn_ops_plugins.TESTED_VERSIONS[engine]))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("GDN_OPS_PLUGIN", setting)
-    monkeypatch.setattr(engines, module, plugin := mock.Mock(), raising=False)
+    plugin = mock.Mock()
+    for module in modules:
+        monkeypatch.setattr(engines, module, plugin, raising=False)
     with logged(engine) as lines:
         pkgutil.resolve_name(entry_points()[group]["gdn_ops"])()
-    assert plugin.register.call_count == registers
+    assert plugin.register.call_count == registers * len(modules)
     assert [complaint in line for line in lines] == [True] * (complaint is not None)
 
 

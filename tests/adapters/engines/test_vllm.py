@@ -1,6 +1,7 @@
 """vLLM's own layers and metadata builder on the CPU, with our plugin loaded by its entry point."""
 
 import importlib
+import sys
 from unittest import mock
 
 import pytest
@@ -165,3 +166,45 @@ def test_it_can_load_twice_and_yields_to_another_plugin(vllm):
             plugin.register()
             assert plugin.op_registry_oot[name] is torch.nn.Identity
     assert lines == [f"gdn_ops leaves {name} to the engine: another plugin has replaced it"]
+
+
+every_kda_layer = pytest.mark.parametrize("family", ["kimi_linear", "kimi_k3", "glm5_next"])
+
+
+@pytest.fixture(scope="module")
+def kda(vllm):
+    """Switching the plugin on has loaded none of these models."""
+    assert not {"vllm.models.kimi_k3", "vllm.models.glm5next"} & sys.modules.keys()
+    return importlib.import_module("tests.adapters.engines.vllm_kda_driver")
+
+
+@every_kda_layer
+@pytest.mark.parametrize("drafts, ranks", [(None, 2), ("ragged", 1)])
+def test_a_random_schedule_of_kda_layers(vllm, kda, family, drafts, ranks, tmp_path):
+    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path, drafts=drafts)
+    mixers = kda.new_mixers(family)
+    runner = kda.Runner(family, config, mixers, ranks)
+    check_against(mixers, runner, draw_schedule(DRAFT_SEED if drafts else SEEDS[0], drafts=drafts))
+    if family == "kimi_k3" and drafts:  # beside prefills or decodes, and in spans or not
+        assert len(runner.mixtures) == 4
+
+
+def test_glm_s_norm_is_applied_where_its_fused_decode_would_have(vllm, kda, tmp_path):
+    mixers = kda.new_mixers("glm5_next")
+    runner = kda.Runner("glm5_next", vllm.new_config(new_model("qwen3_next")[0], tmp_path), mixers)
+    for layer in runner.layers:
+        layer.kda_decode_backend = "flashinfer"
+    check_against(mixers, runner, draw_schedule(SEEDS[0], requests=3))
+
+
+@every_kda_layer
+def test_a_kda_layer_that_we_cannot_serve_runs_vllms_code(vllm, kda, family, tmp_path):
+    config = vllm.new_config(new_model("qwen3_next")[0], tmp_path)
+    with logged("vllm") as lines:
+        layer = kda.new_layer(family, config, conv_width=5)
+        importlib.import_module("gdn_ops.adapters.engines.vllm_kda").register()
+    reason = "the conv must have 2 to 4 taps, got 5"
+    assert lines == [f"gdn_ops leaves the KDA layers to the engine: {reason}"]
+    with mock.patch.object(kda.stock_class(family), "_forward") as theirs, torch.no_grad():
+        layer(torch.zeros(3, layer.hidden_size))
+    theirs.assert_called_once()
