@@ -38,13 +38,15 @@ OLMO = {
     "linear_key_head_dim": 96,
     "linear_value_head_dim": 192,
 }
+KDA = {"hidden_size": 256, "linear_head_dim": 128}
+SIZES = {"olmo_hybrid": OLMO, "kimi_linear": KDA, "glm5_next": KDA}
 DEVICE = "cuda"
 ROWS = [[70, 1, 79], [2, 148]]
 
 
 def three_models(family):
     """Ours and the stock one in bf16, and the stock one in fp64."""
-    stock = stock_model(family, **OLMO if family == "olmo_hybrid" else QWEN)
+    stock = stock_model(family, **SIZES.get(family, QWEN))
     stock = stock.to(DEVICE, torch.bfloat16)
     return patch(copy.deepcopy(stock)), stock, copy.deepcopy(stock).double()
 
@@ -64,6 +66,8 @@ def assert_as_good_as_stock(ours, theirs, exact, name="logits"):
         ("olmo_hybrid", "plain", False),
         ("qwen4", "plain", False),
         ("lara_mini", "packed", False),
+        ("kimi_linear", "packed", False),
+        ("glm5_next", "plain", False),
     ],
 )
 def test_training(family, batch, compiled):
@@ -98,7 +102,14 @@ def test_logits_and_gradients_at_right_padding(compiled):
 
 
 @pytest.mark.parametrize(
-    "family, cache", [("qwen3_5", "dynamic"), ("qwen3_5", "static"), ("olmo_hybrid", "dynamic")]
+    "family, cache",
+    [
+        ("qwen3_5", "dynamic"),
+        ("qwen3_5", "static"),
+        ("olmo_hybrid", "dynamic"),
+        ("kimi_linear", "static"),
+        ("glm5_next", "dynamic"),
+    ],
 )
 @torch.no_grad()
 def test_generate_from_a_left_padded_batch(family, cache):

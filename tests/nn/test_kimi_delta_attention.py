@@ -9,6 +9,7 @@ import gdn_ops
 from gdn_ops.nn import KimiDeltaAttention
 from tests.delta_rule import oracle
 from tests.harness.compare import assert_same_bits, assert_within
+from tests.harness.targets import INTERPRETER, TRITON, on
 from tests.nn.support import (
     TINY,
     expected_layer,
@@ -129,3 +130,30 @@ def test_it_compiles_and_exports_with_any_counts(method):
 
     for traced in (compiled, export_method(layer, method).module()):
         assert_same_bits(results(traced), results(eager))
+
+
+@on(pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow), TRITON)
+def test_the_kernels_train_and_serve_a_16_bit_layer(target):
+    """With GLM's fp32 conv and bounded gate."""
+    on_gpu = target.device == "cuda"
+    sizes, dtype = ((256, 2, 2, 128, 128), torch.bfloat16) if on_gpu else (TINY, torch.float16)
+    layer = make_kda(device=target.device, dtype=dtype, sizes=sizes, lower_bound=-5.0)
+    layer.conv1d.float()
+    layer.A_log.data.zero_()
+    edges = [0, 70, 150] if on_gpu else [0, 3, 20]
+    x, cotangent = tokens_for(layer, 2, 1, edges[-1])
+    weights = {name: p.detach().double().requires_grad_() for name, p in layer.named_parameters()}
+    y, _, state = expected_layer(layer, x, edges, weights)
+    got = layer(x, integers(edges, target.device))
+    assert_within(got, y, 1.2e-2)
+    got.backward(cotangent)
+    y.backward(cotangent.double())
+    for name, parameter in layer.named_parameters():
+        assert_within(parameter.grad, weights[name].grad, 4e-2, name=name)
+
+    # The first sequence is prefilled whole. The second leaves its last token to a decode.
+    pool, slots = layer.new_pool(3), integers([2, 0], target.device)
+    prompts = integers([*edges[:2], edges[2] - 1], target.device)
+    got = [layer.prefill(x[0, :-1], pool, slots, prompts), layer.decode(x[0, -1:], pool, slots[1:])]
+    assert_within(torch.cat(got), y[0], 1.2e-2)
+    assert_within(pool.recurrent[slots], state, 1.2e-2)
