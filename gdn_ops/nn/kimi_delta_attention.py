@@ -26,7 +26,7 @@ class KimiDeltaAttention(PooledMixer):
             them, or one if None.
         lower_bound: negative; the released models that have one use -5.
 
-    The other arguments are those of `GatedDeltaNet`, but the backend "cute" binds no method.
+    The other arguments are those of `GatedDeltaNet`.
     """
 
     _public_name = "KimiDeltaAttention"

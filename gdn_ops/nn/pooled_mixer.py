@@ -119,8 +119,7 @@ class PooledMixer(Mixer):
     def _decode_in_stages(self, x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:
         """From batch 32 up this beats the fused `decode_step`."""
         backend, states = self._portable_backend, pool._stored().recurrent
-        rule_backend = self._rule_backend(x) if self._has_channel_gates else self.backend
-        if rule_backend == "cute" and not torch.compiler.is_compiling():
+        if self.backend == "cute" and not torch.compiler.is_compiling():
             choose_update_backend("cute", states)  # raises now, not after the conv's write
         with torch.no_grad():
             qkv, z, a, b = self._project(x.unsqueeze(1) if x.dim() == 2 else x)
@@ -139,7 +138,7 @@ class PooledMixer(Mixer):
                 o = gated_delta_rule_update(
                     *inputs,
                     beta_scale=self.beta_scale,
-                    backend=rule_backend,
+                    backend=self.backend,
                     lower_bound=self.lower_bound,
                 )
             y = self._gate_and_project(o, z)

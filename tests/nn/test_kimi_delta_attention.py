@@ -9,7 +9,7 @@ import gdn_ops
 from gdn_ops.nn import KimiDeltaAttention
 from tests.delta_rule import oracle
 from tests.harness.compare import assert_same_bits, assert_within
-from tests.harness.targets import INTERPRETER, TRITON, on
+from tests.harness.targets import CUTE, INTERPRETER, TRITON, on
 from tests.nn.support import (
     TINY,
     expected_layer,
@@ -132,12 +132,13 @@ def test_it_compiles_and_exports_with_any_counts(method):
         assert_same_bits(results(traced), results(eager))
 
 
-@on(pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow), TRITON)
+@on(pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow), TRITON, CUTE)
 def test_the_kernels_train_and_serve_a_16_bit_layer(target):
     """With GLM's fp32 conv and bounded gate."""
     on_gpu = target.device == "cuda"
     sizes, dtype = ((256, 2, 2, 128, 128), torch.bfloat16) if on_gpu else (TINY, torch.float16)
     layer = make_kda(device=target.device, dtype=dtype, sizes=sizes, lower_bound=-5.0)
+    layer.backend = target.backend
     layer.conv1d.float()
     layer.A_log.data.zero_()
     edges = [0, 70, 150] if on_gpu else [0, 3, 20]

@@ -69,7 +69,7 @@ class FusedCore(NamedTuple):
         (q, k, v), bound = mixer._sizes().split(qkv), mixer._lower_bound
         rule = (q, k, v, x.a, x.b, A_log, dt_bias, pool, slots)
         o = gated_delta_rule_update(
-            *rule, beta_scale=mixer._beta_scale, backend=backend, lower_bound=bound
+            *rule, beta_scale=mixer._beta_scale, backend=mixer._backend, lower_bound=bound
         )
         options = {"eps": norm.variance_epsilon, "activation": norm.activation, "backend": backend}
         return gated_rms_norm(o, x.z.reshape(o.shape), norm.weight, **options).flatten(-2)
