@@ -286,6 +286,11 @@ def test_the_report_is_logged(caplog):
     assert report(model).attention == ["model.layers.1.self_attn"]
 
 
+@pytest.mark.parametrize("name", ["Qwen35DeltaNet", "Qwen3NextDeltaNet", "OlmoDeltaNet"])
+def test_the_mixins_are_where_pickles_of_the_first_release_look_for_them(name):
+    assert pickle.loads(f"c{adapter.__name__}._delta_net\n{name}\n.".encode()).__name__ == name
+
+
 def test_unpatch_restores_the_model():
     stock = stock_model("qwen3_5")
     model = copy.deepcopy(stock)

@@ -123,6 +123,44 @@ class DeltaNet(Patched):
         return _run(FusedCore(self), x, cache, cu_seqlens)
 
 
+class Qwen35DeltaNet(DeltaNet):
+    _projections = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
+
+    def _widths(self: Any) -> tuple[int, ...]:
+        return 2 * self.key_dim + self.value_dim, self.value_dim, self.num_v_heads, self.num_v_heads
+
+    def _project(self: Any, x: Tensor) -> Projections:
+        parts = (self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
+        return Projections(*parts)
+
+
+class Qwen3NextDeltaNet(DeltaNet):
+    _projections = ("in_proj_qkvz", "in_proj_ba")
+
+    def _widths(self: Any) -> tuple[int, ...]:
+        return 2 * (self.key_dim + self.value_dim), 2 * self.num_v_heads
+
+    def _project(self: Any, x: Tensor) -> Projections:
+        # Both projections are laid out key head by key head.
+        H, K, group = self.num_k_heads, self.head_k_dim, self.value_dim // self.num_k_heads
+        qkvz = self.in_proj_qkvz(x).unflatten(-1, (H, -1)).split([K, K, group, group], -1)
+        ba = self.in_proj_ba(x).unflatten(-1, (H, -1)).chunk(2, -1)
+        q, k, v, z, b, a = [part.flatten(-2) for part in (*qkvz, *ba)]
+        return Projections(torch.cat([q, k, v], -1), z, a, b)
+
+
+class OlmoDeltaNet(DeltaNet):
+    _projections = ("q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj")
+    _norm_name, _out_name = "o_norm", "o_proj"
+
+    def _widths(self: Any) -> tuple[int, ...]:
+        return 2 * (self.key_dim,) + 2 * (self.value_dim,) + 2 * (self.num_v_heads,)
+
+    def _project(self: Any, x: Tensor) -> Projections:
+        qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1)
+        return Projections(qkv, self.g_proj(x), self.a_proj(x), self.b_proj(x))
+
+
 def _run(core: Core, x: Projections, cache: Cache | None, cu_seqlens: Tensor | None) -> Tensor:
     if cu_seqlens is not None:
         return _run_packed(core, x, cu_seqlens.to(x.qkv.device), cache)

@@ -7,7 +7,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from gdn_ops.adapters.transformers._attention import GatedAttention, OlmoAttention
-from gdn_ops.adapters.transformers._layouts import LAYOUTS
+from gdn_ops.adapters.transformers._channel_delta_net import KimiDeltaNet, LingDeltaNet
+from gdn_ops.adapters.transformers._delta_net import OlmoDeltaNet, Qwen3NextDeltaNet, Qwen35DeltaNet
 from gdn_ops.adapters.transformers._norm import PlainNorm, ZeroCenteredNorm
 from gdn_ops.adapters.transformers._subclass import Patched, forward_owner, parameters_of
 from gdn_ops.adapters.transformers._text_model import AnyTextModel, IndexedTextModel, TextModel
@@ -46,6 +47,7 @@ FAMILIES = (
     Family("qwen4_exp", "Qwen4Exp", "TextModel", IndexedTextModel),
 )
 MIXINS = {name: mixin for family in FAMILIES for name, mixin in family.mixins().items()}
+LAYOUTS = (Qwen35DeltaNet, Qwen3NextDeltaNet, OlmoDeltaNet, KimiDeltaNet, LingDeltaNet)
 
 
 def mixin_for(module: nn.Module) -> Mixin | None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from gdn_ops.adapters.transformers._layouts import ChannelDeltaNet
+from gdn_ops.adapters.transformers._channel_delta_net import ChannelDeltaNet
 from gdn_ops.adapters.transformers._subclass import forward_owner, mix_in
 from gdn_ops.nn import GatedRMSNorm
 

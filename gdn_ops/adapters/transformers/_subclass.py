@@ -40,7 +40,7 @@ def _subclass(mixin: Any, stock: Any) -> type[Patched]:
 
 
 def _new_module(mixin: Any, stock: Any) -> Patched:
-    """Pickles of patched models name this function."""
+    """Pickles of patched models name this function and the mixins, so none of them may move."""
     return object.__new__(_subclass(mixin, stock))
 
 

@@ -15,8 +15,8 @@ from gdn_ops.adapters.transformers._cache import (
     count_past,
     note_samples,
 )
+from gdn_ops.adapters.transformers._channel_delta_net import ChannelDeltaNet
 from gdn_ops.adapters.transformers._delta_net import Batch, DeltaNet
-from gdn_ops.adapters.transformers._layouts import ChannelDeltaNet
 from gdn_ops.adapters.transformers._masks import Mask, Past, is_left_padded, read_mask
 from gdn_ops.adapters.transformers._packing import find_samples, position_restarts, samples_of
 from gdn_ops.adapters.transformers._parallel import CutMaker, cut_heads, cut_inputs

@@ -1,4 +1,4 @@
-"""The ways in which transformers' mixers name and arrange their projections."""
+"""The mixers with a decay for each key channel (KDA), in Kimi Linear's layout and in Ling's."""
 
 from typing import Any
 
@@ -12,46 +12,8 @@ from gdn_ops.adapters.transformers._delta_net import DeltaNet
 from gdn_ops.nn.conversion import lower_bound_of
 
 
-class Qwen35DeltaNet(DeltaNet):
-    _projections = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
-
-    def _widths(self: Any) -> tuple[int, ...]:
-        return 2 * self.key_dim + self.value_dim, self.value_dim, self.num_v_heads, self.num_v_heads
-
-    def _project(self: Any, x: Tensor) -> Projections:
-        parts = (self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
-        return Projections(*parts)
-
-
-class Qwen3NextDeltaNet(DeltaNet):
-    _projections = ("in_proj_qkvz", "in_proj_ba")
-
-    def _widths(self: Any) -> tuple[int, ...]:
-        return 2 * (self.key_dim + self.value_dim), 2 * self.num_v_heads
-
-    def _project(self: Any, x: Tensor) -> Projections:
-        # Both projections are laid out key head by key head.
-        H, K, group = self.num_k_heads, self.head_k_dim, self.value_dim // self.num_k_heads
-        qkvz = self.in_proj_qkvz(x).unflatten(-1, (H, -1)).split([K, K, group, group], -1)
-        ba = self.in_proj_ba(x).unflatten(-1, (H, -1)).chunk(2, -1)
-        q, k, v, z, b, a = [part.flatten(-2) for part in (*qkvz, *ba)]
-        return Projections(torch.cat([q, k, v], -1), z, a, b)
-
-
-class OlmoDeltaNet(DeltaNet):
-    _projections = ("q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj")
-    _norm_name, _out_name = "o_norm", "o_proj"
-
-    def _widths(self: Any) -> tuple[int, ...]:
-        return 2 * (self.key_dim,) + 2 * (self.value_dim,) + 2 * (self.num_v_heads,)
-
-    def _project(self: Any, x: Tensor) -> Projections:
-        qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1)
-        return Projections(qkv, self.g_proj(x), self.a_proj(x), self.b_proj(x))
-
-
 class ChannelDeltaNet(DeltaNet):
-    """With a decay for each key channel (KDA), from a module of its own: `forget_gate`."""
+    """Its decay comes from a module of its own, `forget_gate`."""
 
     _settings = ("num_heads", "head_dim", "qkv_dim")
     _norm_name, _out_name = "o_norm", "o_proj"
@@ -117,6 +79,3 @@ def _chain(owner: Any, names: tuple[str, ...], x: Tensor) -> Tensor:
     for name in names:
         x = getattr(owner, name)(x)
     return x
-
-
-LAYOUTS = (Qwen35DeltaNet, Qwen3NextDeltaNet, OlmoDeltaNet, KimiDeltaNet, LingDeltaNet)
