@@ -93,6 +93,25 @@ def assert_delta_rule_matches(lengths, edges, dtype=torch.float32, limit=2e-5, c
     assert_pieces_match(function, expected, tokens, (), lengths, edges, limit)
 
 
+@pytest.mark.parametrize("lower_bound", [None, -0.5])
+@on_ranks
+def test_per_channel_gates(lower_bound):
+    lengths, edges = CUTS["edges-beside-cuts"]
+    q, k = oracle.unit_rows(torch.randn(2, 1, 32, 1, 16)).float()
+    tokens = (q, k, *torch.randn(2, 1, 32, 2, 16), torch.rand(1, 32, 2))
+
+    def expected(q, k, v, a, beta, A_log, dt_bias):
+        g = oracle.channel_log_decay(a, A_log, dt_bias, lower_bound)
+        return oracle.delta_rule(q, k, v, g, beta, edges=edges)[0]
+
+    def function(*inputs, **options):
+        gate = {"A_log": inputs[5], "dt_bias": inputs[6], "lower_bound": lower_bound}
+        return context_parallel_delta_rule(*inputs[:5], **gate, **options)
+
+    parameters = (torch.tensor([-2.0, 0.0]), torch.randn(32) - 1)
+    assert_pieces_match(function, expected, tokens, parameters, lengths, edges, 2e-5)
+
+
 @pytest.mark.parametrize("cut", CUTS)
 @on_ranks
 def test_layer(cut):
