@@ -1,6 +1,6 @@
 """Device-side assertions of slots, with the rules of `indices` and `Routing.check_values`.
 
-A kernel that calls one needs `debug=True`, and no wgmma: ptxas serializes those around any call.
+A kernel that calls one needs `debug=True` and `is_armed`, and no wgmma, which any call serializes.
 Each sequence is compared with all others by one program, so nothing is sorted or allocated.
 """
 
@@ -23,9 +23,14 @@ POSITION_NEGATIVE = tl.constexpr("start_positions must not be negative")
 
 @triton.jit
 def _updated_slot(
-    indices: tl.tensor, stride: tl.tensor, cu_seqlens: tl.tensor, n: tl.tensor, mask: tl.tensor
+    indices: tl.tensor,
+    stride: tl.tensor,
+    cu_seqlens: tl.tensor,
+    n: tl.tensor,
+    mask: tl.tensor,
+    BYPASS_L1: tl.constexpr,
 ) -> tl.tensor:
-    slot = tl.load(indices + n * stride, mask, -1)
+    slot = tl.load(indices + n * stride, mask, -1, cache_modifier=".cg" if BYPASS_L1 else "")
     if cu_seqlens is not None:
         is_empty = tl.load(cu_seqlens + n, mask, 0) >= tl.load(cu_seqlens + n + 1, mask, 0)
         slot = tl.where(is_empty, -1, slot)
@@ -39,15 +44,17 @@ def assert_slots(
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     slots: tl.tensor,
+    BYPASS_L1: tl.constexpr = False,
 ) -> None:
-    """For an op that updates `pool[indices]` in place. All programs call it, and take turns."""
+    """For an op that updates `pool[indices]` in place. Program n takes sequence n."""
     stride = tl.cast(stride, tl.int64)
-    for n in range(tl.program_id(0), sequences, tl.num_programs(0)):
-        slot = _updated_slot(indices, stride, cu_seqlens, n, n < sequences)
+    n = tl.program_id(0)
+    if n < sequences:
+        slot = _updated_slot(indices, stride, cu_seqlens, n, n < sequences, BYPASS_L1)
         tl.device_assert(slot < slots, SLOT_OUTSIDE)
         for first in range(0, n, SEARCH_BLOCK):
             others = first + tl.arange(0, SEARCH_BLOCK)
-            taken = _updated_slot(indices, stride, cu_seqlens, others, others < n)
+            taken = _updated_slot(indices, stride, cu_seqlens, others, others < n, BYPASS_L1)
             tl.device_assert((slot < 0) | (taken != slot), SLOT_REPEATED)
 
 

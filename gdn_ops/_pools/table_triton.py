@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._device.triton.sequences import clamp_cu_seqlen
 from gdn_ops._pools.assertions_triton import assert_routing
 from gdn_ops._pools.routing import Routing
@@ -87,6 +88,7 @@ def table_kernel(
     slots: tl.tensor,
     MOST_STEPPED: tl.constexpr,
     BLOCK: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     """One program builds it, so that a barrier lets each pass read what the one before it wrote.
 
@@ -94,7 +96,8 @@ def table_kernel(
     """
     if tl.program_id(0) > 0:
         routing = (indices, cu_seqlens, sources, fresh, start_positions, checkpoints)
-        assert_routing(routing, tl.program_id(0) - 1, sequences, requests, length, slots)
+        if is_armed(armed):
+            assert_routing(routing, tl.program_id(0) - 1, sequences, requests, length, slots)
         return
     lanes = tl.arange(0, BLOCK)
     for first in range(0, sequences + 1, BLOCK):

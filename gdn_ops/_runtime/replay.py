@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from gdn_ops._runtime import debug, torch_private
-from gdn_ops._runtime.launch import PLAIN_TYPES, VECTOR_BYTES
+from gdn_ops._runtime.arming import armed_for_kernel
+from gdn_ops._runtime.launch import PLAIN_TYPES, VECTOR_BYTES, is_traced
 
 DEVICE_TYPES = () if os.environ.get("GDN_OPS_REPLAY") == "0" else ("cuda",)
 MOST_RECORDINGS = 4096  # far more than a server has batch sizes
@@ -62,6 +63,9 @@ class Launch:
         wrapped = wrap_triton(kernel)
         if wrapped is kernel:  # under a tracer, Inductor sets the options
             named |= EAGER_OPTIONS
+        if kernel.arg_names[-1] == "armed":
+            tensor = next(x for x in (*arguments, *named.values()) if isinstance(x, Tensor))
+            named["armed"] = armed_for_kernel(tensor) if is_traced(tensor) else None
         compiled = wrapped[grid](*arguments, **named)
         self.is_recording &= compiled is not None  # Triton's interpreter returns none
         if self.is_recording:

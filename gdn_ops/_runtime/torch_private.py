@@ -136,6 +136,13 @@ def undersizes_kernel_scratch() -> bool:
     return torch._inductor.config.cpp_wrapper and torch.__version__ < "2.13"
 
 
+def tries_kernels_on_stand_ins() -> bool:
+    """Whether Inductor will run the kernels of the graph being traced before it has inputs."""
+    config = torch._inductor.config
+    has_cpp_wrapper = torch.compiler.is_exporting() or config.cpp_wrapper
+    return has_cpp_wrapper or bool(config.triton.autotune_at_compile_time)
+
+
 def mark_static_address(tensor: Tensor) -> None:
     """Without it mode="reduce-overhead" skips CUDA graphs, because an input is mutated."""
     torch._dynamo.mark_static_address(tensor, guard=False)
@@ -189,6 +196,5 @@ def register_pytree(cls: type, name: str, fields: Callable[[Any], dict[str, Tens
     )
 
 
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """With no host sync. On a GPU a failure ends the CUDA context, as a bad index does."""
+def assert_async(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from triton.language.extra.cuda import gdc_wait
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import STRIDE_UNIT, cdiv, pdl_options, unit_stride
 from gdn_ops._runtime.replay import Launch
@@ -62,14 +63,17 @@ def merge_kernel(
     SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
-    if tl.program_id(1) == 0:
+    """The first programs of the grid's second axis assert, and the others merge."""
+    block = tl.program_id(1) - 1
+    if (block < 0) & is_armed(armed):
         indices = (cu_seqlens, cu_seqlens_k, key_lengths, key_starts, page_table)
         assert_indices(indices, (sequences, tokens, capacity, page_size, pages, width))
     if PDL:
         gdc_wait()
-    columns = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    for row in range(tl.program_id(0), tl.where(splits > 1, rows, 0), tl.num_programs(0)):
+    columns, merges = block * BLOCK_D + tl.arange(0, BLOCK_D), (splits > 1) & (block >= 0)
+    for row in range(tl.program_id(0), tl.where(merges, rows, 0), tl.num_programs(0)):
         head, token, batch = row % HEADS, row // HEADS % tokens, row // HEADS // tokens
         lse_index = (batch * HEADS + head) * tokens + token
         row_max, row_sum = -float("inf"), 0.0
@@ -94,7 +98,7 @@ def merge_kernel(
             gates = tl.load(gate + units * STRIDE_UNIT + columns, columns < HEAD_DIM)
             acc = apply_gate(acc, gates, row_lse)
         tl.store(output + tl.cast(row, tl.int64) * HEAD_DIM + columns, acc, columns < HEAD_DIM)
-        tl.store(lse + lse_index, row_lse, tl.program_id(1) == 0)
+        tl.store(lse + lse_index, row_lse, block == 0)
 
 
 def unit_strides(x: Tensor | None) -> list[int]:
@@ -112,7 +116,7 @@ def launch_merge(
     """`partials` hold `splits` fp32 copies of each of `outputs`. One split leaves those alone."""
     batch, tokens, heads, dim = outputs[0].shape
     rows, indices = batch * tokens * heads, [getattr(call, name) for name in INDICES]
-    grid = (torch.sym_min(rows, 4 * gpu.sm_count), cdiv(int(dim), BLOCK_D))
+    grid = (torch.sym_min(rows, 4 * gpu.sm_count), 1 + cdiv(int(dim), BLOCK_D))
     if statically_known_true(splits == 1):
         if all(x is None for x in indices):
             return

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._device.triton.sequences import assert_cu_seqlens, locate_chunk
 from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.replay import Launch
@@ -97,8 +98,9 @@ def conv_forward_kernel(
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     STAGES: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
-    if cu_seqlens is not None:
+    if cu_seqlens is not None and is_armed(armed):
         assert_cu_seqlens(cu_seqlens, sequences, length, tl.program_id(0), tl.num_programs(0))
     chunk_index, channels, mask = channel_block(CHANNELS, BLOCK)
     taps, biases = load_filter(weight, bias, channels, mask, WIDTH)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._pools.assertions_triton import assert_slots
 from gdn_ops._runtime.launch import cdiv, pdl_options
 from gdn_ops._runtime.pool_view import PoolView
@@ -61,6 +62,7 @@ def conv_update_kernel(
     COLUMNS: tl.constexpr,
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     sequence, channels, mask = channel_block(CHANNELS, BLOCK)
     sequence = sequence.to(tl.int64)
@@ -86,7 +88,9 @@ def conv_update_kernel(
     tl.debug_barrier()  # the compiler may give a column's load and its store to different threads
     for column in tl.static_range(COLUMNS):
         tl.store(state + column * column_stride, window[WIDTH - COLUMNS + column], mask & live)
-    assert_slots(indices, index_stride, None, tl.num_programs(0) // tl.cdiv(CHANNELS, BLOCK), slots)
+    if is_armed(armed):
+        sequences = tl.num_programs(0) // tl.cdiv(CHANNELS, BLOCK)
+        assert_slots(indices, index_stride, None, sequences, slots)
 
 
 @triton.jit(
@@ -121,6 +125,7 @@ def conv_dense_step_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     """One token for each of ROWS sequences, whose states are dense.
 
@@ -133,6 +138,11 @@ def conv_dense_step_kernel(
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
+    group -= tl.cast(tl.cdiv(sequences, tl.cdiv(CHANNELS, BLOCK)), tl.int32)
+    if group < 0:  # the first programs only assert, beside the others' work
+        if is_armed(armed):
+            assert_slots(indices, index_stride, None, sequences, slots)
+        return
     taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
 
     loaded: tl.tuple = ()
@@ -164,7 +174,6 @@ def conv_dense_step_kernel(
         for part in tl.static_range(COLUMNS):
             element = elements + part * BLOCK
             tl.store(state + element, shifted[part], live & (element < CHANNELS * COLUMNS))
-    assert_slots(indices, index_stride, None, sequences, slots)
 
 
 def launch_conv_update(call: ConvUpdate, launch: Launch) -> Tensor:
@@ -190,7 +199,7 @@ def launch_conv_update(call: ConvUpdate, launch: Launch) -> Tensor:
     if tokens == 1 and x.stride(2) == 1 and pool.strides[1:] == (columns, 1):
         launch.triton(
             conv_dense_step_kernel,
-            (cdiv(sequences, STEP_ROWS) * blocks,),
+            ((cdiv(sequences, blocks) + cdiv(sequences, STEP_ROWS)) * blocks,),
             *tensors,
             sequences,
             x.stride(0),

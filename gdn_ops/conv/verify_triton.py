@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._device.triton.sequences import (
     Sequences,
     assert_cu_seqlens,
@@ -173,6 +174,7 @@ def conv_verify_kernel(
     UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     """A GROUP of 0 stores a chain's windows as one row. ADJACENT: a channel's columns are."""
     item, channels, mask = channel_block(CHANNELS, BLOCK)
@@ -188,19 +190,20 @@ def conv_verify_kernel(
             end = load_cu_seqlen(cu_seqlens, sequences, length)
             for token in range(end + item, length, reserved):
                 tl.store(y + token * CHANNELS, 0.0, mask)
-        assert_drafts(
-            indices,
-            sources,
-            cu_seqlens,
-            offsets,
-            parents,
-            sequences,
-            length,
-            slots,
-            source_slots,
-            LAST_OFFSET,
-            DRAFTS,
-        )
+        if is_armed(armed):
+            assert_drafts(
+                indices,
+                sources,
+                cu_seqlens,
+                offsets,
+                parents,
+                sequences,
+                length,
+                slots,
+                source_slots,
+                LAST_OFFSET,
+                DRAFTS,
+            )
         return
 
     groups: tl.constexpr = (DRAFTS + GROUP - 1) // GROUP if GROUP else 1

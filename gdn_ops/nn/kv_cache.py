@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gdn_ops._pools.indices import Access, check_accesses, check_cu_seqlens_values
-from gdn_ops._runtime import torch_private
+from gdn_ops._runtime.arming import assert_on_device
 from gdn_ops._runtime.checks import (
     check_dtype,
     check_no_overlap,
@@ -90,7 +90,7 @@ def locate_tokens(
     is_written = is_served[:, None] & is_read & (firsts + page_size > starts[:, None])
     written = table.where(is_written, -1).flatten().sort().values
     is_shared = (written.diff(prepend=written.new_full((1,), -1)) == 0) & (written >= 0)
-    torch_private.assert_on_device(
+    assert_on_device(
         (is_served == is_active).all() & ~is_shared.any(),
         "slots must give each sequence pages of the cache for start_positions plus its tokens, "
         "and no page that another sequence writes",

@@ -12,7 +12,9 @@ import torch
 import gdn_ops
 from gdn_ops._pools.routing import Routing
 from gdn_ops._pools.table_triton import launch_table
+from gdn_ops._runtime import replay
 from tests.delta_rule.prefill_support import as_routing, make_conv
+from tests.every_op.calls import inductor_nodes
 from tests.every_op.wrong_indices import CASES, TWICE, routed_prefill
 from tests.harness.assertions import asserting, failed_assertions
 from tests.harness.offline import compile_only
@@ -36,6 +38,26 @@ def assert_is_asserted(name, backend):
 @pytest.mark.parametrize("name", CASES)
 def test_triton_names_the_argument(target, name):
     assert_is_asserted(name, target.backend)
+
+
+@pytest.mark.slow
+@on(INTERPRETER)
+@pytest.mark.parametrize("name", CASES)
+def test_nothing_is_asserted_of_inductors_stand_ins(target, name, monkeypatch):
+    monkeypatch.setattr(replay, "is_traced", lambda _: True)
+    monkeypatch.setattr(replay, "armed_for_kernel", lambda _: torch.zeros(1, 2, dtype=torch.int32))
+    with failed_assertions() as failed:
+        CASES[name][0]("cpu")(backend=target.backend)
+    assert not failed
+
+
+@pytest.mark.parametrize("cpp_wrapper", [False, True])
+def test_a_cpp_wrapper_arms_assertions_with_a_constant(cpp_wrapper):
+    call = CASES["gated_delta_rule_update: twice"][0]("cpu")
+    compiled = torch.compile(call, fullgraph=True, options={"cpp_wrapper": cpp_wrapper})
+    (launch,) = (x for x in inductor_nodes(compiled, backend="triton") if "kernel_idx" in x.kwargs)
+    armed = launch.kwargs["kwargs"].get("armed")
+    assert armed.args[0].op == "get_attr" if cpp_wrapper else armed is None
 
 
 @on(SLOWLY_EMULATED)
@@ -117,6 +139,7 @@ def test_assertions_are_compiled_in_and_stay_out_of_kernels_with_wgmma(name):
     [
         ("gated_delta_rule_update: twice", "auto"),
         ("gated_delta_rule_update: twice", "triton", "compiled"),
+        ("gated_delta_rule_update: twice", "triton", "packaged"),
         ("gated_delta_rule_prefill: fork of a live slot", "auto"),
         ("deferred_decode_step: outside", "auto"),
         ("causal_conv1d_prefill: decreasing", "triton"),
@@ -130,5 +153,6 @@ def test_on_a_gpu(arguments):
     """Each in a process of its own, since a failed assertion ends the CUDA context."""
     command = [sys.executable, "-m", "tests.every_op.wrong_indices", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert "calling" in result.stdout, result.stderr[-2000:]
     assert "device-side assert triggered" in result.stderr, result.stderr[-2000:]
     assert CASES[arguments[0]][1] in result.stdout + result.stderr

@@ -1,9 +1,10 @@
 """Calls with one wrong index each, and the start of the assertion that must name it.
 
-`python -m tests.every_op.wrong_indices NAME BACKEND [compiled]` makes one of them on a GPU.
+`python -m tests.every_op.wrong_indices NAME BACKEND [compiled|packaged]` makes one on a GPU.
 """
 
 import sys
+import tempfile
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from tests.core.step_support import make_step
 from tests.delta_rule.prefill_support import as_routing, make_conv, make_delta_rule
 from tests.delta_rule.recurrent_support import make_update
 from tests.delta_rule.verify_support import WRONG_DRAFTS, make_verify
+from tests.harness.packages import QUICK_BUILD
 
 HOPPER = {"heads": (1, 1), "dims": (128, 128)}
 OUTSIDE, TWICE = "slots or indices must lie in the pool", "slots or indices must not name one"
@@ -160,9 +162,33 @@ def _cases():
 
 CASES = {name: (make, message) for name, make, message in _cases()}
 
-if __name__ == "__main__":
-    name, backend, *compiled = sys.argv[1:]
-    call = CASES[name][0]("cuda")
-    function = torch.compile(call.func, fullgraph=True) if compiled else call.func
-    function(*call.args, **call.keywords, backend=backend)
+
+def packaged(call, tensors):
+    class Call(torch.nn.Module):
+        def forward(self, tensors):
+            return call(**tensors)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = torch._inductor.aoti_compile_and_package(
+            torch.export.export(Call(), (tensors,)),
+            package_path=f"{folder}/call.pt2",
+            inductor_configs=dict(QUICK_BUILD),
+        )
+        return torch._inductor.aoti_load_package(path)
+
+
+def main(name, backend, how="eager"):
+    call = partial(CASES[name][0]("cuda"), backend=backend)
+    if how == "packaged":
+        tensors = {name: x for name, x in call.keywords.items() if torch.is_tensor(x)}
+        call = partial(packaged(call, tensors), tensors)
+    elif how == "compiled":
+        call = partial(torch.compile(call.func, fullgraph=True), *call.args, **call.keywords)
     torch.cuda.synchronize()
+    print("calling", flush=True)
+    call()
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -24,16 +24,9 @@ from tests.every_op.calls import (
 )
 from tests.harness.compare import assert_within
 from tests.harness.offline import compile_only
+from tests.harness.packages import QUICK_BUILD, TRUST_THE_CPU
 from tests.nn.support import NARROW, expected_layer, integers, make_layer, tokens_for
 
-# Otherwise Inductor builds a probe for each of the CPU's vector extensions, and loads each in a new
-# Python, both when it makes a package and when it loads one.
-TRUST_THE_CPU = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
-QUICK_BUILD = {
-    "cpp.vec_isa_ok": True,
-    "aot_inductor.precompile_headers": False,
-    "aot_inductor.compile_wrapper_opt_level": "O0",
-}
 RUN = """
 import faulthandler, sys
 faulthandler.dump_traceback_later(150, exit=True)
@@ -95,6 +88,8 @@ def test_what_aot_inductor_is_given_on_the_kernel_path(backend):
     """An op that is left needs Python, and a descriptor needs scratch for the whole grid."""
     nodes = packaged_nodes(simulated_program(backend))
     assert python_ops_in(nodes) == []
+    (armed,) = {node.kwargs.get("kwargs", {}).get("armed") for node in nodes} - {None}
+    assert armed.args[0].op == "get_attr"
     launches = [node.kwargs for node in nodes if "kernel_idx" in node.kwargs]
     constants = [kernel_side_table.get_constant_args(x["constant_args_idx"]) for x in launches]
     tma = {{**x["kwargs"], **more}.get("TMA") for x, more in zip(launches, constants, strict=True)}

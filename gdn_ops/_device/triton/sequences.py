@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.replay import UNRECORDED
@@ -88,11 +89,16 @@ def assert_cu_seqlens(
     debug=True, do_not_specialize=["sequences", "length"], do_not_specialize_on_alignment=["source"]
 )
 def copy_cu_seqlens_kernel(
-    source: tl.tensor, copy: tl.tensor, sequences: tl.tensor, length: tl.tensor
+    source: tl.tensor,
+    copy: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    armed: tl.tensor,
 ) -> None:
     n = tl.program_id(0) * ASSERTION_BLOCK + tl.arange(0, ASSERTION_BLOCK)
     tl.store(copy + n, tl.load(source + n, n <= sequences), n <= sequences)
-    assert_cu_seqlens(source, sequences, length, tl.program_id(0), tl.num_programs(0))
+    if is_armed(armed):
+        assert_cu_seqlens(source, sequences, length, tl.program_id(0), tl.num_programs(0))
 
 
 def copy_cu_seqlens(cu_seqlens: Tensor, length: int) -> Tensor:

@@ -23,7 +23,9 @@ CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40
 @cute.kernel
 def _attention_kernel(variant: Constexpr, call: Call, maps: TensorMaps) -> None:
     thread, tidx, warp = thread_coords()
-    cute.arch.griddepcontrol_launch_dependents()  # the merge, which asserts the indices meanwhile
+    # The merge asserts the indices meanwhile. With splits, it would crowd onto the few idle SMs.
+    if call.sizes.splits == 1:
+        cute.arch.griddepcontrol_launch_dependents()
     if tidx == 0:
         smem.init_barriers(variant, thread)
     if warp == 1:

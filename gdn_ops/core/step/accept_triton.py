@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._pools.assertions_triton import assert_slots
 from gdn_ops._runtime.launch import STRIDE_UNIT, pdl_options
 from gdn_ops._runtime.replay import Launch
@@ -51,6 +52,7 @@ def _accept_kernel(
     ENTRY: tl.constexpr,
     INPUTS_AT: tl.constexpr,
     PDL: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     C: tl.constexpr = 2 * H * K + HV * V
     sequence, head = tl.program_id(0) // HV, tl.program_id(0) % HV
@@ -85,7 +87,8 @@ def _accept_kernel(
     tl.store(cursors, (pending + count).to(tl.float32), live)
     tl.store(cursors + HV, 0.0, live)
     tl.store(taken + sequence, count, head == 0)
-    assert_slots(indices, 1, None, tl.num_programs(0) // HV, slots)
+    if is_armed(armed):
+        assert_slots(indices, 1, None, tl.num_programs(0) // HV, slots)
 
 
 def launch_accept(call: Accept, launch: Launch) -> Tensor:

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._pools.assertions_triton import assert_slots
 from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2, pdl_options
 from gdn_ops._runtime.replay import Launch
@@ -77,6 +78,7 @@ def _finish_kernel(
     SILU: tl.constexpr,
     DRAFTS: tl.constexpr,
     PDL: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     C: tl.constexpr = 2 * H * K + HV * V
     GATES_AT: tl.constexpr = HV * V + H * K
@@ -118,6 +120,8 @@ def _finish_kernel(
             newest = tl.load(qkv + channels, inside & last, cache_modifier=".cg")
             shifted += (tl.where(last, newest.to(kept.dtype), kept),)
     weight *= gate * fast_sigmoid(gate) if SILU else fast_sigmoid(gate)
+    if is_armed(armed):
+        assert_slots(indices, 1, None, tl.num_programs(0) // HV, slots, BYPASS_L1=True)
     if PDL:
         gdc_wait()
 
@@ -149,7 +153,6 @@ def _finish_kernel(
             channels, column = window_part(head, part, BLOCK_C, COLUMNS)
             at = window_offsets(channels, column, strides, COLUMNS, DENSE_WINDOW)
             tl.store(conv_pool + at, shifted[part], (channels < C) & live)
-    assert_slots(indices, 1, None, tl.num_programs(0) // HV, slots)
 
 
 def launch_finish(step: Step, sizes: Sizes, staged: Tensor, y: Tensor, launch: Launch) -> None:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._pools.assertions_triton import SLOT_OUTSIDE
 from gdn_ops._runtime.launch import STRIDE_UNIT, next_power_of_2
 from gdn_ops._runtime.replay import Launch
@@ -56,6 +57,7 @@ def _flush_kernel(
     RING_SIZE: tl.constexpr,
     ENTRIES: tl.constexpr,
     ENTRY: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     GATES_AT: tl.constexpr = HV * V + H * K
     row, head = tl.program_id(0) // HV, tl.program_id(0) % HV
@@ -94,7 +96,8 @@ def _flush_kernel(
     tl.store(cursors, 0.0, live)
     tl.store(cursors + HV, 0.0, live)
     tl.store(flushed + row, pending, head == 0)
-    tl.device_assert(slot < slots, SLOT_OUTSIDE)
+    if is_armed(armed):
+        tl.device_assert(slot < slots, SLOT_OUTSIDE)
 
 
 def launch_flush(call: Flush, launch: Launch) -> Tensor:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._device.triton.gates import log1p_exp
 from gdn_ops._device.triton.sequences import assert_cu_seqlens, clamp_cu_seqlen
 from gdn_ops._pools.assertions_triton import assert_slots
@@ -160,9 +161,18 @@ def _recurrence_kernel(
     L2NORM: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
     CHANNEL_GATES: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     program = tl.program_id(0)
+    if indices is not None or cu_seqlens is not None:
+        if program < sequences:  # these only assert, beside the others' work
+            if cu_seqlens is not None and is_armed(armed):
+                assert_cu_seqlens(cu_seqlens, sequences, length, program, sequences)
+            if indices is not None and is_armed(armed):
+                assert_slots(indices, 1, cu_seqlens, sequences, slots)
+            return
+        program -= tl.cast(sequences, tl.int32)
     sequence = (program // (BLOCKS * HV)).to(tl.int64)
     head = (program // BLOCKS % HV).to(tl.int64)
     key_head = (program // BLOCKS % HV // (HV // H)).to(tl.int64)
@@ -236,9 +246,6 @@ def _recurrence_kernel(
         tl.store(final_states + rows[:, None] * V + columns[None, :], state, in_state)
     if cu_seqlens is not None:
         zero_unowned_rows(o, in_value, sequence, sequences, length, first, owned, HV * V)
-        assert_cu_seqlens(cu_seqlens, sequences, length, program, tl.num_programs(0))
-    if indices is not None:
-        assert_slots(indices, 1, cu_seqlens, sequences, slots)
 
 
 class Tiling(NamedTuple):
@@ -291,7 +298,8 @@ def launch_recurrence(
     tiling = choose_tiling(layout, element_size, block_k, pooled=indices is not None)
     block_v = min(tiling.columns, next_power_of_2(V))
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
-    grid = (sequences * HV * cdiv(V, block_v),)
+    asserts = indices is not None or steps.cu_seqlens is not None
+    grid = (sequences * (HV * cdiv(V, block_v) + int(asserts)),)
     scalars = (options.scale, options.beta_scale, options.softplus_beta, options.softplus_threshold)
     numbers = (
         sequences,

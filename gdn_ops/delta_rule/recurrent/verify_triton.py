@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
+from gdn_ops._device.triton.arming import is_armed
 from gdn_ops._device.triton.sequences import assert_cu_seqlens, clamp_cu_seqlen
 from gdn_ops._pools.assertions_triton import SEARCH_BLOCK, SOURCE_WRITTEN
 from gdn_ops._pools.layout import state_layout
@@ -182,21 +183,23 @@ def verify_kernel(
     L2NORM: tl.constexpr,
     CHANNEL_GATES: tl.constexpr,
     PDL: tl.constexpr,
+    armed: tl.tensor,
 ) -> None:
     """The first programs assert one sequence's indices each, beside the others' work."""
     if PDL:
         gdc_wait()
     program = tl.program_id(0) - tl.cast(sequences, tl.int32)
     if program < 0:
-        if cu_seqlens is not None:
-            assert_cu_seqlens(cu_seqlens, sequences, length, tl.program_id(0), sequences)
-        _assert_drafts(
-            (sources, cu_seqlens, token_slots, parents),
-            (sequences, width, slots, token_pool_slots),
-            (slots_by_row, slots_by_column, parents_by_row, parents_by_column),
-            tl.program_id(0).to(tl.int64),
-            pool is None,
-        )
+        if is_armed(armed):
+            if cu_seqlens is not None:
+                assert_cu_seqlens(cu_seqlens, sequences, length, tl.program_id(0), sequences)
+            _assert_drafts(
+                (sources, cu_seqlens, token_slots, parents),
+                (sequences, width, slots, token_pool_slots),
+                (slots_by_row, slots_by_column, parents_by_row, parents_by_column),
+                tl.program_id(0).to(tl.int64),
+                pool is None,
+            )
         return
 
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V

@@ -84,7 +84,8 @@ def _launch(
     call = Call(at, sizes, widths, strides, scale, beta_scale)
     maps = _tensor_maps(variant, call)
     asserting = 0 if variant.pool is None else sizes.sequences + sizes.checkpoints
-    planners = select(at.cu_seqlens != 0, sizes.blocks, cutlass.min(1 + asserting, sizes.blocks))
+    most = cutlass.max(sizes.blocks - 1, Int32(1))
+    planners = 1 + select(at.cu_seqlens != 0, most, cutlass.min(asserting, most))
     plan_kernel(variant, call).launch(
         grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
     )

@@ -284,31 +284,32 @@ def _plan(variant: Constexpr, call: Call, tidx: Int32, counters: Int32) -> None:
 
 
 @cute.jit
-def _zero_unowned_rows(call: Call, tidx: Int32, block: Int32) -> None:
+def _zero_unowned_rows(call: Call, tidx: Int32, block: Int32, blocks: Int32) -> None:
     """The blocks take turns at the output's rows before the first sequence and after the last."""
     sizes = call.sizes
     first = load_cu_seqlen(call, Int32(0))
     owned = cutlass.max(load_cu_seqlen(call, sizes.sequences) - first, Int32(0))
     row_bytes = 2 * DIM * sizes.value_heads
-    for index in cutlass.range(block, sizes.length - owned, sizes.blocks, unroll=1):
+    for index in cutlass.range(block, sizes.length - owned, blocks, unroll=1):
         row = call.at.output + Int64(select(index < first, index, index + owned)) * row_bytes
         for offset in cutlass.range(16 * tidx, row_bytes, 16 * PLAN_THREADS, unroll=1):
             ptx.store_global(row + offset, [Int32(0)] * 4)
 
 
 @cute.jit
-def _assert_indices(variant: Constexpr, call: Call, tidx: Int32, block: Int32) -> None:
-    """The last blocks go first, since the first one has the plan to make."""
-    sizes, blocks = call.sizes, Int32(cute.arch.grid_dim()[0])
-    turn = blocks - 1 - block
+def _assert_indices(
+    variant: Constexpr, call: Call, tidx: Int32, block: Int32, blocks: Int32
+) -> None:
+    """The last blocks begin with cu_seqlens, and the first with the routing."""
+    sizes = call.sizes
     if call.at.cu_seqlens != 0:
         load = partial(ptx.load_integer, call.at.cu_seqlens, width=call.widths.cu_seqlens)
-        first, step = turn * PLAN_THREADS + tidx, blocks * PLAN_THREADS
+        first, step = (blocks - 1 - block) * PLAN_THREADS + tidx, blocks * PLAN_THREADS
         for n in cutlass.range(first, sizes.sequences, step, unroll=1):
             assert_cu_seqlens(load, sizes.sequences, Int64(sizes.length), n)
     if cutlass.const_expr(variant.pool is not None):
         rows = cutlass.max(sizes.sequences, sizes.checkpoints)
-        for row in cutlass.range(turn, rows, blocks, unroll=1):
+        for row in cutlass.range(block, rows, blocks, unroll=1):
             assert_routing(call, row, tidx, PLAN_THREADS)
 
 
@@ -319,6 +320,8 @@ def plan_kernel(variant: Constexpr, call: Call) -> None:
     ptx.wait_for_previous_grid()
     if block == 0:
         _plan(variant, call, tidx, counters)
-    if call.at.cu_seqlens != 0:
-        _zero_unowned_rows(call, tidx, block)
-    _assert_indices(variant, call, tidx, block)
+    else:
+        others = Int32(cute.arch.grid_dim()[0]) - 1
+        _assert_indices(variant, call, tidx, block - 1, others)
+        if call.at.cu_seqlens != 0:
+            _zero_unowned_rows(call, tidx, block - 1, others)
