@@ -25,7 +25,7 @@ CASES = [
         "portable",
         lambda device: _packed(device) | {"backend": "triton"},
         ("cuda",),
-        launches=3,
+        launches=2,
     ),
     # On a GPU it adds with atomics, so the generic tests would not get the same bits twice.
     Case("_gqa_attention_backward", "packed-paged", _backward, ("cpu",), launches=0),

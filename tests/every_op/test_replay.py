@@ -153,7 +153,7 @@ def test_tensors_that_were_recorded_at_one_address_may_part(log):
 def test_packed_keys_end_one_entry_after_they_start(log):
     for _ in range(3):
         arguments = make_attention("cpu", "packed", (23, 9), (23, 9))
-        _, _, ((_, launch, *_), _) = log.call(gdn_ops.gqa_attention, **arguments)
+        _, _, ((launch, *_), _) = log.call(gdn_ops.gqa_attention, **arguments)
         packed = arguments.get("cu_seqlens_k", arguments["cu_seqlens"])
         assert launch.arguments[5:7] == [packed.data_ptr(), packed[1:].data_ptr()]
 

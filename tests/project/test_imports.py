@@ -122,6 +122,7 @@ def adapters_use_of_internals(source):
         ["nn", "unfused"],
         ["nn", "conversion", "lower_bound_of"],
         ["adapters"],
+        ["_runtime", "arming"],
         ["_runtime", "backend"],
         ["_runtime", "checks"],
         ["_runtime", "torch_private"],
