@@ -25,8 +25,7 @@ from gdn_ops.conv.columns_triton import load_columns, load_dense_filter, store_c
 from gdn_ops.conv.layout import readable, stride_unit
 from gdn_ops.conv.window_triton import activate, apply_filter, channel_block, state_columns
 
-BLOCK_CHANNELS = 256
-WARPS = 4
+THREAD_CHANNELS = 2  # whose taps are one vector
 TREE_GROUP = 4  # drafts of a tree that share a program
 
 TOO_LONG = tl.constexpr("cu_seqlens must not give a sequence more drafts than its slot can keep")
@@ -283,10 +282,12 @@ def launch_conv_verify(call: ConvVerify, launch: Launch) -> Tensor:
     x, sequence_stride, token_stride = readable(call.x)
     has_rows, drafts = len(pool.shape) == 3, call.most_drafts
     group = 0 if has_rows else min(TREE_GROUP, drafts)
-    blocks = cdiv(channels, BLOCK_CHANNELS)
-    items = cdiv(sequences.number, blocks) + sequences.number * (
-        cdiv(drafts, group) if group else 1
-    )
+    groups = cdiv(drafts, group) if group else 1
+    # Two warps transpose a long row faster than four. Less work would wait for the block scheduler.
+    warps = 2 if has_rows and drafts >= 4 and pool.strides[-1] == 1 else 4
+    block = THREAD_CHANNELS * 32 * warps
+    blocks = cdiv(channels, block)
+    items = cdiv(sequences.number, blocks) + sequences.number * groups
     launch.triton(
         conv_verify_kernel,
         (items * blocks,),
@@ -318,8 +319,8 @@ def launch_conv_verify(call: ConvVerify, launch: Launch) -> Tensor:
         SOURCE_ADJACENT=bool(source_pool.stride(2) == 1),
         SILU=call.activation == "silu",
         UNIT=stride_unit(channels),
-        BLOCK=BLOCK_CHANNELS,
-        num_warps=WARPS,
+        BLOCK=block,
+        num_warps=warps,
         **pdl_options(x),
     )
     return y
