@@ -48,7 +48,7 @@ class Core(NamedTuple):
         if windows.shape[2] > columns:
             windows = windows[..., :columns]
         slots, cu_seqlens, fresh, checkpoints = step
-        conv = (qkv[None], windows, slots, self.conv_weight, self.conv_bias)
+        conv = (qkv.unsqueeze(0), windows, slots, self.conv_weight, self.conv_bias)
         rule = (a, b, self.A_log, self.dt_bias, self.pool, slots)
         activation = ACTIVATIONS[self.activation]
         if cu_seqlens is None:
@@ -87,7 +87,7 @@ class Core(NamedTuple):
         """As `run`, and store the states after each draft. Dense drafts give `[N, D, HV, V]`."""
         sources, token_slots, conv_slots, cu_seqlens, offsets, parents = drafts
         convolved = gdn_ops.causal_conv1d_verify(
-            qkv.unflatten(0, token_slots.shape) if cu_seqlens is None else qkv[None],
+            qkv.view(*token_slots.shape, qkv.shape[1]) if cu_seqlens is None else qkv[None],
             self.conv_pool if scratch is None else scratch.conv_pool,
             conv_slots,
             self.conv_weight,
@@ -126,5 +126,8 @@ class Core(NamedTuple):
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (B, T, C), (_, HV, K, V) = qkv.shape, self.pool.shape
         H = (C - HV * V) // (2 * K)
+        if K == V:  # each view costs the host microseconds, and this makes two fewer
+            q, k, v = qkv.view(B, T, C // K, K).split_with_sizes((H, H, HV), 2)
+            return q, k, v
         q, k, v = qkv.split_with_sizes((H * K, H * K, HV * V), -1)
         return q.view(B, T, H, K), k.view(B, T, H, K), v.view(B, T, HV, V)

@@ -55,14 +55,14 @@ class Backend(GDNAttnBackend):
     ) -> Tensor | tuple[Tensor, Tensor]:
         if not self.uses_gdn_ops:
             return super().forward_decode(layer, forward_batch, mixed_qkv, a, b, **kwargs)
-        core = _core(layer, self.state_layer_cache(layer.layer_id))
-        metadata, z = self.forward_metadata, None
+        cache = self.state_layer_cache(layer.layer_id)
+        core, metadata, z = _core(layer, cache), self.forward_metadata, None
         if isinstance(mixed_qkv, tuple):
             mixed_qkv, z, a, b = split_projections(core, *mixed_qkv)
         o = run_decode(core, layer.layer_id, metadata, mixed_qkv, a, b)
         slots = metadata.mamba_cache_indices
         self._track_mamba_state_decode(
-            forward_batch, core.conv_pool, core.pool.mT, slots, layer.layer_id
+            forward_batch, core.conv_pool, cache.temporal, slots, layer.layer_id
         )
         return o if z is None else (o, z)
 

@@ -84,10 +84,10 @@ def split_projections(
     core: Core, qkvz: Tensor, ba: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Views of qkv, z, a and b in the two projections that Qwen3.5 hands over whole to decode."""
-    channels, (_, HV, _, V) = len(core.conv_weight), core.pool.shape
+    channels, (_, HV, _, V) = core.conv_weight.shape[0], core.pool.shape
     qkv, z = qkvz.split_with_sizes((channels, HV * V), -1)
-    b, a = ba.chunk(2, -1)
-    return qkv, z.unflatten(-1, (HV, V)), a, b
+    b, a = ba.split_with_sizes((HV, HV), -1)
+    return qkv, z.view(z.shape[0], HV, V), a, b
 
 
 def _read_extend(metadata: Any, batch: Any) -> Step:
