@@ -61,6 +61,7 @@ def test_cute_compiles_for_every_architecture(tmp_path, arch):
 @pytest.mark.parametrize("verifies", [False, True])
 def test_the_staged_kernel_streams_the_state(tmp_path, verifies, pool_dtype, arch):
     chain = {"drafts": DraftAddresses(pool_dtype, torch.int32, None)}
+    chain["tiling"] = choose_tiling("K", pool_dtype.itemsize, 128, 128, verifies=True)
     staged, rows = (chain, PACKED) if verifies else ({"channel_gates": True}, {})
     options = MODEL | rows | {"layout": "K", "pool_dtype": pool_dtype}
     assert_streams_the_state(compile_cute(tmp_path, arch, staged, **options))

@@ -141,6 +141,7 @@ def test_assertions_are_compiled_in_and_stay_out_of_kernels_with_wgmma(name):
         ("gated_delta_rule_update: twice", "triton", "compiled"),
         ("gated_delta_rule_update: twice", "triton", "packaged"),
         ("gated_delta_rule_prefill: fork of a live slot", "auto"),
+        ("gated_delta_rule_verify: source written", "auto"),
         ("deferred_decode_step: outside", "auto"),
         ("causal_conv1d_prefill: decreasing", "triton"),
         ("chunk_gated_delta_rule: decreasing", "triton", "compiled"),

@@ -65,8 +65,7 @@ def variant_for(
         tokens = "packed"
     gate = "softplus" if options.lower_bound is None else "bounded"
     gate = "finished" if steps.A_log is None else gate
-    is_tree = drafts is not None and drafts.parents is not None
-    tiling = choose_tiling(layout, pool.element_size(), K, V, is_tree)
+    tiling = choose_tiling(layout, pool.element_size(), K, V, verifies=drafts is not None)
     shape = (H, HV, K, V, dtypes, layout, tokens, options.l2norm_qk, gate)
     variant = Variant(*shape, tiling, gpu.arch >= 90, steps.has_channel_gates)
     if drafts is None:

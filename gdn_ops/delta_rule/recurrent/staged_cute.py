@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr
+from cutlass.cute.nvgpu import CacheEvictionPriority
 from cutlass.cute.runtime import make_fake_stream
 
 from gdn_ops._device.cute import ptx
@@ -147,7 +148,7 @@ def _store_state(variant: Variant, state: cute.Tensor, tile: cute.Tensor) -> Non
     stored = cute.make_fragment_like(tile)
     words = dither_words(elements(in_memory_order(state)), variant.dtypes.pool)
     assign(in_memory_order(cute.recast_tensor(stored, Int32)), list(words))
-    cute.autovec_copy(stored, tile)
+    cute.autovec_copy(stored, tile, l1c_evict_priority=CacheEvictionPriority.NO_ALLOCATE)
 
 
 def _token_tile(variant: Variant, tables: Tables, work: WorkCoords, slot: Int32) -> cute.Tensor:

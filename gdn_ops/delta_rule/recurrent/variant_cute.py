@@ -110,18 +110,18 @@ class Variant:
         return math.gcd(keys, VECTOR_BYTES // self.dtypes.pool.itemsize)
 
 
-def choose_tiling(layout: str, element_size: int, K: int, V: int, is_tree: bool = False) -> Tiling:
+def choose_tiling(layout: str, element_size: int, K: int, V: int, verifies: bool = False) -> Tiling:
     """A tiling that divides the head exactly, so the kernel needs no masks.
 
-    A thread holds at most 128 elements, or 64 in a tree, where it keeps the source too. A
-    V-contiguous pool wants rows of 128 bytes or more from a block, and reaches the speed of a plain
-    pass at 256.
+    A thread holds at most 128 elements, or 64 if it `verifies`: a tree keeps the source too, and
+    the steps of small blocks end sooner. A V-contiguous pool wants rows of 128 bytes or more from a
+    block, and reaches the speed of a plain pass at 256.
     """
-    if (layout, element_size, K, V) == ("V", 2, 128, 128) and not is_tree:
+    if (layout, element_size, K, V) == ("V", 2, 128, 128) and not verifies:
         return Tiling(4, 32, 4)  # whole rows, which outweighs its 8-byte accesses
     if layout == "K":
         key_threads = 16 if K > 128 and K % 32 == 0 else 8
-        columns = 8 // element_size if K <= 16 * key_threads else 2
+        columns = 8 // element_size if K <= 16 * key_threads and not verifies else 2
     elif K > 128:
         key_threads, columns = 16, 4
     else:

@@ -85,24 +85,20 @@ def _assert_drafts(
 @triton.jit
 def _load_token(
     inputs: tl.tuple,
-    strides: tl.tuple,
-    t: tl.tensor,
-    seqlen: tl.tensor,
+    exists: tl.tensor,
     channel: tl.tensor,
+    column: tl.tensor,
+    in_key: tl.tensor,
     in_value: tl.tensor,
-    K: tl.constexpr,
     CHANNEL_GATES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """q, k, v, g and beta as they are stored: to convert them would be to wait for them."""
     q, k, v, g, beta = inputs
-    exists = t < seqlen
-    in_key = exists & (channel < K)
-    q = tl.load(q + t * strides[0] * STRIDE_UNIT, in_key, 0.0)
-    k = tl.load(k + t * strides[1] * STRIDE_UNIT, in_key, 0.0)
-    v = tl.load(v + t * strides[2] * STRIDE_UNIT, exists & in_value, 0.0)
-    g += t * strides[3]
+    in_key &= exists
+    q, k = tl.load(q + channel, in_key, 0.0), tl.load(k + channel, in_key, 0.0)
+    v = tl.load(v + column, exists & in_value, 0.0)
     g = tl.load(g + channel, in_key, 0.0) if CHANNEL_GATES else tl.load(g, exists, 0.0)
-    return q, k, v, g, tl.load(beta + t * strides[4], exists, 0.0)
+    return q, k, v, g, tl.load(beta, exists, 0.0)
 
 
 _SIZES = ["sequences", "length", "width", "slots", "token_pool_slots"]
@@ -241,9 +237,9 @@ def verify_kernel(
         )
     initial = tl.load(read, in_state & live, 0.0)
 
-    q += (origin * q_batch_stride + key_head * q_head_stride) * STRIDE_UNIT + channel
-    k += (origin * k_batch_stride + key_head * k_head_stride) * STRIDE_UNIT + channel
-    v += (origin * v_batch_stride + head * v_head_stride) * STRIDE_UNIT + column
+    q += (origin * q_batch_stride + key_head * q_head_stride) * STRIDE_UNIT
+    k += (origin * k_batch_stride + key_head * k_head_stride) * STRIDE_UNIT
+    v += (origin * v_batch_stride + head * v_head_stride) * STRIDE_UNIT
     g += origin * g_batch_stride + head * g_head_stride
     beta += origin * beta_batch_stride + head * beta_head_stride
     token_slots += sequence * slots_by_row
@@ -252,17 +248,25 @@ def verify_kernel(
         A_log = tl.load(A_log + head).to(tl.float32)
         dt_bias = load_gate(dt_bias + head * (K if CHANNEL_GATES else 1), channel, K, CHANNEL_GATES)
 
-    # Each token's inputs are requested a step ahead.
-    inputs = (q, k, v, g, beta)
-    steps = (q_token_stride, k_token_stride, v_token_stride, g_token_stride, beta_token_stride)
-    ahead = _load_token(inputs, steps, zero, seqlen, channel, in_value, K, CHANNEL_GATES)
+    # Each token's inputs are requested a step ahead. Without the barrier here and the branch
+    # below, the compiler would sink those loads to their uses.
+    first_inputs = (q, k, v, g, beta)
+    ahead = _load_token(first_inputs, seqlen > 0, channel, column, in_key, in_value, CHANNEL_GATES)
     slot_ahead = tl.load(token_slots, width > 0, -1)
+    tl.debug_barrier()
     state = initial.to(tl.float32)
     for token in range(seqlen):
         t, slot = tl.cast(token, tl.int64), slot_ahead.to(tl.int64)
         q_t, k_t, v_t, g_t, beta_t = [x.to(tl.float32) for x in ahead]
-        ahead = _load_token(inputs, steps, t + 1, seqlen, channel, in_value, K, CHANNEL_GATES)
-        slot_ahead = tl.load(token_slots + (t + 1) * slots_by_column, t + 1 < width, -1)
+        if token + 1 < seqlen:
+            q += tl.cast(q_token_stride, tl.int64) * STRIDE_UNIT
+            k += tl.cast(k_token_stride, tl.int64) * STRIDE_UNIT
+            v += tl.cast(v_token_stride, tl.int64) * STRIDE_UNIT
+            g += g_token_stride
+            beta += beta_token_stride
+            inputs = (q, k, v, g, beta)
+            ahead = _load_token(inputs, True, channel, column, in_key, in_value, CHANNEL_GATES)
+            slot_ahead = tl.load(token_slots + (t + 1) * slots_by_column, token + 1 < width, -1)
         if parents is not None:
             entry = parents + sequence * parents_by_row + t * parents_by_column
             parent = tl.load(entry, (t > 0) & (t < width), -1).to(tl.int64)
@@ -272,8 +276,8 @@ def verify_kernel(
                 held = tl.load(token_slots + parent * slots_by_column).to(tl.int64)
                 is_held = live & (held >= 0) & (held < token_pool_slots)
                 tl.debug_barrier()  # another thread may have stored these elements
-                read = tile + held * token_slot_stride * TOKEN_STATE_UNIT
-                state = tl.load(read, in_state & is_held, 0.0).to(tl.float32)
+                stored = tile + held * token_slot_stride * TOKEN_STATE_UNIT
+                state = tl.load(stored, in_state & is_held, 0.0).to(tl.float32)
         if A_log is not None:
             beta_t = tl.sigmoid(beta_t)
         beta_t *= tl.cast(beta_scale, tl.float32)
