@@ -35,6 +35,7 @@ def assert_updates(target, arguments):
     [
         ("softplus", {"layout": "K", "indices": (2, -1, 3)}),
         ("softplus", {"layout": "K padded", "dims": (128, 128), "pool_dtype": torch.bfloat16}),
+        ("bounded", {"layout": "V", "dims": (128, 128), "pool_dtype": torch.bfloat16}),
         ("bounded", {"layout": "V", "dims": (128, 128), "rows": (1, 3)}),
         ("finished", {"layout": "K", "dims": (144, 16), "rows": (3, 2), "dtype": torch.float32}),
         ("bounded", {"layout": "V", "dims": (48, 32), **PACKED}),

@@ -84,8 +84,7 @@ def test_cute_tilings_divide_every_head_into_whole_warps(layout, element_size):
             tiling = choose_tiling(layout, element_size, K, V)
             assert K % tiling.key_threads == V % (tiling.value_threads * tiling.columns) == 0
             assert tiling.threads % 32 == 0
-            most = 128 if (layout, element_size, K, V) == ("V", 2, 128, 128) else 64
-            assert K // tiling.key_threads * tiling.columns <= most, "too much for the registers"
+            assert K // tiling.key_threads * tiling.columns <= 64, "too much for the registers"
 
 
 @pytest.mark.parametrize("packed", [False, True])

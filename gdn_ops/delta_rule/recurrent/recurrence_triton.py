@@ -298,6 +298,8 @@ def launch_recurrence(
     tiling = choose_tiling(layout, element_size, block_k, pooled=indices is not None)
     block_v = min(tiling.columns, next_power_of_2(V))
     one_token = indices is not None and steps.cu_seqlens is None and bool(length == 1)
+    if one_token and (layout, element_size, block_k) == ("V", 2, 128):
+        tiling = tiling._replace(warps=1)  # its sums, the rounding's too, then need no barrier
     asserts = indices is not None or steps.cu_seqlens is not None
     grid = (sequences * (HV * cdiv(V, block_v) + int(asserts)),)
     scalars = (options.scale, options.beta_scale, options.softplus_beta, options.softplus_threshold)

@@ -98,8 +98,8 @@ class Variant:
 
     @property
     def blocks_per_sm(self) -> int:
-        """Three leave a thread 168 registers."""
-        return 3 if self.K // self.tiling.key_threads * self.tiling.columns <= 64 else 2
+        """They leave a thread 168 registers, or 128."""
+        return 3 if self.tiling.threads <= 128 else 2
 
     @property
     def key_run(self) -> int:
@@ -113,12 +113,12 @@ class Variant:
 def choose_tiling(layout: str, element_size: int, K: int, V: int, verifies: bool = False) -> Tiling:
     """A tiling that divides the head exactly, so the kernel needs no masks.
 
-    A thread holds at most 128 elements, or 64 if it `verifies`: a tree keeps the source too, and
-    the steps of small blocks end sooner. A V-contiguous pool wants rows of 128 bytes or more from a
-    block, and reaches the speed of a plain pass at 256.
+    A thread holds at most 64 elements. One that `verifies` may hold fewer, since the steps of small
+    blocks end sooner. A V-contiguous pool wants rows of 128 bytes or more from a block, and reaches
+    the speed of a plain pass at 256.
     """
     if (layout, element_size, K, V) == ("V", 2, 128, 128) and not verifies:
-        return Tiling(4, 32, 4)  # whole rows, which outweighs its 8-byte accesses
+        return Tiling(8, 32, 4)  # whole rows, which outweighs its 8-byte accesses
     if layout == "K":
         key_threads = 16 if K > 128 and K % 32 == 0 else 8
         columns = 8 // element_size if K <= 16 * key_threads and not verifies else 2

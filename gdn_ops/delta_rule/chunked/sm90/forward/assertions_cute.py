@@ -29,22 +29,23 @@ def _route(call: Call, sequence: Int32) -> tuple[Int64, Int64]:
 def assert_routing(call: Call, row: Int32, tidx: Int32, threads: Constexpr) -> None:
     """Of sequence `row` and checkpoint `row`, where they exist. A whole block calls this."""
     sizes, slots = call.sizes, Int64(call.sizes.slots)
+    # Nothing is asserted until all is loaded, so that the loads overlap.
     source, target = _route(call, row)
+    positions = (call.at.start_positions, row, call.widths.start_positions)
+    position = ptx.load_integer(*positions, row < sizes.sequences)
+    own_owner, slot = Int64(-1), Int64(-1)
+    if row < sizes.checkpoints:
+        own_owner, _, slot = given_checkpoint(call, row)
+
     device_assert(target < slots, messages.SLOT_OUTSIDE.value)
     device_assert(source < slots, messages.SOURCE_OUTSIDE.value)
+    device_assert(position >= 0, messages.POSITION_NEGATIVE.value)
+    exists = (own_owner < Int64(sizes.sequences)) & (slot < slots)
+    device_assert(exists, messages.CHECKPOINT_OUTSIDE.value)
     for other in cutlass.range(tidx, sizes.sequences, threads, unroll=1):
         written = select(other != row, _route(call, other)[1], -1)
         device_assert((target < 0) | (written != target), messages.SLOT_REPEATED.value)
         device_assert((source < 0) | (written != source), messages.SOURCE_WRITTEN.value)
-
-    positions = (call.at.start_positions, row, call.widths.start_positions)
-    position = ptx.load_integer(*positions, row < sizes.sequences)
-    device_assert(position >= 0, messages.POSITION_NEGATIVE.value)
-    slot = Int64(-1)
-    if row < sizes.checkpoints:
-        own_owner, _, slot = given_checkpoint(call, row)
-        exists = (own_owner < Int64(sizes.sequences)) & (slot < slots)
-        device_assert(exists, messages.CHECKPOINT_OUTSIDE.value)
     for m in cutlass.range(tidx, sizes.checkpoints, threads, unroll=1):
         owner, _, stored = given_checkpoint(call, m)
         is_repeat = (stored == target) | ((stored == slot) & (m != row))
