@@ -10,7 +10,7 @@ from tests.delta_rule.chunk_support import (
     make_channel_chunk,
     make_chunk,
 )
-from tests.harness.offline import compile_only, instructions
+from tests.harness.offline import compile_only, instructions, wgmma_swizzles
 from tests.harness.targets import Target
 
 KERNELS = Target("offline", "cpu", "triton")
@@ -49,6 +49,14 @@ def test_the_largest_tiles_fit_in_the_smallest_shared_memory(arch, dims, dtype, 
 def test_per_channel_gates_fit_at_a_model_s_head_size(arch):
     for name, kernel in compile_both_passes(arch, (128, 128), by_channel=True).items():
         assert kernel.metadata.shared <= KNOWN_GPUS[arch].shared_memory, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dims", [(128, 128), (48, 48), (32, 64), (64, 16)], ids=str)
+def test_per_channel_gates_give_wgmma_tiles_of_one_width(dims):
+    """Where two widths take turns at one address, ptxas 12.8 builds a wrong descriptor."""
+    for name, kernel in compile_both_passes(90, dims, by_channel=True).items():
+        assert len(wgmma_swizzles(kernel)) <= 1, name
 
 
 def test_hopper_scans_use_tma_and_unserialised_wgmma():

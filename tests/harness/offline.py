@@ -69,6 +69,14 @@ def resources(kernel):
     return SimpleNamespace(registers=registers, stack=stack, shared=kernel.metadata.shared)
 
 
+def wgmma_swizzles(kernel):
+    """The widths in bytes of the tiles that wgmma reads from shared memory."""
+    text = kernel.asm["ttgir"]
+    widths = dict(re.findall(r"(#\w+) = #ttg.nvmma_shared<{swizzlingByteWidth = (\d+)", text))
+    products = "".join(re.findall(r"warp_group_dot .*", text))
+    return {int(widths[name]) for name in re.findall(r"#shared\d*", products)}
+
+
 def instructions(kernel):
     """How often each SASS opcode occurs, with its modifiers: `LDG.E.128`, `HGMMA...`."""
     sass = disassemble(kernel.asm["cubin"])
