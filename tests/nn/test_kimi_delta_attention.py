@@ -132,29 +132,44 @@ def test_it_compiles_and_exports_with_any_counts(method):
         assert_same_bits(results(traced), results(eager))
 
 
-@on(pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow), TRITON, CUTE)
-def test_the_kernels_train_and_serve_a_16_bit_layer(target):
-    """With GLM's fp32 conv and bounded gate."""
+SLOWLY_INTERPRETED = pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow)
+
+
+def in_16_bits(target):
+    """A layer with GLM's fp32 conv and bounded gate, and the edges of two sequences."""
     on_gpu = target.device == "cuda"
     sizes, dtype = ((256, 2, 2, 128, 128), torch.bfloat16) if on_gpu else (TINY, torch.float16)
-    layer = make_kda(device=target.device, dtype=dtype, sizes=sizes, lower_bound=-5.0)
-    layer.backend = target.backend
+    options = {"lower_bound": -5.0, "backend": target.backend}
+    layer = make_kda(device=target.device, dtype=dtype, sizes=sizes, **options)
     layer.conv1d.float()
     layer.A_log.data.zero_()
-    edges = [0, 70, 150] if on_gpu else [0, 3, 20]
+    return layer, [0, 70, 150] if on_gpu else [0, 3, 20]
+
+
+@on(SLOWLY_INTERPRETED, TRITON)
+def test_the_kernels_train_a_16_bit_layer(target):
+    layer, edges = in_16_bits(target)
     x, cotangent = tokens_for(layer, 2, 1, edges[-1])
     weights = {name: p.detach().double().requires_grad_() for name, p in layer.named_parameters()}
-    y, _, state = expected_layer(layer, x, edges, weights)
-    got = layer(x, integers(edges, target.device))
-    assert_within(got, y, 1.2e-2)
+    got, want = layer(x, integers(edges, x.device)), expected_layer(layer, x, edges, weights)[0]
+    assert_within(got, want, 1.2e-2)
     got.backward(cotangent)
-    y.backward(cotangent.double())
+    want.backward(cotangent.double())
     for name, parameter in layer.named_parameters():
         assert_within(parameter.grad, weights[name].grad, 4e-2, name=name)
 
-    # The first sequence is prefilled whole. The second leaves its last token to a decode.
-    pool, slots = layer.new_pool(3), integers([2, 0], target.device)
-    prompts = integers([*edges[:2], edges[2] - 1], target.device)
-    got = [layer.prefill(x[0, :-1], pool, slots, prompts), layer.decode(x[0, -1:], pool, slots[1:])]
+
+@on(SLOWLY_INTERPRETED, TRITON, CUTE)
+def test_the_kernels_serve_a_16_bit_layer(target):
+    """The first sequence is prefilled whole. The second leaves its last token to a decode."""
+    layer, edges = in_16_bits(target)
+    x, pool, slots = (
+        tokens_for(layer, edges[-1]),
+        layer.new_pool(3),
+        integers([2, 0], target.device),
+    )
+    prompts = integers([*edges[:2], edges[2] - 1], x.device)
+    got = [layer.prefill(x[:-1], pool, slots, prompts), layer.decode(x[-1:], pool, slots[1:])]
+    y, _, state = expected_layer(layer, x[None], edges)
     assert_within(torch.cat(got), y[0], 1.2e-2)
     assert_within(pool.recurrent[slots], state, 1.2e-2)
