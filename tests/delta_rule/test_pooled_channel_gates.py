@@ -37,6 +37,7 @@ def assert_updates(target, arguments):
         ("softplus", {"layout": "K padded", "dims": (128, 128), "pool_dtype": torch.bfloat16}),
         ("bounded", {"layout": "V", "dims": (128, 128), "pool_dtype": torch.bfloat16}),
         ("bounded", {"layout": "V", "dims": (128, 128), "rows": (1, 3)}),
+        ("softplus", {"layout": "V", "dims": (128, 128), "pool_dtype": torch.bfloat16}),
         ("finished", {"layout": "K", "dims": (144, 16), "rows": (3, 2), "dtype": torch.float32}),
         ("bounded", {"layout": "V", "dims": (48, 32), **PACKED}),
     ],

@@ -148,7 +148,9 @@ def _store_state(variant: Variant, state: cute.Tensor, tile: cute.Tensor) -> Non
     stored = cute.make_fragment_like(tile)
     words = dither_words(elements(in_memory_order(state)), variant.dtypes.pool)
     assign(in_memory_order(cute.recast_tensor(stored, Int32)), list(words))
-    cute.autovec_copy(stored, tile, l1c_evict_priority=CacheEvictionPriority.NO_ALLOCATE)
+    # A chain's stores are faster past L1, but a branch would find its parent's state there.
+    priority = CacheEvictionPriority["NO_ALLOCATE" if variant.is_chain else "EVICT_NORMAL"]
+    cute.autovec_copy(stored, tile, l1c_evict_priority=priority)
 
 
 def _token_tile(variant: Variant, tables: Tables, work: WorkCoords, slot: Int32) -> cute.Tensor:

@@ -93,12 +93,19 @@ class Variant:
         return self.drafts is not None and self.drafts.parents is not None
 
     @property
+    def is_chain(self) -> bool:
+        return self.drafts is not None and self.drafts.parents is None
+
+    @property
     def blocks_per_head(self) -> int:
         return self.V // (self.tiling.value_threads * self.tiling.columns)
 
     @property
     def blocks_per_sm(self) -> int:
-        """They leave a thread 168 registers, or 128."""
+        """They leave a thread 168 registers, or 128. A 16-bit chain hides its rounding in more."""
+        is_small = self.K // self.tiling.key_threads * self.tiling.columns <= 32
+        if self.is_chain and is_small and self.dtypes.pool.itemsize == 2 and not self.channel_gates:
+            return 5
         return 3 if self.tiling.threads <= 128 else 2
 
     @property

@@ -1,6 +1,6 @@
 """Verifies drafts in Triton: the recurrence, with a store of the state after every token.
 
-A branch of a tree reads its parent's state back from that store, which L2 still holds.
+A branch of a tree reads its parent's state back from that store, which the caches still hold.
 """
 
 import triton
