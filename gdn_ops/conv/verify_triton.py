@@ -26,7 +26,7 @@ from gdn_ops.conv.layout import readable, stride_unit
 from gdn_ops.conv.window_triton import activate, apply_filter, channel_block, state_columns
 
 THREAD_CHANNELS = 2  # whose taps are one vector
-TREE_GROUP = 4  # drafts of a tree that share a program
+TREE_GROUP = 5  # the most drafts of a tree that share a program
 
 TOO_LONG = tl.constexpr("cu_seqlens must not give a sequence more drafts than its slot can keep")
 OFFSET_OUTSIDE = tl.constexpr("offsets must leave a whole window inside the pool")
@@ -281,8 +281,8 @@ def launch_conv_verify(call: ConvVerify, launch: Launch) -> Tensor:
     y, sequences = launch.empty(call.x, call.x.shape), Sequences.of(call.x, call.cu_seqlens)
     x, sequence_stride, token_stride = readable(call.x)
     has_rows, drafts = len(pool.shape) == 3, call.most_drafts
-    group = 0 if has_rows else min(TREE_GROUP, drafts)
-    groups = cdiv(drafts, group) if group else 1
+    groups = 1 if has_rows else cdiv(drafts, TREE_GROUP)
+    group = 0 if has_rows else cdiv(drafts, groups)  # even, since an absent draft costs as much
     # Two warps transpose a long row faster than four. Less work would wait for the block scheduler.
     warps = 2 if has_rows and drafts >= 4 and pool.strides[-1] == 1 else 4
     block = THREAD_CHANNELS * 32 * warps
