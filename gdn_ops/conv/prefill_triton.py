@@ -23,6 +23,8 @@ from gdn_ops.conv.window_triton import (
     zero_unowned_tokens,
 )
 
+SHORT_GROUP = tl.constexpr(2)
+
 
 @triton.jit
 def inputs_before(
@@ -119,7 +121,15 @@ def pooled_conv_kernel(
     span = (position, tl.minimum(position + CHUNK, seqlen))
     y += start * CHANNELS + channels
     window = (biases,) + window  # a placeholder that the first token pushes out
-    convolve_tokens(x, stride, y, span, mask, taps, biases, window, CHANNELS, SILU, GROUP, STAGES)
+    # A group costs as much for one token as for all of its own, and a mixed batch has many singles.
+    if seqlen - position <= SHORT_GROUP:
+        convolve_tokens(
+            x, stride, y, span, mask, taps, biases, window, CHANNELS, SILU, SHORT_GROUP, 1
+        )
+    else:
+        convolve_tokens(
+            x, stride, y, span, mask, taps, biases, window, CHANNELS, SILU, GROUP, STAGES
+        )
 
 
 def launch_conv_prefill(call: ConvPrefill, table: Table, launch: Launch) -> Tensor:

@@ -102,10 +102,11 @@ def conv_update_kernel(
         "slots",
         "pool_offset",
         "slot_stride",
+        "column_stride",
     ],
     do_not_specialize_on_alignment=["x", "pool", "indices", "weight", "bias"],
 )
-def conv_dense_step_kernel(
+def conv_step_kernel(
     x: tl.tensor,
     pool: tl.tensor,
     indices: tl.tensor,
@@ -118,23 +119,30 @@ def conv_dense_step_kernel(
     slots: tl.tensor,
     pool_offset: tl.tensor,
     slot_stride: tl.tensor,
+    column_stride: tl.tensor,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    DENSE: tl.constexpr,
     PDL: tl.constexpr,
     armed: tl.tensor,
 ) -> None:
-    """One token for each of ROWS sequences, whose states are dense.
+    """One token for each of ROWS sequences, whose states are DENSE or have adjacent channels.
 
-    Storing a column at a time would write every memory sector COLUMNS times. So the new state is
+    Storing a column of a DENSE state would write every memory sector COLUMNS times. So it is
     gathered in memory order: each element is its successor, or x in a channel's last column.
     """
     group, channels, mask = channel_block(CHANNELS, BLOCK)
     lanes = tl.arange(0, BLOCK)
-    elements = (channels - lanes) * COLUMNS + lanes
+    if DENSE:
+        elements, part_stride = (channels - lanes) * COLUMNS + lanes, BLOCK
+        oldest, column_stride = channels * COLUMNS, 1
+    else:
+        column_stride = tl.cast(column_stride, tl.int64)
+        elements, part_stride, oldest = channels, column_stride, channels
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -156,13 +164,19 @@ def conv_dense_step_kernel(
         window: tl.tuple = ()
         shifted: tl.tuple = ()
         for column in tl.static_range(COLUMNS - WIDTH + 1, COLUMNS):
-            window += (tl.load(state + channels * COLUMNS + column, mask & live).to(tl.float32),)
+            kept = tl.load(state + oldest + column * column_stride, mask & live)
+            window += (kept.to(tl.float32),)
         window += (tl.load(token + channels, mask & present).to(tl.float32),)
-        for part in tl.static_range(COLUMNS):
-            element = elements + part * BLOCK
-            inside, last = live & (element < CHANNELS * COLUMNS), element % COLUMNS == COLUMNS - 1
-            newest = tl.load(token + element // COLUMNS, inside & last).to(pool.dtype.element_ty)
-            shifted += (tl.where(last, newest, tl.load(state + element + 1, inside & ~last)),)
+        if DENSE:
+            for part in tl.static_range(COLUMNS):
+                element = elements + part * BLOCK
+                inside = live & (element < CHANNELS * COLUMNS)
+                last = element % COLUMNS == COLUMNS - 1
+                newest = tl.load(token + element // COLUMNS, inside & last)
+                successor = tl.load(state + element + 1, inside & ~last)
+                shifted += (tl.where(last, newest.to(pool.dtype.element_ty), successor),)
+        else:
+            shifted = window[WIDTH - COLUMNS :]
         loaded += ((state, live, window, shifted),)
 
     tl.debug_barrier()  # threads overwrite what their neighbours read
@@ -172,8 +186,9 @@ def conv_dense_step_kernel(
         result = tl.where(live, activate(apply_filter(taps, biases, window), SILU), 0.0)
         tl.store(y + sequence * CHANNELS + channels, result, mask & (sequence < sequences))
         for part in tl.static_range(COLUMNS):
-            element = elements + part * BLOCK
-            tl.store(state + element, shifted[part], live & (element < CHANNELS * COLUMNS))
+            element = elements + part * part_stride
+            inside = element < CHANNELS * COLUMNS if DENSE else mask
+            tl.store(state + element, shifted[part], live & inside)
 
 
 def launch_conv_update(call: ConvUpdate, launch: Launch) -> Tensor:
@@ -196,16 +211,19 @@ def launch_conv_update(call: ConvUpdate, launch: Launch) -> Tensor:
         "BLOCK": BLOCK_CHANNELS,
         "num_warps": BLOCK_CHANNELS // 32,
     }
-    if tokens == 1 and x.stride(2) == 1 and pool.strides[1:] == (columns, 1):
+    is_dense = bool(pool.strides[1:] == (columns, 1))
+    if tokens == 1 and x.stride(2) == 1 and (is_dense or pool.strides[1] == 1):
         launch.triton(
-            conv_dense_step_kernel,
+            conv_step_kernel,
             ((cdiv(sequences, blocks) + cdiv(sequences, STEP_ROWS)) * blocks,),
             *tensors,
             sequences,
             x.stride(0),
             *addressing,
             pool.strides[0],
+            pool.strides[2],
             ROWS=STEP_ROWS,
+            DENSE=is_dense,
             **pdl_options(x),
             **constants,
         )
