@@ -12,6 +12,7 @@ import torch
 from benchmarks.engines import sglang_layer, vllm_layer
 from benchmarks.engines.inputs import Batch, LayerCall
 from benchmarks.row import OURS, Row
+from benchmarks.timer import Call
 
 Builder = Callable[[Batch, bool], LayerCall]
 
@@ -31,7 +32,10 @@ def differences(build: Builder, batch: Batch) -> dict[str, float]:
 
 
 def _row(engine: str, build: Builder, batch: Batch) -> Row:
-    contenders = {OURS: lambda: build(batch, True).run, engine: lambda: build(batch, False).run}
+    contenders: dict[str, Callable[[], Call]] = {
+        OURS: lambda: build(batch, True).run,
+        engine: lambda: build(batch, False).run,
+    }
     extras = {engine: functools.partial(differences, build, batch)}
     return Row("engines", f"{engine}, {batch.name}", batch.traffic, contenders, dict(extras))
 
@@ -48,4 +52,5 @@ ROWS = [
     *(_row("vLLM", vllm_layer.build, batch) for batch in BATCHES),
     *(_row("vLLM", vllm_layer.build, batch._replace(with_norm=True)) for batch in VERIFIED),
     *(_row("SGLang", sglang_layer.build, batch) for batch in BATCHES),
+    *(_row("SGLang", sglang_layer.build, batch._replace(is_tree=True)) for batch in VERIFIED),
 ]

@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     verified: int = 0  # requests of DRAFTS tokens each, alone in their step
     pool_dtype: torch.dtype = torch.float32
     with_norm: bool = False  # for Qwen3.5, vLLM verifies in a kernel that includes the gated norm
+    is_tree: bool = False  # only SGLang's drafts can be one
 
     @property
     def lengths(self) -> list[int]:
@@ -30,7 +31,8 @@ class Batch(NamedTuple):
     @property
     def name(self) -> str:
         if self.verified:
-            return f"verify{' and norm' * self.with_norm}, batch {self.verified}"
+            kind = "tree" if self.is_tree else "chain and norm" if self.with_norm else "chain"
+            return f"verify {kind}, batch {self.verified}"
         if self.prompt:
             return (
                 f"mixed {self.decodes}x1 + {self.prompt}"

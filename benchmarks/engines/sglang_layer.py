@@ -20,18 +20,24 @@ def build(batch: Batch, uses_plugin: bool) -> LayerCall:
     drawn, cache, count = inputs.draw_layer(batch), _cache(batch), len(batch.lengths)
     cu_seqlens, slots = batch.cu_seqlens(inputs.DEVICE), inputs.draw_slots(count)
     metadata = ForwardMetadata(query_start_loc=cu_seqlens, mamba_cache_indices=slots)
+    if batch.is_tree:  # the root has two children, and the first of them has one
+        links = slots.new_tensor([[1, 3, -1, -1], [-1, 2, -1, -1]])[:, None].repeat(1, count, 1)
+        metadata.retrieve_next_token, metadata.retrieve_next_sibling = (x.clone() for x in links)
+        metadata.retrieve_parent_token = torch.zeros_like(links[0])
+    dispatcher = _dispatcher()
     backend = inputs.unconstructed(
         Backend if uses_plugin else GDNAttnBackend,
         device=inputs.DEVICE,
         forward_metadata=metadata,
         mis_metadata=None,
-        kernel_dispatcher=_dispatcher(batch.prompt > 0),
+        kernel_dispatcher=dispatcher,
         state_layer_cache=lambda _: cache,
         state_pool=SimpleNamespace(verify_scratch_by_request_unit=False),
         req_to_token_pool=SimpleNamespace(size=count),
         verify_intermediate_state_indices=torch.arange(count, device=slots.device).int(),
-        _use_strided_target_verify_qkv=batch.verified > 0,
-        _lossless_kernel_checked=True,
+        _use_strided_target_verify_qkv=batch.verified > 0
+        and dispatcher.target_verify_supports_strided_qkv(metadata.retrieve_parent_token),
+        _reason_not_to_verify=None,
         uses_gdn_ops=uses_plugin,
     )
     forward_batch = _forward_batch(batch)
@@ -39,6 +45,7 @@ def build(batch: Batch, uses_plugin: bool) -> LayerCall:
 
     # What Qwen3.5 hands over in each mode.
     qkv, b, a = drawn.views()
+    tokens: list[Any]
     if batch.verified:
         forward, tokens = backend.forward_extend, [x.contiguous() for x in (qkv, a, b)]
     elif batch.prompt:
@@ -59,12 +66,12 @@ def build(batch: Batch, uses_plugin: bool) -> LayerCall:
 
 
 @functools.cache
-def _dispatcher(prefills: bool) -> Any:
+def _dispatcher() -> Any:
+    """The defaults, but for chains: the plugin verifies those only where FlashInfer would."""
     from sglang.srt.layers.attention.linear.gdn_backend import GDNKernelDispatcher
     from sglang.srt.layers.attention.linear.utils import LinearAttnKernelBackend as Kernels
 
-    prefill = Kernels.FLASHINFER if prefills else Kernels.TRITON
-    return GDNKernelDispatcher(Kernels.TRITON, prefill, Kernels.TRITON)
+    return GDNKernelDispatcher(Kernels.TRITON, Kernels.FLASHINFER, Kernels.FLASHINFER)
 
 
 def _layer(drawn: inputs.Layer) -> SimpleNamespace:
@@ -90,6 +97,7 @@ def _forward_batch(batch: Batch) -> SimpleNamespace:
         extend_seq_lens_cpu=batch.lengths,
         spec_info=SimpleNamespace(draft_token_num=DRAFTS),
         mamba_track_mask=None,
+        ragged_verify_layout=None,
         tbo_parent_token_range=None,
     )
 
@@ -105,9 +113,10 @@ def _cache(batch: Batch) -> Any:
     }
     if not batch.verified:
         return MambaPool.State(**pools)
-    windows = draw(count, CHANNELS, DRAFTS + WIDTH - 2, dtype=torch.bfloat16)
+    shared = draw(count, CHANNELS, DRAFTS + WIDTH - 2, dtype=torch.bfloat16)
+    windows = shared.unfold(2, WIDTH - 1, 1).transpose(1, 2)
     return MambaPool.SpeculativeState(
         **pools,
         intermediate_ssm=draw(count, DRAFTS, HV, D, D, dtype=batch.pool_dtype),
-        intermediate_conv_window=[windows.unfold(2, WIDTH - 1, 1).transpose(1, 2)],
+        intermediate_conv_window=[windows.contiguous() if batch.is_tree else windows],
     )
