@@ -24,24 +24,23 @@ def build(batch: Batch, uses_plugin: bool) -> LayerCall:
         links = slots.new_tensor([[1, 3, -1, -1], [-1, 2, -1, -1]])[:, None].repeat(1, count, 1)
         metadata.retrieve_next_token, metadata.retrieve_next_sibling = (x.clone() for x in links)
         metadata.retrieve_parent_token = torch.zeros_like(links[0])
-    dispatcher = _dispatcher()
     backend = inputs.unconstructed(
         Backend if uses_plugin else GDNAttnBackend,
         device=inputs.DEVICE,
         forward_metadata=metadata,
         mis_metadata=None,
-        kernel_dispatcher=dispatcher,
         state_layer_cache=lambda _: cache,
         state_pool=SimpleNamespace(verify_scratch_by_request_unit=False),
         req_to_token_pool=SimpleNamespace(size=count),
         verify_intermediate_state_indices=torch.arange(count, device=slots.device).int(),
-        _use_strided_target_verify_qkv=batch.verified > 0
-        and dispatcher.target_verify_supports_strided_qkv(metadata.retrieve_parent_token),
+        _use_strided_target_verify_qkv=batch.is_tree,  # its Triton kernel takes strides
         _reason_not_to_verify=None,
         uses_gdn_ops=uses_plugin,
     )
     forward_batch = _forward_batch(batch)
-    backend._init_prefill_conv_block_table(forward_batch)
+    if not uses_plugin:
+        backend.kernel_dispatcher = _dispatcher()
+        backend._init_prefill_conv_block_table(forward_batch)
 
     # What Qwen3.5 hands over in each mode.
     qkv, b, a = drawn.views()

@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.engines import sglang_layer
+from tests.adapters.engines.benchmarked import assert_times_our_ops_without_index_work
 from tests.adapters.engines.installation import logged, switched_on
 from tests.adapters.engines.mixers import check_against, new_model
 from tests.adapters.engines.schedule import DRAFT_EVENTS, DRAFT_SEED, EVENTS, SEEDS, draw_schedule
@@ -177,3 +179,7 @@ def test_it_says_once_why_it_leaves_everything_to_sglang(sglang, arguments, opti
         with theirs(backend, method) as original:
             assert getattr(backend, method)(*given) is original.return_value
         original.assert_called_once_with(*given)
+
+
+def test_the_benchmark_runs_the_plugin(sglang):
+    assert_times_our_ops_without_index_work(sglang_layer.build)

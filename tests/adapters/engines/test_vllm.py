@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.engines import vllm_layer
+from tests.adapters.engines.benchmarked import assert_times_our_ops_without_index_work
 from tests.adapters.engines.installation import logged, switched_on
 from tests.adapters.engines.mixers import check_against, new_model
 from tests.adapters.engines.schedule import (
@@ -208,3 +210,7 @@ def test_a_kda_layer_that_we_cannot_serve_runs_vllms_code(vllm, kda, family, tmp
     with mock.patch.object(kda.stock_class(family), "_forward") as theirs, torch.no_grad():
         layer(torch.zeros(3, layer.hidden_size))
     theirs.assert_called_once()
+
+
+def test_the_benchmark_runs_the_plugin(vllm):
+    assert_times_our_ops_without_index_work(vllm_layer.build)
