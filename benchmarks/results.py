@@ -28,6 +28,8 @@ PACKAGES = (
     "liger-kernel",
     "tilelang",
     "transformers",
+    "vllm",
+    "sglang",
 )
 
 
