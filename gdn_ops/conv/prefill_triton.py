@@ -14,15 +14,13 @@ from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.pool_view import PoolView
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.conv.arguments import ConvPrefill
-from gdn_ops.conv.forward_triton import FORWARD_TILING, convolve_tokens
-from gdn_ops.conv.layout import readable, stride_unit
-from gdn_ops.conv.window_triton import (
-    channel_block,
-    load_filter,
-    state_columns,
-    zero_unowned_tokens,
-)
+from gdn_ops.conv.columns_triton import load_dense_filter
+from gdn_ops.conv.forward_triton import convolve_tokens
+from gdn_ops.conv.layout import Tiling, readable, stride_unit
+from gdn_ops.conv.window_triton import channel_block, state_columns, zero_unowned_tokens
 
+# One warp a program, so that none waits for another where a state changes layout.
+TILING = Tiling(tokens=32, channels=128, warps=1, group=16, stages=1)
 SHORT_GROUP = tl.constexpr(2)
 
 
@@ -56,7 +54,7 @@ def inputs_before(
         "channel_stride",
         "column_stride",
     ],
-    do_not_specialize_on_alignment=["weight", "bias", "pool"],
+    do_not_specialize_on_alignment=["bias", "pool"],
 )
 def pooled_conv_kernel(
     x: tl.tensor,
@@ -86,7 +84,7 @@ def pooled_conv_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     chunk_index, channels, mask = channel_block(CHANNELS, BLOCK)
-    taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
+    taps, biases = load_dense_filter(weight, bias, channels, mask, CHANNELS, WIDTH)
     zero_unowned_tokens(
         y + channels, mask, cu_seqlens, chunk_index, sequences, tokens, CHANNELS, CHUNK
     )
@@ -134,11 +132,11 @@ def pooled_conv_kernel(
 
 def launch_conv_prefill(call: ConvPrefill, table: Table, launch: Launch) -> Tensor:
     x, pool, weight, bias = call.x, PoolView.of(call.pool), call.weight, call.bias
-    (channels, width), tiling = map(int, weight.shape), FORWARD_TILING
+    channels, width = map(int, weight.shape)
     y = launch.empty(x, x.shape)
     x, _, token_stride = readable(x.flatten(0, 1)[None])
     sequences = Sequences(table.cu_seqlens, table.records.shape[0], x.shape[1])
-    grid = (sequences.max_chunks(tiling.tokens) * cdiv(channels, tiling.channels),)
+    grid = (sequences.max_chunks(TILING.tokens) * cdiv(channels, TILING.channels),)
     launch.triton(
         pooled_conv_kernel,
         grid,
@@ -161,6 +159,6 @@ def launch_conv_prefill(call: ConvPrefill, table: Table, launch: Launch) -> Tens
         COLUMNS=int(pool.shape[2]),
         SILU=call.activation == "silu",
         UNIT=stride_unit(channels),
-        **tiling.constants,
+        **TILING.constants,
     )
     return y
