@@ -46,6 +46,10 @@ def update(device):
     }
 
 
+def update_by_columns(device):
+    return update(device) | {"pool": _random(device, 5, 3, CHANNELS).mT}
+
+
 def chains(device):
     return update(device) | {
         "x": _random(device, 1, 8, CHANNELS),
@@ -72,6 +76,7 @@ CASES = [
     ),
     Case("_causal_conv1d_backward", "packed", _gradient_inputs, launches=2),
     Case("causal_conv1d_update", "padded", update),
+    Case("causal_conv1d_update", "by-columns", update_by_columns),
     Case("causal_conv1d_verify", "chains", chains),
     Case("causal_conv1d_verify", "trees", trees),
 ]
