@@ -93,6 +93,19 @@ def conv_update_kernel(
         assert_slots(indices, index_stride, None, sequences, slots)
 
 
+@triton.jit
+def load_either(
+    is_first: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """In the dtype of `second`. With two loads for each, ptxas waits for some to free registers."""
+    if first.dtype == second.dtype:
+        result = tl.load(tl.where(is_first, first, second), mask)
+    else:
+        result = tl.load(first, mask & is_first).to(second.dtype.element_ty)
+        result = tl.where(is_first, result, tl.load(second, mask & ~is_first))
+    return result
+
+
 @triton.jit(
     debug=True,
     do_not_specialize=[
@@ -172,9 +185,8 @@ def conv_step_kernel(
                 element = elements + part * BLOCK
                 inside = live & (element < CHANNELS * COLUMNS)
                 last = element % COLUMNS == COLUMNS - 1
-                newest = tl.load(token + element // COLUMNS, inside & last)
-                successor = tl.load(state + element + 1, inside & ~last)
-                shifted += (tl.where(last, newest.to(pool.dtype.element_ty), successor),)
+                newest, successor = token + element // COLUMNS, state + element + 1
+                shifted += (load_either(last, newest, successor, inside),)
         else:
             shifted = window[WIDTH - COLUMNS :]
         loaded += ((state, live, window, shifted),)
