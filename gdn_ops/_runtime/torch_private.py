@@ -168,10 +168,6 @@ def check(condition: bool) -> None:
     torch._check(condition)
 
 
-def flash_attention_backward(*arguments: Any, scale: float) -> list[Tensor]:
-    return list(torch.ops.aten._flash_attention_backward(*arguments, scale=scale))
-
-
 def has_hooks(module: torch.nn.Module) -> bool:
     """Of its own. Global ones belong to profilers, which should see the usual path."""
     forward = module._forward_hooks or module._forward_pre_hooks

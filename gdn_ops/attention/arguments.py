@@ -169,13 +169,19 @@ class Attention(NamedTuple):
             )
 
 
-class AttentionBackward(NamedTuple):
-    """The gate is already taken out of the output and its gradient, and `forward` has none."""
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor  # an empty stand-in without one
 
+
+class AttentionBackward(NamedTuple):
     d_output: Tensor
     output: Tensor
     lse: Tensor
+    deterministic: bool  # an argument, so that graphs and replays tell the two modes apart
     forward: Attention
 
-    def new_gradients(self) -> list[Tensor]:
-        return new_gradients(self.forward, ("q", "k", "v"))
+    def new_gradients(self, launch: Launch = UNRECORDED) -> Gradients:
+        return Gradients(*new_gradients(self.forward, DIFFERENTIABLE, launch))

@@ -48,7 +48,7 @@ def gqa_attention(
         key_lengths: `[N]`: a sequence's keys end before this position of the cache.
         key_starts: `[N]`: they begin at this position, as after left padding. Not with pages.
         page_table: `[N, pages]`, each sequence's pages in order. It needs `key_lengths`.
-        backend: "auto", "triton", "reference", or "cute" for the Hopper kernel.
+        backend: "auto", "triton", "reference", or "cute" for the Hopper kernels.
 
     Returns:
         The output, shaped and typed as q, and the fp32 log-sum-exp `[B, H, T]`, which takes no

@@ -8,12 +8,15 @@ from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
 from gdn_ops._runtime.launch import is_traced
 from gdn_ops._runtime.ops import define_op
-from gdn_ops._runtime.replay import Launch
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops._runtime.vmap import Batching
 from gdn_ops.attention.arguments import DIFFERENTIABLE, Attention, AttentionBackward
-from gdn_ops.attention.flash_backward import flash_backward
+from gdn_ops.attention.backward.gradients_triton import launch_backward
+from gdn_ops.attention.backward.pages import through_pages
 from gdn_ops.attention.forward_triton import launch_forward
+from gdn_ops.attention.layout import backward_layout
 from gdn_ops.attention.reference import reference_backward, reference_forward
+from gdn_ops.attention.sm90.backward.launch import HOPPER_HEAD_DIMS, launch_hopper_backward
 from gdn_ops.attention.sm90.launch import launch_hopper_forward, unsupported_reason
 
 
@@ -45,43 +48,39 @@ def attention_op(call: Attention, backend: str, launch: Launch) -> tuple[Tensor,
 
 
 def _choose_backward(call: AttentionBackward) -> str:
-    return "flash" if call.output.is_cuda and call.forward.backend != "reference" else "reference"
+    """The Hopper forward takes more head sizes than its backward."""
+    q, backend = call.forward.q, call.forward.backend
+    if int(q.shape[3]) not in HOPPER_HEAD_DIMS and backend in ("auto", "cute"):
+        return choose_backend("auto", q.device)
+    return choose_attention_backend(backend, q, call.forward.k, None)
 
 
-@define_op("_gqa_attention_backward", choose=_choose_backward, fake=AttentionBackward.new_gradients)
+@define_op(
+    "_attention_backward", choose=_choose_backward, fake=lambda call: list(call.new_gradients())
+)
 def attention_backward_op(call: AttentionBackward, backend: str, launch: Launch) -> list[Tensor]:
     if backend == "reference":
-        return reference_backward(call.forward, call.d_output)
-    gradients = flash_backward(call.forward, call.d_output, call.output, call.lse)
-    return [x.contiguous() for x in gradients]
+        return reference_backward(call)
+    if call.forward.is_empty:
+        return [x.zero_() for x in call.new_gradients()]
+    run, gpu = (
+        launch_hopper_backward if backend == "cute" else launch_backward,
+        gpu_of(call.lse.device),
+    )
+    if call.forward.page_table is None:
+        return list(run(backward_layout(call), gpu, launch))
+    return list(through_pages(call, lambda x: run(backward_layout(x), gpu, UNRECORDED)))
 
 
 @attention_op.register_backward(save=lambda call, results: (*results, call), constant=[1])
 def _gradients(
     saved: tuple[Tensor, Tensor, Attention], d_output: Tensor, d_lse: None
-) -> dict[str, Tensor | None]:
+) -> dict[str, Tensor]:
     output, lse, call = saved
-    d_gate = None
-    if call.gate is not None:
-        d_output, output, d_gate = _undo_gate(d_output, output, lse, call.gate)
-    backward = AttentionBackward(d_output, output, lse, call._replace(gate=None))
-    d_q, d_k, d_v = attention_backward_op(backward)
-    return {"q": d_q, "k": d_k, "v": d_v, "gate": d_gate}
-
-
-def _undo_gate(
-    d_output: Tensor, output: Tensor, lse: Tensor, gate: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient and the value of the output before its gate, and the gate's gradient.
-
-    Where a nearly shut gate has cost the output its precision, it shrinks the gradient as much.
-    """
-    gate = gate.float().masked_fill(lse.isneginf().mT[..., None], 0)  # padding may hold anything
-    opening, d_gated, gated = gate.sigmoid(), d_output.float(), output.float()
-    largest = torch.finfo(output.dtype).max
-    plain = torch.where(opening > 0, gated / opening, 0).clamp(-largest, largest)
-    d_gate = d_gated * gated * (-gate).sigmoid()
-    return (d_gated * opening).to(output.dtype), plain.to(output.dtype), d_gate.to(output.dtype)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    gradients = attention_backward_op(AttentionBackward(d_output, output, lse, deterministic, call))
+    named = zip(DIFFERENTIABLE, gradients, strict=True)
+    return {name: x for name, x in named if getattr(call, name) is not None}
 
 
 @attention_op.register_autocast

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
-from gdn_ops.attention.arguments import Attention
+from gdn_ops.attention.arguments import Attention, AttentionBackward
 
 QUERY_BLOCK = 128
 
@@ -81,8 +81,15 @@ def reference_forward(call: Attention) -> tuple[Tensor, Tensor]:
     return output, lse
 
 
-def reference_backward(call: Attention, d_output: Tensor) -> list[Tensor]:
-    """The gradients of q, k and v, given that of the output before its gate."""
+def reference_backward(backward: AttentionBackward) -> list[Tensor]:
+    """The gradients of q, k, v and the gate."""
+    call, d_output = backward.forward, backward.d_output.float()
+    d_gate = d_output.new_empty(0)
+    if call.gate is not None:
+        is_padding = backward.lse.isneginf().mT[..., None]  # which may hold anything
+        gate = call.gate.float().masked_fill(is_padding, 0)
+        d_gate = (d_output * backward.output * (-gate).sigmoid()).masked_fill(is_padding, 0)
+        d_output = d_output * gate.sigmoid()
     d_q, d_k, d_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (call.q, call.k, call.v))
     with torch.autocast(call.q.device.type, enabled=False):
         for queries, keys in _blocks(call):
@@ -96,4 +103,4 @@ def reference_backward(call: Attention, d_output: Tensor) -> list[Tensor]:
             # Sequences may share pages.
             d_k.index_put_(keys, torch.einsum("hgts,thgd->shd", d_scores, q), accumulate=True)
             d_v.index_put_(keys, torch.einsum("hgts,thgd->shd", probs, d_out), accumulate=True)
-    return [gradient.to(call.q.dtype) for gradient in (d_q, d_k, d_v)]
+    return [x.to(call.q.dtype).contiguous() for x in (d_q, d_k, d_v, d_gate)]

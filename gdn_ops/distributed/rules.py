@@ -71,7 +71,8 @@ def _attention(arguments: Arguments) -> Layouts:
 
 def _attention_backward(arguments: Arguments) -> Layouts:
     layouts = _attention_layouts(arguments)
-    return layouts, [layouts[name] for name in "qkv"]
+    d_gate = None if arguments["gate"] is None else layouts["gate"]
+    return layouts, [*(layouts[name] for name in "qkv"), d_gate]
 
 
 def _whole_step(arguments: Arguments) -> Layouts:
@@ -145,7 +146,7 @@ RULES: dict[str, Rule] = {
     "accept_drafts": _whole_step,
     "flush_ring": _whole_step,
     "gqa_attention": _attention,
-    "_gqa_attention_backward": _attention_backward,
+    "_attention_backward": _attention_backward,
     "l2norm": _one_norm,
     "_l2norm_backward": _one_norm,
     "gated_rms_norm": _one_norm,

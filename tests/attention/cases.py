@@ -1,8 +1,10 @@
+import functools
+
 import torch
 
 from gdn_ops.attention.arguments import DIFFERENTIABLE
 from tests.attention.support import make_attention
-from tests.every_op.case import Case
+from tests.every_op.case import Case, on_hopper
 
 
 def _packed(device):
@@ -11,11 +13,13 @@ def _packed(device):
     return arguments | {"cu_seqlens": torch.tensor([0, 5, 15], device=device)}
 
 
-def _backward(device):
-    arguments = _packed(device) | {"gate": None}
-    q = arguments["q"]
-    lse = torch.full((1, q.shape[2], q.shape[1]), 6.0, device=device)
-    return {"d_output": torch.randn_like(q), "output": torch.randn_like(q), "lse": lse} | arguments
+def _backward(device, dim=64):
+    """Packed self-attention. Its log-sums are made up, and high enough for any score."""
+    arguments = make_attention(device, "packed", (3, 70), (3, 70), dim=dim, gated=True, spare=0.0)
+    arguments["cu_seqlens"] = torch.tensor([0, 5, 78], device=device)
+    d_output, output = (torch.randn_like(arguments["q"]) for _ in range(2))
+    lse = torch.full((1, output.shape[2], output.shape[1]), 6.0, device=device)
+    return {"d_output": d_output, "output": output, "lse": lse, "deterministic": True} | arguments
 
 
 CASES = [
@@ -27,6 +31,6 @@ CASES = [
         ("cuda",),
         launches=2,
     ),
-    # On a GPU it adds with atomics, so the generic tests would not get the same bits twice.
-    Case("_gqa_attention_backward", "packed-paged", _backward, ("cpu",), launches=0),
+    Case("_attention_backward", "packed", _backward, launches=4),
+    on_hopper("_attention_backward", functools.partial(_backward, dim=128)),
 ]

@@ -8,6 +8,10 @@ import torch
 import gdn_ops
 from gdn_ops._runtime.cute_cache import compile_options
 from gdn_ops._runtime.device import KNOWN_GPUS
+from gdn_ops.attention.arguments import Attention, AttentionBackward
+from gdn_ops.attention.ops import attention_backward_op
+from gdn_ops.attention.sm90.backward import variant as backward
+from gdn_ops.attention.sm90.backward.kernel_cute import compile_backward
 from gdn_ops.attention.sm90.kernel_cute import compile_forward
 from gdn_ops.attention.sm90.launch import TILINGS
 from gdn_ops.attention.sm90.smem_cute import smem_bytes
@@ -37,6 +41,19 @@ def test_nothing_spills_and_mmas_overlap(variant, tmp_path):
     assert ("USETMAXREG" in sass) == (variant.consumers > 1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dim", "group", "adds_dq", "waits"),
+    [(128, 6, True, 11), (128, 1, False, 14), (256, 6, False, 12)],
+)
+def test_nothing_in_the_backward_spills_or_is_serialized(dim, group, adds_dq, waits, tmp_path):
+    variant = backward.Variant(torch.bfloat16, dim, group, adds_dq)
+    compile_backward(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")
+    (cubin,) = (path.read_bytes() for path in tmp_path.glob("*.cubin"))
+    assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"]
+    assert disassemble(cubin).count("WARPGROUP.DEPBAR") == waits
+
+
 def test_every_hopper_block_fits_in_shared_memory():
     assert max(map(smem_bytes, VARIANTS)) <= KNOWN_GPUS[90].shared_memory
 
@@ -50,3 +67,14 @@ def test_the_largest_portable_tiles_fit_in_shared_memory(dim, queries, arch):
     with compile_only(arch) as kernels:
         gdn_ops.gqa_attention(**arguments, backend="triton")
     assert kernels[0].metadata.shared <= KNOWN_GPUS[arch].shared_memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_portable_backward_s_tiles_fit_in_shared_memory(dim, arch):
+    call = Attention(**make_attention("cpu", heads=(6, 1), dim=dim), backend="triton")
+    lse = torch.zeros(call.q.shape[:3]).mT
+    with compile_only(arch) as kernels:
+        attention_backward_op(AttentionBackward(call.q, call.q, lse, False, call))
+    assert max(kernel.metadata.shared for kernel in kernels) <= KNOWN_GPUS[arch].shared_memory

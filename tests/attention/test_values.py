@@ -16,10 +16,17 @@ from tests.attention.support import (
     make_attention,
 )
 from tests.harness.compare import assert_same_bits, assert_within
-from tests.harness.targets import CUTE, INTERPRETER, REFERENCE, SLOWLY_EMULATED, TRITON, on
+from tests.harness.targets import (
+    CUTE,
+    INTERPRETER,
+    REFERENCE,
+    SLOWLY_EMULATED,
+    SLOWLY_INTERPRETED,
+    TRITON,
+    on,
+)
 
 MORE_TARGETS = (SLOWLY_EMULATED, CUTE)
-SLOWLY_INTERPRETED = pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow)
 on_all_but_slowly = on(REFERENCE, SLOWLY_INTERPRETED, TRITON, *MORE_TARGETS)
 
 # Most tests share these heads, and so share their kernels.
@@ -153,20 +160,6 @@ def test_nothing_to_attend_to(target, layout, queries, keys):
         arguments["cu_seqlens"] = arguments["cu_seqlens"][:1]
     output, lse = checked(target, arguments)
     assert not output.any() and lse.isneginf().all()
-
-
-@on(REFERENCE, TRITON, CUTE)
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_gradients(target, layout, causal):
-    """The first sequence has more queries than keys, so with a mask some see none."""
-    arguments = make(target.device, layout, (65, 0, 22, 1), (63, 5, 0, 129), causal=causal)
-    arguments["gate"][..., :3] = torch.tensor([-200.0, -12.0, 200.0])
-    d_output = torch.randn_like(arguments["q"])
-    function = functools.partial(gdn_ops.gqa_attention, backend=target.backend)
-    got = gradients_of(function, arguments, d_output)
-    for name, want in gradients_of(in_fp64, arguments, d_output, torch.float64).items():
-        assert_within(got[name], want, 6e-3, per=2, name=name)
 
 
 def test_the_reference_is_exact_in_fp32_and_the_log_sum_exp_takes_no_gradient():

@@ -264,7 +264,7 @@ def results_pools_and_gradients(case, call, factor):
     leaves = [arguments[name].requires_grad_() for name in case.differentiable]
     results = [x for x in tensors_in(call(**arguments)) if x.numel()]
     outputs = [x for x in results if x.requires_grad]
-    if outputs and case.op != "gqa_attention":  # whose backward adds with atomics
+    if outputs:
         results += torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])
     return results + [arguments[name] for name in mutated_names(case)]
 

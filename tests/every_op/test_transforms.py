@@ -71,7 +71,7 @@ def counted_calls():
 def test_per_sample_gradients_of_every_op(case, device):
     arguments = arguments_of(case, device)
     inputs = {name: arguments.pop(name) for name in case.differentiable}
-    # A GPU may split a larger batch otherwise, and attention's backward adds with atomics.
+    # A GPU may split a larger batch otherwise.
     limit = 0.0 if device == "cpu" else 2**-8
     for mapped in (case.differentiable[:1], case.differentiable):
         assert_maps(lambda **x: op_of(case)(**x, **arguments), inputs, mapped, limit)

@@ -51,6 +51,7 @@ INTERPRETER = pytest.param(Target("interpreter", "cpu", "triton"), id="interpret
 TRITON = pytest.param(Target("triton", "cuda", "triton"), id="triton", marks=pytest.mark.gpu)
 CUTE = pytest.param(Target("cute", "cuda", "cute"), id="cute", marks=pytest.mark.gpu)
 EMULATED = pytest.param(Target("emulator", "cpu", "cute"), id="emulator")
+SLOWLY_INTERPRETED = pytest.param(*INTERPRETER.values, id="interpreter", marks=pytest.mark.slow)
 SLOWLY_EMULATED = pytest.param(*EMULATED.values, id="emulator", marks=pytest.mark.slow)
 
 

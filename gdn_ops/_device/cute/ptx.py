@@ -94,6 +94,11 @@ def volatile_mul(x: Float32, y: Float32) -> Float32:
     return asm("mul.f32 $0, $1, $2;", [Float32], x, y)[0]
 
 
+def volatile_exp2(x: Float32) -> Float32:
+    """A plain one would sink past the wait for the MMA that is meant to hide it."""
+    return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], x)[0]
+
+
 def pack(values: Sequence[Float32], dtype: Any) -> list[Int32]:
     convert = f"cvt.rn.{PTX_NAMES[dtype]}x2.f32 $0, $2, $1;"
     pairs = zip(values[::2], values[1::2], strict=True)
@@ -307,6 +312,17 @@ def cp_async(target: Int32, source: Int64, only_if: Boolean | None = None) -> No
     _run("cp.async.cg.shared.global [$0], [$1], 16;", [Int32(target), Int64(source)], only_if)
 
 
+def cp_async_word(target: Int32, source: Int64, is_read: Boolean) -> None:
+    """Start to copy 4 bytes, or else to zero them."""
+    size = select(is_read, Int32(4), 0)
+    asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", [], Int32(target), Int64(source), size)
+
+
+def arrive_after_cp_async(barrier: cute.Pointer) -> None:
+    """Each lane arrives once its copies have landed."""
+    asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", [], Int32(barrier.toint()))
+
+
 def cp_async_wait_all() -> None:
     asm("cp.async.wait_all;", [])
 
@@ -315,3 +331,11 @@ def cp_async_bulk(target: Int32, source: Int64, count: int, barrier: Int32) -> N
     """One warp calls this. The bytes go to smem by TMA, and count towards the barrier."""
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
     _elect_one(f"{copy} [$0], [$1], {count}, [$2];", Int32(target), Int64(source), Int32(barrier))
+
+
+def bulk_add(target: Int64, source: Int32, count: Int32) -> None:
+    """One warp calls this. TMA adds so many bytes of fp32, if any, from smem to global memory."""
+    text = "{.reg .pred p, q; elect.sync _|p, 0xffffffff; setp.gt.and.s32 q, $2, 0, p; "
+    text += "@q cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;}"
+    asm(text, [], Int64(target), Int32(source), Int32(count))
+    cute.arch.cp_async_bulk_commit_group()

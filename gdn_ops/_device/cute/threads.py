@@ -45,6 +45,16 @@ def sync_warp_group(thread: ThreadCoords) -> None:
     named_barrier_sync(warp_group_barrier(thread), WARP_GROUP)
 
 
+def pingpong_wait(thread: ThreadCoords) -> None:
+    """Until it is the turn of this one of the first two warp groups to issue its MMAs."""
+    named_barrier_sync(3 + thread.warp_group, 2 * WARP_GROUP)
+
+
+def pingpong_arrive(thread: ThreadCoords) -> None:
+    """Gives the other its turn."""
+    asm(f"bar.arrive $0, {2 * WARP_GROUP};", [], 3 + (thread.warp_group ^ 1))
+
+
 def quad_reduce(values: list[Float32], combine: Callable[..., Any] = operator.add) -> list[Float32]:
     """Over the four lanes that share a row of an accumulator."""
     for distance in (1, 2):

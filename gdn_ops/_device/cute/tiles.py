@@ -91,7 +91,7 @@ def tma_load(
 
 
 @cute.jit
-def tma_prefetch(tensor: TensorMap, coord: tuple[Any, Any, Any]) -> None:
+def tma_prefetch(tensor: TensorMap, coord: tuple[Any, ...]) -> None:
     with cute.arch.elect_one():  # the DSL elects a lane only for loads and reductions
         cute.prefetch(tensor.atom, _partition(tensor, coord, Int32(0))[1])
 

@@ -12,8 +12,13 @@ from cutlass import Constexpr, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, asm, pack
-from gdn_ops._device.cute.threads import WARP_GROUP, ThreadCoords, sync_warp_group
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, pack
+from gdn_ops._device.cute.threads import (
+    ThreadCoords,
+    pingpong_arrive,
+    pingpong_wait,
+    sync_warp_group,
+)
 from gdn_ops._device.cute.tiles import assign, elements, make_accumulator, wgmma
 from gdn_ops.attention.sm90 import smem_cute as smem
 from gdn_ops.attention.sm90.epilogue_cute import epilogue, packed_row, request_rows
@@ -27,6 +32,7 @@ from gdn_ops.attention.sm90.softmax_cute import (
     new_softmax,
     online_softmax,
     rescale_output,
+    rescale_output_if_needed,
 )
 from gdn_ops.attention.sm90.variant import Call, Variant
 
@@ -39,12 +45,12 @@ class Registers(NamedTuple):
 
 def _pingpong_wait(variant: Variant, thread: ThreadCoords) -> None:
     if variant.consumers > 1:
-        ptx.named_barrier_sync(smem.pingpong_barrier(thread.warp_group), 2 * WARP_GROUP)
+        pingpong_wait(thread)
 
 
 def _pingpong_arrive(variant: Variant, thread: ThreadCoords) -> None:
     if variant.consumers > 1:
-        asm(f"bar.arrive $0, {2 * WARP_GROUP};", [], smem.pingpong_barrier(thread.warp_group ^ 1))
+        pingpong_arrive(thread)
 
 
 def _wait_full(variant: Variant, thread: ThreadCoords, kind: int, iteration: Int32 | int) -> Stage:
@@ -125,7 +131,8 @@ def _iteration(
     warpgroup.wait_group(0)
     ptx.arrive_as_warp(values.empty)
     _pack_probs(variant, registers, scores)
-    rescale_output(registers.softmax, registers.output)
+    rescale = rescale_output_if_needed if variant.columns == 256 else rescale_output
+    rescale(registers.softmax, registers.output)
 
 
 @cute.jit

@@ -11,7 +11,7 @@ from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.replay import Address, Launch
 from gdn_ops.attention.arguments import Attention
-from gdn_ops.attention.layout import kernel_layout
+from gdn_ops.attention.layout import kernel_layout, without_zero_strides
 from gdn_ops.attention.merge_triton import launch_merge
 from gdn_ops.attention.sm90.variant import GROUP_ROWS, SMALLEST_BOX, Sizes, Variant, padded_dim
 
@@ -65,10 +65,8 @@ def choose_splits(blocks: int, key_tiles: int, sm_count: int) -> int:
 
 
 def _readable(call: Attention) -> Attention:
-    """TMA takes no zero stride."""
     call = kernel_layout(call)
-    k, v = (x if all(x.stride()) else x.new_empty(x.shape).copy_(x) for x in (call.k, call.v))
-    return call._replace(k=k, v=v)
+    return call._replace(k=without_zero_strides(call.k), v=without_zero_strides(call.v))
 
 
 def _indices(call: Attention) -> tuple[Address, ...]:

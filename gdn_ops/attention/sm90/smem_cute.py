@@ -63,11 +63,6 @@ def ragged_values_full(variant: Variant, thread: ThreadCoords) -> cute.Pointer:
     return ptx.mbarrier(thread.smem + smem_bytes(variant) - 8)
 
 
-def pingpong_barrier(warp_group: Int32) -> Int32:
-    """A named barrier that opens when this consumer may issue its MMAs."""
-    return 3 + warp_group
-
-
 def init_barriers(variant: Variant, thread: ThreadCoords) -> None:
     for kind in (KEYS, VALUES):
         for iteration in range(variant.stages):

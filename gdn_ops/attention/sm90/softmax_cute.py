@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.ptx import asm, select
+from gdn_ops._device.cute.ptx import asm, select, volatile_exp2
 from gdn_ops._device.cute.threads import quad_reduce
 from gdn_ops._device.cute.tiles import assign, elements
 
@@ -44,11 +44,6 @@ def _reduce(values: list[Float32], combine: Callable[..., Any], chains: int = 2)
     return _reduce(results, combine, 1) if chains > 1 else results[0]
 
 
-def _volatile_exp2(x: Float32) -> Float32:
-    """A plain one would sink past the wait for the MMA that is meant to hide it."""
-    return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], x)[0]
-
-
 def mask(scores: cute.Tensor, visible: list[Int32]) -> None:
     """`visible` counts each row's columns from this thread's first."""
     for i, score in enumerate(elements(scores)):
@@ -66,7 +61,7 @@ def online_softmax(softmax: Softmax, scores: cute.Tensor, scale: Float32) -> Non
         shifts.append(select(row_max == -math.inf, Float32(0.0), row_max))
         softmax.row_scale[half] = ptx.exp2(softmax.row_max[half] - shifts[half])
         softmax.row_max[half] = row_max
-    assign(scores, [_volatile_exp2(x * scale - shifts[half_of(i)]) for i, x in enumerate(entries)])
+    assign(scores, [volatile_exp2(x * scale - shifts[half_of(i)]) for i, x in enumerate(entries)])
     for half in HALVES:
         row = [x for i, x in enumerate(elements(scores)) if half_of(i) == half]
         earlier = softmax.row_sum[half] * softmax.row_scale[half]
@@ -76,6 +71,13 @@ def online_softmax(softmax: Softmax, scores: cute.Tensor, scale: Float32) -> Non
 def rescale_output(softmax: Softmax, output: cute.Tensor) -> None:
     scale = elements(softmax.row_scale)
     assign(output, [ptx.volatile_mul(x, scale[half_of(i)]) for i, x in enumerate(elements(output))])
+
+
+@cute.jit
+def rescale_output_if_needed(softmax: Softmax, output: cute.Tensor) -> None:
+    """Far into a sequence, few tiles raise the maximum of any of a warp's rows."""
+    if cute.arch.vote_any_sync((softmax.row_scale[0] != 1.0) | (softmax.row_scale[1] != 1.0)):
+        rescale_output(softmax, output)
 
 
 class Row(NamedTuple):
