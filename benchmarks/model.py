@@ -5,6 +5,7 @@ Run `python -m benchmarks.model`. A time is the wall time of a whole step, the h
 
 import argparse
 import copy
+import functools
 import gc
 import importlib
 import inspect
@@ -47,6 +48,7 @@ QWEN3_5_2B = {
 # The same layers compile in a fraction of the memory, which the other processes need meanwhile.
 STAND_IN = {"vocab_size": 1024, "num_hidden_layers": 4}
 CONTENDERS = [f"{name}{mode}" for name in (OURS, "stock", "fla") for mode in ("", " compiled")]
+WITH_SDPA = f"{OURS} with sdpa"  # patched, except for attention
 MOST_DECODE_STEPS = 128
 ROUNDS = 7
 
@@ -70,7 +72,7 @@ class Setup(NamedTuple):
             config = Qwen3_5TextConfig(**self.config)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         if self.contender.startswith(OURS):
-            patch(model)
+            patch(model, parts=["mixers", "norms"] if self.contender == WITH_SDPA else None)
         if self.is_compiled:
             for index, layer in enumerate(model.model.layers):
                 _compile_layer(layer, index)
@@ -121,11 +123,24 @@ def _compile_layer(layer: Any, index: int) -> None:
 
 
 def train(setup: Setup) -> Call:
-    model, ids = setup.new_model().train(), setup.draw_tokens(2, setup.tokens)
+    ids = setup.draw_tokens(2, setup.tokens)
+    return _training_step(setup, input_ids=ids, labels=ids)
+
+
+def train_on_one_row(setup: Setup, samples: int) -> Call:
+    """Eight times the tokens, with the loss on the last eighth, so that the logits fit."""
+    ids = setup.draw_tokens(1, 8 * setup.tokens)
+    positions = torch.arange(ids.shape[1], device=setup.device) % (ids.shape[1] // samples)
+    loss = {"labels": ids[:, -setup.tokens :], "logits_to_keep": setup.tokens}
+    return _training_step(setup, input_ids=ids, position_ids=positions[None], **loss)
+
+
+def _training_step(setup: Setup, **inputs: Any) -> Call:
+    model = setup.new_model().train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
     def step() -> torch.Tensor:
-        loss = model(ids, labels=ids, use_cache=False).loss
+        loss = model(**inputs, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -196,7 +211,13 @@ TASKS: dict[str, Callable[[Setup], Call]] = {
     "decode 8x1 after 2048": decode,
     "prefill 4x2048": prefill,
     "train 2x2048": train,
+    "attention 1x16384": functools.partial(train_on_one_row, samples=1),
+    "attention 128x128 packed": functools.partial(train_on_one_row, samples=128),
 }
+
+
+def contenders_of(row: str) -> list[str]:
+    return [OURS, WITH_SDPA] if row.startswith("attention") else CONTENDERS
 
 
 def wall_us(call: Call, repeats: int) -> float:
@@ -257,13 +278,13 @@ def _measure(call: Any, repeats: int) -> Entry:
 def plan(tasks: list[str], patterns: list[str]) -> list[Job]:
     """A process for each figure, so that one that fails or never compiles costs no other."""
     rows = [row for row in TASKS if not tasks or row.split()[0] in tasks]
-    chosen = [name for name in CONTENDERS if any(fnmatchcase(name, each) for each in patterns)]
-    return [Job(SUITE, name, (row,)) for row in rows for name in chosen]
+    jobs = [Job(SUITE, name, (row,)) for row in rows for name in contenders_of(row)]
+    return [job for job in jobs if any(fnmatchcase(job.contender, each) for each in patterns)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
-    add, known = parser.add_argument, [row.split()[0] for row in TASKS]
+    add, known = parser.add_argument, sorted({row.split()[0] for row in TASKS})
     add("--tasks", nargs="+", default=[], choices=known)
     add("--contenders", nargs="+", default=["*"], metavar="PATTERN", help=f"of {CONTENDERS}")
     add("--results", type=Path, default=DEFAULT_FOLDER / "model", metavar="FOLDER")
