@@ -39,7 +39,8 @@ OLMO = {
     "linear_value_head_dim": 192,
 }
 KDA = {"hidden_size": 256, "linear_head_dim": 128}
-SIZES = {"olmo_hybrid": OLMO, "kimi_linear": KDA, "glm5_next": KDA}
+QWEN4 = {name: size for name, size in QWEN.items() if name.startswith("linear")}
+SIZES = {"olmo_hybrid": OLMO, "qwen4_exp": QWEN4, "kimi_linear": KDA, "glm5_next": KDA}
 DEVICE = "cuda"
 ROWS = [[70, 1, 79], [2, 148]]
 
@@ -107,6 +108,7 @@ def test_logits_and_gradients_at_right_padding(compiled):
         ("qwen3_5", "dynamic"),
         ("qwen3_5", "static"),
         ("olmo_hybrid", "dynamic"),
+        ("qwen4_exp", "dynamic"),
         ("kimi_linear", "static"),
         ("glm5_next", "dynamic"),
     ],
