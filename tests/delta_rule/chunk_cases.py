@@ -41,7 +41,7 @@ CASES = [
         "by-channel",
         _by_channel,
         differentiable=DIFFERENTIABLE,
-        launches=2,
+        launches=3,
     ),
     on_hopper("chunk_gated_delta_rule", _packed),
     Case("_chunk_gated_delta_rule_backward", "packed", _backward, launches=6),
@@ -49,7 +49,7 @@ CASES = [
         "_chunk_gated_delta_rule_backward",
         "by-channel",
         functools.partial(_backward, make=_by_channel),
-        launches=5,
+        launches=7,
     ),
     on_hopper("_chunk_gated_delta_rule_backward", _backward),
 ]

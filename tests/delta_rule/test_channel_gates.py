@@ -20,7 +20,8 @@ from tests.delta_rule.chunk_support import (
     run,
 )
 from tests.harness.compare import assert_same_bits, assert_within
-from tests.harness.targets import INTERPRETER, REFERENCE, TRITON, on
+from tests.harness.emulator import emulate
+from tests.harness.targets import INTERPRETER, REFERENCE, TRITON, Target, on
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 LIMITS = {BF16: (6e-3, 1.5e-2), FP16: (2e-3, 2e-3), FP32: (4e-5, 4e-5)}  # for o, and the others
@@ -172,6 +173,14 @@ def test_key_contiguous_states_and_pointer_loads_give_the_same_bits(target):
     with simulate(80):
         got = everything(target, arguments, (d_output, d_final.mT.contiguous().mT))
     assert_same_bits(got, want)
+
+
+@pytest.mark.slow
+def test_the_compiled_kernels_have_no_race():
+    """Three blocks of V take Triton's pipelines round their buffers."""
+    arguments = make_channel_chunk("cpu", "softplus", rows=(1, 70), heads=(1, 1), dims=(64, 192))
+    with emulate(triton=True):
+        assert_matches_fp64(Target("emulated", "cpu", "triton"), arguments)
 
 
 @on(TRITON)

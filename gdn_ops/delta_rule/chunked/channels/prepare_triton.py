@@ -19,7 +19,6 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.gates import LOG2_E
 from gdn_ops._device.triton.mma import mma, split_operand
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._device.triton.triangular import unit_lower_inverse
@@ -27,19 +26,18 @@ from gdn_ops._runtime.launch import STRIDE_UNIT
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.channels.gates_triton import activate_gates, gate_parameters
 from gdn_ops.delta_rule.chunked.channels.spans_triton import (
-    NEAR,
-    NEAR_LEVELS,
-    by_block,
+    FIRST_LEVEL,
+    FROM_START,
+    TO_END,
     fp16_scale,
-    is_later,
-    is_spanned,
+    level_pairs,
     levels_of,
-    meet,
-    ones_where,
+    load_spans,
+    make_spans,
     span_decays,
     split_gates,
 )
-from gdn_ops.delta_rule.chunked.gates_triton import activate_beta, compute_once
+from gdn_ops.delta_rule.chunked.gates_triton import activate_beta, compute_once, l2norm_factors
 from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.prepare_triton import Prepared
@@ -54,7 +52,7 @@ KEY_KINDS = tl.constexpr(3)
 BETA = tl.constexpr(0)
 KEY_FACTOR = tl.constexpr(1)  # 1 / |k|
 QUERY_FACTOR = tl.constexpr(2)  # 1 / |q|
-LONGEST = tl.constexpr(3)  # the length of the chunk's longest normalised q or k, the same for all
+LARGEST = tl.constexpr(3)  # a bound on the entries of the normalised q and k, the same for all
 FACTORS = tl.constexpr(4)
 
 # A chunk is split when the mean of the squares in a row of its inverse is above this. It is at most
@@ -71,70 +69,42 @@ class Saved(NamedTuple):
 
 
 @triton.jit
-def anew(index: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
-    """`index`, since the grid has one axis. Masks kept from an earlier turn would be spilled."""
-    return index + tl.program_id(1) * TURN
-
-
-@triton.jit
-def own_products(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Each token's a . b, on a diagonal. An MMA takes fewer instructions than a sum of products."""
-    token = tl.arange(0, a[0].shape[0])
-    products = mma(a[0], tl.trans(b[0]), None, a[0].dtype)
-    for block in tl.static_range(1, len(a)):
-        products = mma(a[block], tl.trans(b[block]), products, a[0].dtype)
-    return tl.where(token[:, None] == token[None, :], products, 0.0)
-
-
-@triton.jit
-def widen(tile: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """In fp32. As an operand the tile waits in shared memory, and arrives in an MMA's layout."""
-    if tile.dtype != tl.float32:
-        token = tl.arange(0, tile.shape[0])
-        tile = tl.dot(ones_where(token[:, None] == token[None, :], like, tile.dtype), tile)
-    return tile
-
-
-@triton.jit
 def measure_rows(
     queries: tl.tensor, keys: tl.tensor, L2NORM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each token's two l2norm factors, and the length of the longest normalised row."""
-    query_squares = tl.sum(own_products(queries, queries), 1)
-    key_squares = tl.sum(own_products(keys, keys), 1)
+) -> tuple[tl.tensor, ...]:
+    """Each token's two l2norm factors and normalised q . k, and a bound on their entries."""
+    queries, keys = queries.to(tl.float32), keys.to(tl.float32)
+    query_factor, key_factor = l2norm_factors(queries, L2NORM), l2norm_factors(keys, L2NORM)
     if L2NORM:
-        query_factor, key_factor = tl.rsqrt(query_squares + 1e-6), tl.rsqrt(key_squares + 1e-6)
-        longest = tl.full([], 1.0, tl.float32)
+        largest = tl.full([], 1.0, tl.float32)
     else:
-        query_factor = tl.full(key_squares.shape, 1.0, tl.float32)
-        key_factor = query_factor
-        longest = tl.sqrt(tl.max(tl.maximum(query_squares, key_squares)))
-    return query_factor, key_factor, longest
+        largest = tl.max(tl.max(tl.maximum(tl.abs(queries), tl.abs(keys)), 1))
+    return query_factor, key_factor, tl.sum(queries * keys, 1) * query_factor * key_factor, largest
 
 
 @triton.jit
-def add_level(
-    pairs: tl.tensor, tiles: tl.tensor, places: tl.tensor, HALF: tl.constexpr, DTYPE: tl.constexpr
+def add_pairs(
+    pairs: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    gates: tl.tensor,
+    spans: tl.tensor,
+    DTYPE: tl.constexpr,
+    LEVELS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """Add these channels' <q, k> below the diagonal, and their <k, k> above it."""
+    """Add these channels' <q, k> below the diagonal, and <k, k> above it."""
+    CHUNK: tl.constexpr = pairs.shape[0]
     OPERAND: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
-    queries, keys, gates = tiles
-    row, column = places
-    spanned = ones_where(is_spanned(row, column, HALF), pairs, tl.float16)
-    decays = span_decays(spanned, gates, 2 if DTYPE == tl.float32 else 1, False)
-    columns = decays * keys
-    rows = tl.where(is_later(row, HALF), decays * queries, columns)
-    columns = tl.permute(columns, (0, 2, 1)) if len(keys.shape) == 3 else tl.trans(columns)
-    return tl.where(meet(row, column, HALF), mma(rows, columns, pairs, OPERAND), pairs)
-
-
-@triton.jit
-def join_pairs(far: tl.tensor, near: tl.tensor) -> tl.tensor:
-    BLOCKS: tl.constexpr = near.shape[0]
-    block = tl.arange(0, BLOCKS)
-    on_diagonal = tl.where(block[:, None, None, None] == block[None, None, :, None], 1.0, 0.0)
-    tiled = tl.reshape(far, (BLOCKS, NEAR, BLOCKS, NEAR))
-    return tl.reshape(tiled + near[:, :, None, :] * on_diagonal, far.shape)
+    for level in tl.range(LEVELS, num_stages=STAGES):
+        spanned = load_spans(spans, FIRST_LEVEL + level, CHUNK)
+        decays = span_decays(spanned, gates, 2 if DTYPE == tl.float32 else 1)
+        is_later, meet = level_pairs(level, CHUNK)
+        columns = decays * keys
+        rows = tl.where(is_later, decays * queries, columns)  # so it stays in the MMA's layout
+        products = mma(rows, tl.trans(columns), None, OPERAND)
+        pairs = tl.where(meet, pairs + products, pairs)
+    return pairs
 
 
 @triton.jit
@@ -162,6 +132,7 @@ def channel_prepare_kernel(
     beta: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
+    spans: tl.tensor,
     decayed_q: tl.tensor,
     decayed_k: tl.tensor,
     triangles: tl.tensor,
@@ -194,6 +165,7 @@ def channel_prepare_kernel(
     LEVELS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    STAGES: tl.constexpr,
     L2NORM: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
 ) -> None:
@@ -223,58 +195,55 @@ def channel_prepare_kernel(
 
     raw_beta = tl.load(beta + (top + token) * beta_stride + head, valid, 0.0).to(tl.float32)
     betas = activate_beta(raw_beta, beta_scale, valid, SIGMOID_BETA)
+    whole = tl.arange(0, BLOCK_K)[None, :]
+    in_row = valid[:, None] & (whole < K)
+    queries, keys = (
+        tl.load(q + (q_row + whole), in_row, 0.0),
+        tl.load(k + (k_row + whole), in_row, 0.0),
+    )
 
-    # Registers hold BLOCK_C channels at a time, while the others wait in shared memory.
-    BLOCKS: tl.constexpr = BLOCK_K // BLOCK_C
-    raw_q, raw_k, raw_g, gates = (), (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple, tl.tuple
+    # Registers hold BLOCK_C channels at a time, while the gates wait in shared memory.
+    gates = ()  # type: tuple[tl.tensor, ...]
     for left in tl.static_range(0, BLOCK_K, BLOCK_C):
         channel = left + tl.arange(0, BLOCK_C)[None, :]
         in_key = valid[:, None] & (channel < K)
-        raw_q += (tl.load(q + (q_row + channel), in_key, 0.0),)
-        raw_k += (tl.load(k + (k_row + channel), in_key, 0.0),)
-        raw_g += (tl.load(g + (g_row + channel), in_key, 0.0),)
-    for block in tl.static_range(BLOCKS):
-        channel = block * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-        in_key = valid[:, None] & (channel < K)
         parameters = gate_parameters(A_log, dt_bias, head, channel, K)
-        logs = activate_gates(raw_g[block], parameters, lower_bound, in_key, A_log is not None)
-        tl.store(gains + chunk * BLOCK_K + channel, tl.exp2(tl.sum(logs, 0) * LOG2_E)[None, :])
-        gates += (split_gates(logs, tl.float16),)
+        raw = tl.load(g + (g_row + channel), in_key, 0.0)
+        log_decays = activate_gates(raw, parameters, lower_bound, in_key, A_log is not None)
+        tl.store(gains + chunk * BLOCK_K + channel, tl.exp(tl.sum(log_decays, 0))[None, :])
+        gates += (split_gates(log_decays, tl.float16),)
 
-    query_factor, key_factor, longest = measure_rows(raw_q, raw_k, L2NORM)
-    column, inner = token[None, :], tl.arange(0, NEAR)
-    far = own_products(raw_q, raw_k)
-    own = tl.sum(far, 1) * query_factor * key_factor
+    query_factor, key_factor, own, largest = measure_rows(queries, keys, L2NORM)
     betas = compute_once(betas, own)
     if factors is not None:
         factors += chunk * (FACTORS * CHUNK) + token
         tl.store(factors + BETA * CHUNK, betas)
         tl.store(factors + KEY_FACTOR * CHUNK, key_factor)
         tl.store(factors + QUERY_FACTOR * CHUNK, query_factor)
-        tl.store(factors + LONGEST * CHUNK, longest)
-    grow, shrink = fp16_scale(longest)
-    in_block = (inner[None, :, None], inner[None, None, :])
-    near = tl.zeros([CHUNK // NEAR, NEAR, NEAR], tl.float16)
-    near = tl.dot(near, near)  # zeros in an MMA's layout
-    for block in tl.static_range(BLOCKS):
+        tl.store(factors + LARGEST * CHUNK, largest)
+    grow, shrink = fp16_scale(largest)
+    pairs, before = tl.zeros([CHUNK, CHUNK], tl.float32), load_spans(spans, FROM_START, CHUNK)
+    for block in tl.static_range(BLOCK_K // BLOCK_C):
         channel = block * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-        queries = widen(raw_q[block], far) * (query_factor * grow)[:, None]
-        keys = widen(raw_k[block], far) * (key_factor * grow)[:, None]
-        near_gates = (by_block(gates[block][0]), by_block(gates[block][1]))
-        tiles = (by_block(queries), by_block(keys), near_gates)
-        for level in tl.static_range(NEAR_LEVELS):
-            near = add_level(near, tiles, in_block, 1 << level, DTYPE)
-        places = (anew(row, block), column)
-        before = ones_where(column <= places[0], far, tl.float16)
-        from_start = span_decays(before, gates[block], 2, False) * -shrink
+        in_key = valid[:, None] & (channel < K)
+        queries = (
+            tl.load(q + (q_row + channel), in_key, 0.0).to(tl.float32)
+            * (query_factor * grow)[:, None]
+        )
+        keys = (
+            tl.load(k + (k_row + channel), in_key, 0.0).to(tl.float32)
+            * (key_factor * grow)[:, None]
+        )
+        from_start = span_decays(before, gates[block], 2) * -shrink
         tl.store(decayed_q + (decayed_row + channel), from_start * -scale * queries, valid[:, None])
-        key_tile = KEY_KINDS * decayed_row + READS * BLOCK_K + channel
-        tl.store(decayed_k + key_tile, from_start * keys, valid[:, None])
-        for level in tl.static_range(NEAR_LEVELS, LEVELS):
-            far = add_level(far, (queries, keys, gates[block]), places, 1 << level, DTYPE)
+        reads = from_start * keys
+        tl.store(
+            decayed_k + (KEY_KINDS * decayed_row + READS * BLOCK_K + channel), reads, valid[:, None]
+        )
+        pairs = add_pairs(pairs, queries, keys, gates[block], spans, DTYPE, LEVELS, STAGES)
 
-    row, valid = anew(row, BLOCKS), anew(token, BLOCKS) < seqlen - position
-    pairs = tl.where(row == column, own[:, None], join_pairs(far, near) * (shrink * shrink))
+    column = token[None, :]
+    pairs = tl.where(row == column, own[:, None], pairs * (shrink * shrink))
     upper = tl.where(row < column, pairs * betas[:, None], 0.0)
     inverse = unit_lower_inverse(upper, CHUNK, 3 if DTYPE == tl.float32 else 1)  # transposed
     split = False
@@ -288,18 +257,18 @@ def channel_prepare_kernel(
     if inverses is not None:
         tl.store(inverses + chunk * (CHUNK * CHUNK) + (row * CHUNK + column), inverse)
 
-    after = ones_where(column > row, pairs, tl.float16)
+    after = load_spans(spans, TO_END, CHUNK)
     scores = tl.where(row >= column, pairs * (scale * betas)[None, :], 0.0)
     scores = mma(scores, tl.trans(inverse), None, DTYPE, True)
     triangles += (head * tokens + top) * (2 * CHUNK) + (row * (2 * CHUNK) + column)
     store_in_parts(triangles, scores, valid[:, None], split, CHUNK)
-    for block in tl.static_range(BLOCKS):
+    for block in tl.static_range(BLOCK_K // BLOCK_C):
         channel = block * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-        keys = widen(raw_k[block], pairs)
-        to_end = span_decays(after, gates[block], 2, False)
+        keys = tl.load(k + (k_row + channel), valid[:, None] & (channel < K), 0.0).to(tl.float32)
+        to_end = span_decays(after, gates[block], 2)
         writes = mma(inverse, to_end * keys * (key_factor * betas)[:, None], None, DTYPE, True)
         store_in_parts(
-            decayed_k + ((row * (HV * KEY_KINDS) + WRITES) * BLOCK_K + channel),
+            decayed_k + (KEY_KINDS * decayed_row + WRITES * BLOCK_K + channel),
             writes,
             valid[:, None],
             split,
@@ -342,6 +311,7 @@ def launch_channel_prepare(
         beta,
         call.A_log,
         call.dt_bias,
+        make_spans(k, plan.chunk, torch.float16),
         decayed_q,
         decayed_k,
         *prepared,
@@ -362,6 +332,7 @@ def launch_channel_prepare(
         LEVELS=levels_of(plan.chunk),
         BLOCK_K=plan.key_block,
         BLOCK_C=min(plan.key_block, CHANNEL_BLOCK),
+        STAGES=2,
         L2NORM=call.l2norm_qk,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=4,

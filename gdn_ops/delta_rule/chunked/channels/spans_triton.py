@@ -9,69 +9,52 @@ between itself and its boundary, and one masked MMA serves all the level's pairs
 The spans' sums are an MMA too, of the gates with a matrix of zeros and ones. Their terms have one
 sign, so nothing overflows or cancels, whatever the gates. The same matrix, transposed, gives a
 gate the gradients of just the pairs that span it.
-
-The *near* levels, up to halves of 8, stay within a block of 16 tokens. Their tiles have an axis
-for the block, which gives each warp its own: they need no shared memory and no barrier.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
 
 from gdn_ops._device.triton.gates import LOG2_E
-from gdn_ops._device.triton.mma import high_part, mma
+from gdn_ops._device.triton.mma import high_part
 
-NEAR_LEVELS = tl.constexpr(4)
-NEAR = tl.constexpr(16)  # tokens
+# The matrices in a table of spans: the gates ...
+FROM_START = tl.constexpr(0)  # up to and including each token's
+TO_END = tl.constexpr(1)  # after it
+FIRST_LEVEL = tl.constexpr(2)  # between it and its boundary, for halves of 1, 2, 4, ... tokens
+
 # Operands are scaled up to this power of two, which leaves 24 below it for their decays in fp16.
 TOP_EXPONENT = tl.constexpr(10)
+
+
+@triton.jit
+def spans_kernel(spans: tl.tensor, CHUNK: tl.constexpr) -> None:
+    index = tl.program_id(0)
+    token, gate = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    half = tl.where(index < FIRST_LEVEL, CHUNK, 1 << tl.maximum(index - FIRST_LEVEL, 0))
+    looks_back = (index == FROM_START) | ((token & half) != 0)
+    spanned = ((token ^ gate) < half) & ((gate <= token) == looks_back)
+    tl.store(spans + (index * CHUNK + token) * CHUNK + gate, tl.where(spanned, 1.0, 0.0))
 
 
 def levels_of(chunk: int) -> int:
     return chunk.bit_length() - 1
 
 
-@triton.jit
-def is_later(token: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return (token & HALF) != 0
+def make_spans(like: Tensor, chunk: int, dtype: torch.dtype) -> Tensor:
+    """Loading these matrices takes far fewer instructions than building them in each program."""
+    count = FIRST_LEVEL.value + levels_of(chunk)
+    spans = like.new_empty((count, chunk, chunk), dtype=dtype)
+    wrap_triton(spans_kernel)[(count,)](spans, CHUNK=chunk)
+    return spans
 
 
 @triton.jit
-def meet(token: tl.tensor, other: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Whether two tokens are in halves beside each other."""
-    return ((token & -HALF) ^ HALF) == (other & -HALF)
-
-
-@triton.jit
-def is_spanned(token: tl.tensor, gate: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return ((token & -HALF) == (gate & -HALF)) & ((gate <= token) == is_later(token, HALF))
-
-
-@triton.jit
-def ones_where(mask: tl.tensor, like: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Zeros and ones in the register layout of `like`, whatever its values.
-
-    From indices alone, Triton would build them in a layout of its own and pass them through shared
-    memory. It does not see that this bit is constant; LLVM does.
-    """
-    one = (like.to(tl.float32).to(tl.int32, bitcast=True) | 1) & 1
-    return tl.where(mask, one.to(tl.float32), 0.0).to(DTYPE)
-
-
-@triton.jit
-def product(
-    matrix: tl.tensor, tile: tl.tensor, acc: tl.tensor, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
-    """`acc + matrix @ tile`. If TRANSPOSED, so are the tile and `acc`, which have blocks."""
-    if TRANSPOSED:
-        acc = mma(tile, tl.permute(matrix, (0, 2, 1)), acc, matrix.dtype)
-    else:
-        acc = mma(matrix, tile, acc, matrix.dtype)
-    return acc
-
-
-@triton.jit
-def by_block(tile: tl.tensor) -> tl.tensor:
-    return tl.reshape(tile, (tile.shape[0] // NEAR, NEAR, tile.shape[1]))
+def load_spans(spans: tl.tensor, index: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    token = tl.arange(0, CHUNK)
+    return tl.load(spans + index * (CHUNK * CHUNK) + (token[:, None] * CHUNK + token[None, :]))
 
 
 @triton.jit
@@ -84,14 +67,20 @@ def split_gates(g: tl.tensor, PART: tl.constexpr) -> tuple[tl.tensor, tl.tensor,
 
 
 @triton.jit
-def span_decays(
-    spanned: tl.tensor, gates: tl.tensor, PARTS: tl.constexpr, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
+def span_decays(spanned: tl.tensor, gates: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     """For each token and channel, the decay over its span, from so many parts of the gates."""
-    sums = product(spanned, gates[0], None, TRANSPOSED)
+    sums = tl.dot(spanned, gates[0])
     for part in tl.static_range(1, PARTS):
-        sums = product(spanned, gates[part], sums, TRANSPOSED)
+        sums = tl.dot(spanned, gates[part], sums)
     return tl.exp2(sums)
+
+
+@triton.jit
+def level_pairs(level: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Which tokens are in a later half, as a column, and which pairs meet at this level."""
+    token, half = tl.arange(0, CHUNK), 1 << level
+    halves = token & -half
+    return (token[:, None] & half) != 0, (halves ^ half)[:, None] == halves[None, :]
 
 
 @triton.jit
