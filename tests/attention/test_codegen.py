@@ -17,7 +17,7 @@ from gdn_ops.attention.sm90.launch import TILINGS
 from gdn_ops.attention.sm90.smem_cute import smem_bytes
 from gdn_ops.attention.sm90.variant import Variant
 from tests.attention.support import make_attention
-from tests.harness.offline import compile_only, disassemble
+from tests.harness.offline import compile_only, disassemble, wgmma_swizzles
 
 VARIANTS = [
     Variant(torch.bfloat16, dim, 6, consumers, *tiling, 0)
@@ -78,3 +78,13 @@ def test_the_portable_backward_s_tiles_fit_in_shared_memory(dim, arch):
     with compile_only(arch) as kernels:
         attention_backward_op(AttentionBackward(call.q, call.q, lse, False, call))
     assert max(kernel.metadata.shared for kernel in kernels) <= KNOWN_GPUS[arch].shared_memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [16, 32, 96, 256])
+def test_the_portable_kernels_wgmma_tiles_have_one_width(dim):
+    call = Attention(**make_attention("cpu", heads=(6, 1), dim=dim), backend="triton")
+    with compile_only(90) as kernels:
+        output, _ = gdn_ops.gqa_attention(call.q.requires_grad_(), call.k, call.v, backend="triton")
+        output.sum().backward()
+    assert max(len(wgmma_swizzles(kernel)) for kernel in kernels) == 1

@@ -57,6 +57,7 @@ def assert_matches_fp64(target, arguments, cotangents=None):
         (BF16, (1, 4), (32, 16), False),
         (FP16, (2, 4), (128, 128), True),
         (FP16, (1, 4), (160, 48), False),
+        (FP16, (2, 2), (16, 48), False),
         (FP32, (2, 4), (128, 80), True),
         (FP32, (1, 4), (240, 32), False),
         (FP32, (1, 5), (16, 16), False),

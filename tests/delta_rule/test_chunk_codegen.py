@@ -52,10 +52,11 @@ def test_per_channel_gates_fit_at_a_model_s_head_size(arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dims", [(128, 128), (48, 48), (32, 64), (64, 16)], ids=str)
-def test_per_channel_gates_give_wgmma_tiles_of_one_width(dims):
+@pytest.mark.parametrize("dims", [(128, 128), (48, 48), (16, 48), (128, 16)], ids=str)
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_wgmma_tiles_have_one_width(dims, by_channel):
     """Where two widths take turns at one address, ptxas 12.8 builds a wrong descriptor."""
-    for name, kernel in compile_both_passes(90, dims, by_channel=True).items():
+    for name, kernel in compile_both_passes(90, dims, by_channel=by_channel).items():
         assert len(wgmma_swizzles(kernel)) <= 1, name
 
 

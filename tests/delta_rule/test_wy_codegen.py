@@ -5,7 +5,7 @@ import torch
 
 import gdn_ops
 from gdn_ops._runtime.device import KNOWN_GPUS
-from tests.harness.offline import compile_only
+from tests.harness.offline import compile_only, wgmma_swizzles
 
 
 def compile_chain(arch, B, T, dim, dtype, chunk_size, cu_seqlens=None):
@@ -25,6 +25,13 @@ def compile_chain(arch, B, T, dim, dtype, chunk_size, cu_seqlens=None):
 def test_the_largest_tiles_fit_in_shared_memory(arch):
     for kernel in compile_chain(arch, 1, 64, 256, torch.float32, 64):
         assert kernel.metadata.shared <= KNOWN_GPUS[arch].shared_memory, kernel.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [16, 96])
+def test_wgmma_tiles_have_one_width(dim):
+    for kernel in compile_chain(90, 1, 64, dim, torch.bfloat16, 64):
+        assert wgmma_swizzles(kernel) <= {128}, kernel.name
 
 
 def test_new_lengths_and_batches_compile_nothing():

@@ -45,7 +45,7 @@ def make_plan(call: DeltaRule, gpu: Gpu) -> Plan:
     key_block = next_power_of_2(key_dim)
     # Wide keys and fp32 each double the bytes of a tile; fewer tokens make up for them.
     bulk = (2 if key_block > 128 else 1) * (2 if call.k.dtype == torch.float32 else 1)
-    if call.has_channel_gates and min(key_dim, value_dim) <= 32:
+    if min(key_dim, value_dim) <= 32:
         bulk = max(bulk, 2)  # no wgmma then, whose narrow tiles ptxas 12.8 mixes up with wide ones
     roomy = gpu.shared_memory >= 200 * 1024
     return Plan(

@@ -19,7 +19,9 @@ from gdn_ops.delta_rule.wy.layout import (
     with_strides,
 )
 from gdn_ops.delta_rule.wy.tiles_triton import (
+    BLOCK,
     find_chunk,
+    load_matrix,
     load_tile,
     row_products,
     store_tile,
@@ -52,7 +54,6 @@ def wy_inverse_kernel(
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """One program a chunk and key head: its value heads share the products of the keys."""
@@ -67,7 +68,7 @@ def wy_inverse_kernel(
     keys = strided_rows(
         k, batch, token, key_head, k_batch_stride, k_token_stride, k_head_stride, CHUNK
     )
-    gram = row_products(keys, keys, valid, K, BLOCK_K)
+    gram = row_products(keys, keys, valid, K)
     for member in tl.range(GROUP, num_stages=1):
         rows = (batch * length + token + steps) * HV + key_head * GROUP + member
         betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
@@ -79,7 +80,7 @@ def wy_inverse_kernel(
             inverse = unit_lower_inverse(
                 lower, CHUNK, 1 if A.dtype.element_ty == tl.bfloat16 else 2
             )
-        store_tile(A + rows[:, None] * CHUNK, valid, 0, inverse.to(tl.float32))
+        store_tile(A + rows[:, None] * CHUNK, valid, 0, inverse.to(tl.float32), CHUNK)
 
 
 def launch_inverse(call: Inverse) -> Tensor:
@@ -120,7 +121,6 @@ def wy_inverse_backward_kernel(
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """dL is the strictly lower part of -A.T @ dA @ A.T; the rest follows from L's factors."""
@@ -137,13 +137,13 @@ def wy_inverse_backward_kernel(
     keys = strided_rows(
         k, batch, token, key_head, k_batch_stride, k_token_stride, k_head_stride, CHUNK
     )
-    gram = row_products(keys, keys, valid, K, BLOCK_K)
+    gram = row_products(keys, keys, valid, K)
 
     d_gram = tl.zeros([CHUNK, CHUNK], tl.float32)
     for member in tl.range(GROUP, num_stages=1):
         rows = tokens * HV + key_head * GROUP + member
-        transposed = tl.trans(load_tile(A + rows[:, None] * CHUNK, valid, 0, CHUNK))
-        d_inverse = load_tile(dA + rows[:, None] * CHUNK, valid, 0, CHUNK)
+        transposed = tl.trans(load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK))
+        d_inverse = load_matrix(dA + rows[:, None] * CHUNK, valid, CHUNK)
         d_inverse = tl.where(below, d_inverse, tl.zeros_like(d_inverse))
         half = split_mma(transposed, d_inverse, None, tl.bfloat16)
         d_lower = -split_mma(half, transposed, None, tl.bfloat16)
@@ -157,10 +157,10 @@ def wy_inverse_backward_kernel(
         tl.store(d_sums + rows, tl.sum(by_exponent, 1) - tl.sum(by_exponent, 0), valid)
 
     d_gram += tl.trans(d_gram)
-    for first in range(0, K, BLOCK_K):
-        tile = load_tile(keys, valid, first, BLOCK_K)
+    for first in range(0, K, BLOCK):
+        tile = load_tile(keys, valid, first, K)
         d_tile = mma(d_gram, tile, None, tile.dtype, True)
-        store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_tile)
+        store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_tile, K)
 
 
 def launch_inverse_backward(backward: InverseBackward) -> list[Tensor]:

@@ -1,7 +1,5 @@
 """How inputs of any layout reach the kernels."""
 
-import math
-
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
@@ -17,18 +15,12 @@ def with_strides(x: Tensor) -> tuple[Tensor, int, int, int]:
     return x, unit_stride(x, 0), unit_stride(x, 1), unit_stride(x, 2)
 
 
-def tile_width(head_dim: int) -> int:
-    """Tiles divide the head, so their columns need no mask."""
-    return math.gcd(int(head_dim), 64)
-
-
 def key_constants(k: Tensor, beta: Tensor, chunk_size: int) -> dict[str, int]:
     """The compile-time arguments that every kernel over keys takes."""
     return {
         "H": int(k.shape[2]),
         "HV": int(beta.shape[2]),
         "K": int(k.shape[3]),
-        "BLOCK_K": tile_width(k.shape[3]),
         "CHUNK": chunk_size,
         "num_warps": chunk_size // 16,  # a warp's MMA has 16 rows
         "num_stages": 2,

@@ -16,13 +16,14 @@ from gdn_ops.delta_rule.wy.layout import (
     VALUE_STRIDES,
     has_no_tokens,
     key_constants,
-    tile_width,
     with_strides,
 )
 from gdn_ops.delta_rule.wy.tiles_triton import (
+    BLOCK,
     find_chunk,
     load_matrix,
     load_tile,
+    load_valid_matrix,
     row_products,
     store_tile,
     strided_rows,
@@ -44,12 +45,11 @@ def transform_rows(
     outputs: tl.tensor,
     valid: tl.tensor,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     for first in range(0, WIDTH, BLOCK):
-        tile = load_tile(inputs, valid, first, BLOCK)
+        tile = load_tile(inputs, valid, first, WIDTH)
         scaled = (tile.to(tl.float32) * factor[:, None]).to(tile.dtype)
-        store_tile(outputs, valid, first, apply_matrix(matrix, scaled))
+        store_tile(outputs, valid, first, apply_matrix(matrix, scaled), WIDTH)
 
 
 @triton.jit(
@@ -77,8 +77,6 @@ def recompute_w_u_kernel(
     HV: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """One program a chunk and value head."""
@@ -91,15 +89,15 @@ def recompute_w_u_kernel(
     rows, valid = (batch * length + token + steps) * HV + head, steps < count
     betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
     decay = tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
-    matrix = load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
+    matrix = load_valid_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
     values = strided_rows(
         v, batch, token, head, v_batch_stride, v_token_stride, v_head_stride, CHUNK
     )
-    transform_rows(matrix, betas, values, u + rows[:, None] * V, valid, V, BLOCK_V)
+    transform_rows(matrix, betas, values, u + rows[:, None] * V, valid, V)
     keys = strided_rows(
         k, batch, token, head // (HV // H), k_batch_stride, k_token_stride, k_head_stride, CHUNK
     )
-    transform_rows(matrix, betas * decay, keys, w + rows[:, None] * K, valid, K, BLOCK_K)
+    transform_rows(matrix, betas * decay, keys, w + rows[:, None] * K, valid, K)
 
 
 def launch_recompute(call: Recompute) -> tuple[Tensor, Tensor]:
@@ -118,7 +116,6 @@ def launch_recompute(call: Recompute) -> tuple[Tensor, Tensor]:
         u,
         *sequences,
         V=int(v.shape[3]),
-        BLOCK_V=tile_width(v.shape[3]),
         **key_constants(k, beta, chunk_size),
     )
     return w, u
@@ -154,8 +151,6 @@ def recompute_w_u_backward_kernel(
     HV: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """One program a chunk and key head, so that it adds up dk over the value heads itself."""
@@ -179,32 +174,32 @@ def recompute_w_u_backward_kernel(
         rows = tokens * HV + head
         betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
         decay = tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
-        matrix = load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
+        matrix = load_valid_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
         values = strided_rows(
             v, batch, token, head, v_batch_stride, v_token_stride, v_head_stride, CHUNK
         )
         # The gradient of A diag(beta), which is all that the gates and A enter through.
-        through_w = row_products(dw + rows[:, None] * K, keys, valid, K, BLOCK_K) * decay[None, :]
+        through_w = row_products(dw + rows[:, None] * K, keys, valid, K) * decay[None, :]
         tl.store(d_sums + rows, betas * tl.sum(matrix.to(tl.float32) * through_w, 0), valid)
-        d_scaled = through_w + row_products(du + rows[:, None] * V, values, valid, V, BLOCK_V)
+        d_scaled = through_w + row_products(du + rows[:, None] * V, values, valid, V)
         tl.store(d_beta + rows, tl.sum(matrix.to(tl.float32) * d_scaled, 0), valid)
-        store_tile(dA + rows[:, None] * CHUNK, valid, 0, d_scaled * betas[None, :])
-        for first in range(0, V, BLOCK_V):
-            tile = load_tile(du + rows[:, None] * V, valid, first, BLOCK_V)
+        store_tile(dA + rows[:, None] * CHUNK, valid, 0, d_scaled * betas[None, :], CHUNK)
+        for first in range(0, V, BLOCK):
+            tile = load_tile(du + rows[:, None] * V, valid, first, V)
             d_tile = apply_matrix(tl.trans(matrix), tile) * betas[:, None]
-            store_tile(dv + rows[:, None] * V, valid, first, d_tile)
+            store_tile(dv + rows[:, None] * V, valid, first, d_tile, V)
 
-    for first in range(0, K, BLOCK_K):
-        d_keys = tl.zeros([CHUNK, BLOCK_K], tl.float32)
+    for first in range(0, K, BLOCK):
+        d_keys = tl.zeros([CHUNK, BLOCK], tl.float32)
         for member in range(GROUP):
             rows = tokens * HV + key_head * GROUP + member
             factor = tl.load(beta + rows, valid, 0.0).to(tl.float32)
             factor *= tl.exp(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32))
             # Columns beyond a partial chunk reach only rows of dk that are not stored.
-            matrix = load_tile(A + rows[:, None] * CHUNK, valid, 0, CHUNK)
-            d_rows = load_tile(dw + rows[:, None] * K, valid, first, BLOCK_K)
+            matrix = load_matrix(A + rows[:, None] * CHUNK, valid, CHUNK)
+            d_rows = load_tile(dw + rows[:, None] * K, valid, first, K)
             d_keys += apply_matrix(tl.trans(matrix), d_rows) * factor[:, None]
-        store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_keys)
+        store_tile(dk + (tokens[:, None] * H + key_head) * K, valid, first, d_keys, K)
 
 
 def launch_recompute_backward(backward: RecomputeBackward) -> list[Tensor]:
@@ -222,7 +217,6 @@ def launch_recompute_backward(backward: RecomputeBackward) -> list[Tensor]:
         *gradients,
         *sequences,
         V=int(v.shape[3]),
-        BLOCK_V=tile_width(v.shape[3]),
         **key_constants(k, beta, chunk_size),
     )
     return gradients

@@ -7,6 +7,9 @@ from gdn_ops._device.triton.mma import mma
 from gdn_ops._device.triton.sequences import locate_chunk, unowned_rows
 from gdn_ops._runtime.launch import STRIDE_UNIT
 
+# Also for narrow heads, since wgmma's tiles need one width: see the traps in docs/contributing.md.
+BLOCK = tl.constexpr(64)
+
 
 @triton.jit
 def find_chunk(
@@ -71,30 +74,40 @@ def strided_rows(
 
 @triton.jit
 def load_tile(
-    rows: tl.tensor, valid: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr
+    rows: tl.tensor, valid: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(rows + first + tl.arange(0, BLOCK)[None, :], valid[:, None], 0.0)
+    """BLOCK columns of rows of WIDTH elements, which are zero beyond those."""
+    column = first + tl.arange(0, BLOCK)[None, :]
+    return tl.load(rows + column, valid[:, None] & (column < WIDTH), 0.0)
 
 
 @triton.jit
-def store_tile(rows: tl.tensor, valid: tl.tensor, first: tl.tensor, tile: tl.tensor) -> None:
-    tl.store(rows + first + tl.arange(0, tile.shape[1])[None, :], tile, valid[:, None])
+def store_tile(
+    rows: tl.tensor, valid: tl.tensor, first: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    column = first + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(rows + column, tile, valid[:, None] & (column < WIDTH))
 
 
 @triton.jit
 def load_matrix(rows: tl.tensor, valid: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """A chunk's square matrix. Whatever the caller left beyond a partial chunk reads as zero."""
-    matrix = load_tile(rows, valid, 0, CHUNK)
+    """A chunk's square matrix, whose columns beyond a partial chunk are as the caller left them."""
+    return tl.load(rows + tl.arange(0, CHUNK)[None, :], valid[:, None], 0.0)
+
+
+@triton.jit
+def load_valid_matrix(rows: tl.tensor, valid: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    matrix = load_matrix(rows, valid, CHUNK)
     return tl.where(valid[None, :], matrix, tl.zeros_like(matrix))
 
 
 @triton.jit
 def row_products(
-    left: tl.tensor, right: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    left: tl.tensor, right: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """`left @ right.T` in fp32, for two columns of pointers to rows of WIDTH elements."""
     acc = tl.zeros([valid.shape[0], valid.shape[0]], tl.float32)
     for first in range(0, WIDTH, BLOCK):
-        tile = load_tile(left, valid, first, BLOCK)
-        acc = mma(tile, tl.trans(load_tile(right, valid, first, BLOCK)), acc, tile.dtype)
+        tile = load_tile(left, valid, first, WIDTH)
+        acc = mma(tile, tl.trans(load_tile(right, valid, first, WIDTH)), acc, tile.dtype)
     return acc
