@@ -14,6 +14,8 @@ from gdn_ops._runtime import torch_private
 
 def new_armed(device: torch.device) -> Tensor:
     """Its first entry is 1. Inductor would compile in a vector, or a tensor of equal entries."""
+    if device.type == "meta":  # a tracer cannot make a constant there
+        return torch.ones(1, 2, dtype=torch.int32, device=device)
     return torch.tensor([[1, 0]], dtype=torch.int32, device=device)
 
 
