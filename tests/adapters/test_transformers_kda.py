@@ -72,7 +72,7 @@ def assert_alike_on_every_path(patched, stock):
 )
 def test_logits_gradients_and_generation(family, options, lower_bound):
     stock, patched = stock_and_patched(family, **options)
-    inputs = left_padded([19, 4])
+    inputs = left_padded([19, 5])
     assert_same_results(*(logits_and_gradients(model, **inputs) for model in (patched, stock)))
     assert_generates_alike(patched, stock, **inputs)
     with Stages() as stages:
