@@ -7,7 +7,7 @@ device and alignment of the tensors, and the other arguments. Only addresses dif
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from math import gcd
+from math import gcd, prod
 from operator import add, itemgetter
 from typing import Any
 
@@ -48,15 +48,36 @@ class Launch:
         self.is_recording = inputs is not None
         self.addresses = [x.data_ptr() for x in inputs or ()]  # and then the allocations'
         self.allocations: list[Tensor] = []
-        # Each takes the addresses of another call and a raw stream.
-        self.relaunches: list[Callable[[list[int], int], object]] = []
+        self.released: list[Tensor] = []
+        # Each takes the addresses of another call, a raw stream and that call's allocations.
+        self.relaunches: list[Callable[[list[int], int, list[Tensor]], object]] = []
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        for n, room in enumerate(self.released):
+            if prod(shape) * (dtype or like.dtype).itemsize <= room.nbytes:
+                return _start_of(self.released.pop(n), shape, dtype or like.dtype)
         tensor = like.new_empty(shape, dtype=dtype)
         if self.is_recording:
             self.allocations.append(tensor)
             self.addresses.append(tensor.data_ptr())
         return tensor
+
+    def release(self, *scratch: Tensor) -> None:
+        """Later scratch may have this memory, which a replay would otherwise hold to its end."""
+        if self.is_recording:
+            self.released += scratch
+
+    def aten(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        """Calls `function(*tensors)`, which works in place on tensors that `empty` gave."""
+        function(*tensors)
+        if self.is_recording:
+            starts = [x.data_ptr() for x in self.allocations]
+            self.is_recording = all(x.data_ptr() in starts and x.is_contiguous() for x in tensors)
+        if self.is_recording:
+            places = [(starts.index(x.data_ptr()), x.shape, x.dtype) for x in tensors]
+            self.relaunches.append(
+                lambda at, stream, made: function(*[_start_of(made[n], *x) for n, *x in places])
+            )
 
     def triton(self, kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **named: Any) -> None:
         """As `wrap_triton(kernel)[grid](...)`, for a kernel that makes no tensor descriptor."""
@@ -71,7 +92,7 @@ class Launch:
         if self.is_recording:
             rest = (named[name] for name in kernel.arg_names[len(arguments) :])
             (pick, constants), run = self._locate([*arguments, *rest]), compiled[(*grid, 1, 1)[:3]]
-            self.relaunches.append(lambda at, stream: run(*pick(at + constants), stream=stream))
+            self.relaunches.append(lambda at, stream, _: run(*pick(at + constants), stream=stream))
 
     def cute(self, kernel: Any, addresses: Iterable[Address], *numbers: Any) -> None:
         """Calls `kernel(addresses, *numbers, stream)`. An absent tensor's address is 0."""
@@ -88,7 +109,7 @@ class Launch:
             if any(offsets):
                 pick = _shifted(pick, offsets)
             self.relaunches.append(
-                lambda at, stream: kernel(pick(at + constants), *numbers, stream)
+                lambda at, stream, _: kernel(pick(at + constants), *numbers, stream)
             )
 
     def _locate(self, values: list[Any]) -> tuple[Selector, list[Any]]:
@@ -111,6 +132,12 @@ UNRECORDED = Launch()  # for tracing, and for calls that do some of their work e
 
 def _shifted(pick: Selector, offsets: Sequence[int]) -> Selector:
     return lambda values: list(map(add, pick(values), offsets))
+
+
+def _start_of(room: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if (room.shape, room.dtype) == (shape, dtype):
+        return room
+    return room.new_empty(0, dtype=dtype).set_(room.untyped_storage(), 0, shape)
 
 
 def _layout(x: Tensor) -> tuple[Any, ...]:
@@ -159,7 +186,7 @@ class Recording:
             addresses.append(tensor.data_ptr())
         stream = torch_private.current_stream(device)
         for relaunch in self.relaunches:
-            relaunch(addresses, stream)
+            relaunch(addresses, stream, made)
         if self.container is None:
             return None if (at := self.results[0]) is None else made[at]
         return self.container([None if at is None else made[at] for at in self.results])

@@ -98,8 +98,8 @@ class DeltaRule(NamedTuple):
             return output, v.new_empty(0, dtype=torch.float32)
         return output, launch.empty(v, self.state_shape, torch.float32)
 
-    def new_gradients(self) -> list[Tensor]:
-        return new_gradients(self, DIFFERENTIABLE)
+    def new_gradients(self, launch: Launch = UNRECORDED) -> list[Tensor]:
+        return new_gradients(self, DIFFERENTIABLE, launch)
 
     def check(self) -> None:
         self.check_metadata()

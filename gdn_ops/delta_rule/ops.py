@@ -91,8 +91,9 @@ def backward_op(backward: DeltaRuleBackward, backend: str, launch: Launch) -> li
         d_final = None if d_final is None else d_final.detach()
         return reference_backward(call, d_output.detach(), d_final)
     is_empty = call.v.numel() == 0 or call.state_shape[0] == 0  # TMA takes no empty tensor
-    run = launch_hopper_backward if backend == "cute" and not is_empty else launch_backward
-    return run(call, d_output, d_final, gpu_of(call.q.device))
+    if backend == "cute" and not is_empty:
+        return launch_hopper_backward(call, d_output, d_final, gpu_of(call.q.device), launch)
+    return launch_backward(call, d_output, d_final, gpu_of(call.q.device))
 
 
 @chunked_op.register_backward()

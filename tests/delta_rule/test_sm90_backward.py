@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._runtime.replay import UNRECORDED
 from gdn_ops.delta_rule.chunked.sm90.backward.launch import LARGEST_GROUP
 from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
 from tests.delta_rule.chunk_support import (
@@ -155,7 +156,7 @@ def test_tasks_cover_each_sequence_once_and_segments_fit_their_scratch(target, l
     plan = SimpleNamespace(chunk=64, key_heads=1, key_dim=16)
     segments = segments_for(sequences, plan, sm_count)
     rows = torch.zeros(edges[-1] + 1, 16, device=target.device)
-    tasks = launch_plan(sequences, plan, segments, rows, rows)[:, :6].tolist()
+    tasks = launch_plan(sequences, plan, segments, rows, rows, UNRECORDED)[:, :6].tolist()
     used = [task for task in tasks if task[5] > 0]
     assert used == tasks[: len(used)] and all(task[5] == 1 for task in used[segments:])
     reached = []

@@ -25,9 +25,10 @@ from tests.every_op.launches import logged_launches
 from tests.harness.compare import assert_same_bits
 
 # Their kernels make tensor descriptors, or take so long that the host's time is of no concern.
-NEVER_REPLAYED = ("cumsum", "wy_inverse", "recompute_w_u", "rule_backward")
+NEVER_REPLAYED = ("cumsum", "wy_inverse", "recompute_w_u")
 NEVER_REPLAYED_IN_TRITON = (
     "chunk_gated_delta_rule",
+    "_chunk_gated_delta_rule_backward",
     "gated_delta_rule_prefill",
     "gated_delta_core",
 )

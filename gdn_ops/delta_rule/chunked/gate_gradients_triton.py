@@ -9,10 +9,10 @@ would dwarf the result.
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gates_triton import (
     activate_beta,
@@ -154,13 +154,17 @@ def launch_gate_gradients(
     terms: tuple[Tensor, Tensor | None],
     repeated: RepeatedKeys | None,
     gradients: tuple[Tensor, Tensor, Tensor, Tensor],
+    launch: Launch = UNRECORDED,
 ) -> None:
     """`terms` are the inter- and intra-chunk terms, or the Hopper backward's and None."""
     (inter_terms, intra_terms), (d_g, d_beta, d_A_log, d_dt_bias) = terms, gradients
     max_chunks, parameter_sums = sequences.max_chunks(plan.chunk), None
     if call.A_log is not None:
-        parameter_sums = factors.new_zeros(2, plan.value_heads, max_chunks)
-    wrap_triton(gate_gradients_kernel)[(max_chunks * plan.value_heads,)](
+        parameter_sums = launch.empty(factors, (2, plan.value_heads, max_chunks))
+        launch.aten(Tensor.zero_, parameter_sums)
+    launch.triton(
+        gate_gradients_kernel,
+        (max_chunks * plan.value_heads,),
         call.g,
         call.beta,
         call.A_log,
@@ -186,7 +190,11 @@ def launch_gate_gradients(
         num_warps=1,
     )
     if parameter_sums is not None:
-        sums = parameter_sums.sum(2)
-        d_A_log.copy_(sums[0])
-        if call.dt_bias is not None:
-            d_dt_bias.copy_(sums[1])
+        wanted = (d_A_log,) if call.dt_bias is None else (d_A_log, d_dt_bias)
+        launch.aten(_sum_chunks, parameter_sums, *wanted)
+
+
+def _sum_chunks(parameter_sums: Tensor, *gradients: Tensor) -> None:
+    sums = parameter_sums.sum(2)
+    for n, gradient in enumerate(gradients):
+        gradient.copy_(sums[n])

@@ -18,12 +18,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.mma import mma, split_operand
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._device.triton.triangular import unit_lower_inverse
 from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gates_triton import (
     activate_beta,
@@ -223,9 +223,11 @@ def prepare_kernel(
             tl.store(inverse_tile, packed, valid[:, None])
 
 
-def new_factors(like: Tensor, sequences: Sequences, plan: Plan) -> Tensor:
+def new_factors(
+    like: Tensor, sequences: Sequences, plan: Plan, launch: Launch = UNRECORDED
+) -> Tensor:
     shape = (plan.value_heads, sequences.max_chunks(plan.chunk), FACTORS.value, plan.chunk)
-    return like.new_empty(shape, dtype=torch.float32)
+    return launch.empty(like, shape, torch.float32)
 
 
 def launch_prepare(
@@ -235,6 +237,7 @@ def launch_prepare(
     output: Tensor,
     factors: Tensor | None = None,
     skipped: Tensor | None = None,
+    launch: Launch = UNRECORDED,
 ) -> Prepared:
     """Also zeroes the rows of `output`, the coming scan's, that no sequence owns.
 
@@ -244,11 +247,13 @@ def launch_prepare(
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, max_chunks = plan.value_heads, k.shape[0], sequences.max_chunks(plan.chunk)
     prepared = Prepared(
-        triangles=k.new_empty(heads, tokens, 2 * plan.chunk),
-        gains=k.new_empty((heads, max_chunks, GAINS.value, plan.chunk), dtype=torch.float32),
-        is_split=k.new_empty((heads, max_chunks), dtype=torch.int32),
+        triangles=launch.empty(k, (heads, tokens, 2 * plan.chunk)),
+        gains=launch.empty(k, (heads, max_chunks, GAINS.value, plan.chunk), torch.float32),
+        is_split=launch.empty(k, (heads, max_chunks), torch.int32),
     )
-    wrap_triton(prepare_kernel)[(max_chunks * heads,)](
+    launch.triton(
+        prepare_kernel,
+        (max_chunks * heads,),
         q,
         k,
         g,

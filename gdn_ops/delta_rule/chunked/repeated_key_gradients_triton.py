@@ -19,10 +19,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import Sequences, first_chunk_index, sequence_span
 from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides, state_layout
 from gdn_ops.delta_rule.chunked.plan import Plan
@@ -209,26 +209,27 @@ def launch_repeated_key_gradients(
     factors: Tensor,
     d_output: Tensor,
     d_final: Tensor | None,
+    launch: Launch = UNRECORDED,
 ) -> RepeatedKeys | None:
     if call.k.dtype == torch.float32:  # its saved states are wide enough
         return None
     tokens = call.k.shape[0]
     found = RepeatedKeys(
-        factors.new_empty(sequences.number, plan.value_heads, dtype=torch.int32),
-        factors.new_empty(plan.value_heads, plan.value_blocks, tokens),
+        launch.empty(factors, (sequences.number, plan.value_heads), torch.int32),
+        launch.empty(factors, (plan.value_heads, plan.value_blocks, tokens)),
     )
     state, state_strides, k_contiguous = state_layout(call.initial_state)
     d_final, d_final_strides, d_k_contiguous = state_layout(d_final)
     rows = (call.q, call.k, call.v, d_output)
-    wrap_triton(repeated_key_gradients_kernel)[
-        (sequences.number * plan.value_heads * plan.value_blocks,)
-    ](
+    launch.triton(
+        repeated_key_gradients_kernel,
+        (sequences.number * plan.value_heads * plan.value_blocks,),
         *rows,
         state,
         d_final,
         factors,
         *found,
-        factors.new_empty(found.dg_partials.shape),
+        launch.empty(factors, found.dg_partials.shape),
         sequences.cu_seqlens,
         sequences.length,
         tokens,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.device import Gpu
-from gdn_ops._runtime.replay import UNRECORDED
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_head_stride
@@ -34,45 +34,51 @@ def _dense_state(state: Tensor | None) -> Tensor | None:
 
 
 def launch_hopper_backward(
-    call: DeltaRule, d_output: Tensor, d_final: Tensor | None, gpu: Gpu
+    call: DeltaRule, d_output: Tensor, d_final: Tensor | None, gpu: Gpu, launch: Launch
 ) -> list[Tensor]:
     """As `passes.launch_backward`, for at least one sequence and one token."""
-    gradients = call.new_gradients()
+    gradients = call.new_gradients(launch)
     d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
     plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
     call, d_output = kernel_layout(call), token_rows(d_output)
-    factors = new_factors(d_v, sequences, plan)
+    factors = new_factors(d_v, sequences, plan, launch)
     segments = segments_for(sequences, plan, gpu.sm_count)
     with compiling_scan_kernel(call):
-        prepared = launch_prepare(call, sequences, plan, d_v, factors)
-        tasks = launch_plan(sequences, plan, segments, d_q, d_k)
+        prepared = launch_prepare(call, sequences, plan, d_v, factors, launch=launch)
+        tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch)
 
-    heads, max_chunks, fp32 = plan.value_heads, factors.shape[1], factors.new_empty
+    heads, max_chunks = plan.value_heads, factors.shape[1]
     slots = sequences.state_slots(CHUNK, call.initial_state)
-    snapshots = d_v.new_empty(heads, slots, DIM, DIM)
+    snapshots = launch.empty(d_v, (heads, slots, DIM, DIM))
     layout = (slots, int(sequences.skips_zeros(call.initial_state)))
-    terms = fp32(heads, max_chunks, HOPPER_TERMS.value, CHUNK)
-    wide_d_initial = d_initial if d_initial.dtype == torch.float32 else fp32(d_initial.shape)
+    terms = launch.empty(factors, (heads, max_chunks, HOPPER_TERMS.value, CHUNK))
+    between = launch.empty(factors, (2, segments, heads, DIM, DIM))
+    wide_d_initial = None if call.initial_state is None else d_initial
+    if wide_d_initial is not None and d_initial.dtype != torch.float32:
+        wide_d_initial = launch.empty(factors, d_initial.shape)
     rows = [with_head_stride(x) for x in (call.q, call.k, call.v, d_output)]
     tensors = (
         *(*rows, _dense_state(call.initial_state), _dense_state(d_final)),
-        *(*prepared, factors, tasks, *fp32(2, segments, heads, DIM, DIM), snapshots, terms),
-        *(d_q, d_k, d_v, None if call.initial_state is None else wide_d_initial),
+        *(*prepared, factors, tasks, between, (between, between.nbytes // 2), snapshots, terms),
+        *(d_q, d_k, d_v, wide_d_initial),
     )
     chains = 0 if call.batch_invariant else min(segments // 3, sequences.number)
     table = (len(tasks), segments, chains, int(call.batch_invariant))
-    UNRECORDED.cute(
+    launch.cute(
         load_scan_kernel(call),
         Addresses._make(tensors),
         Sizes(len(call.v), max_chunks, *layout, plan.key_heads, heads, *table),
         Strides._make(x.stride()[:2] for x in rows),
         float(call.query_scale),
     )
-    del tensors, rows, prepared, snapshots  # what follows can have their memory
-    if wide_d_initial is not d_initial:
-        d_initial.copy_(wide_d_initial)
+    launch.release(*prepared, snapshots, between)
+    del tensors, rows, prepared, snapshots, between  # what follows can have their memory
+    if wide_d_initial is not None and wide_d_initial is not d_initial:
+        launch.aten(Tensor.copy_, d_initial, wide_d_initial)
 
-    repeated = launch_repeated_key_gradients(call, sequences, plan, factors, d_output, d_final)
+    repeated = launch_repeated_key_gradients(
+        call, sequences, plan, factors, d_output, d_final, launch
+    )
     results = (d_g, d_beta, d_A_log, d_dt_bias)
-    launch_gate_gradients(call, sequences, plan, factors, (terms, None), repeated, results)
+    launch_gate_gradients(call, sequences, plan, factors, (terms, None), repeated, results, launch)
     return gradients

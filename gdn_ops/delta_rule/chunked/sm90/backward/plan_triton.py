@@ -9,7 +9,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from gdn_ops._device.triton.sequences import (
     Sequences,
@@ -17,6 +16,7 @@ from gdn_ops._device.triton.sequences import (
     sequence_span,
     unowned_rows,
 )
+from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.tiles_triton import zero_rows
 
@@ -114,13 +114,15 @@ def segments_for(sequences: Sequences, plan: Plan, sm_count: int) -> int:
 
 
 def launch_plan(
-    sequences: Sequences, plan: Plan, segments: int, d_q: Tensor, d_k: Tensor
+    sequences: Sequences, plan: Plan, segments: int, d_q: Tensor, d_k: Tensor, launch: Launch
 ) -> Tensor:
     """Return the table of tasks. Also zeroes the rows of `d_q` and `d_k` that no sequence owns."""
-    tasks = d_q.new_empty(sequences.number + segments, TASK_FIELDS.value, dtype=torch.int32)
+    tasks = launch.empty(d_q, (sequences.number + segments, TASK_FIELDS.value), torch.int32)
     is_packed = sequences.cu_seqlens is not None
     programs = sequences.max_chunks(plan.chunk) if is_packed else sequences.number
-    wrap_triton(plan_backward_kernel)[(programs,)](
+    launch.triton(
+        plan_backward_kernel,
+        (programs,),
         tasks,
         d_q,
         d_k,
