@@ -21,7 +21,7 @@ def test_one_graph_serves_every_length_and_batch():
     (graph,) = graphs.fw_graphs
     (node,) = (node for node in graph.graph.nodes if "gdn" in str(node.target))
     assert node.target == torch.ops.gdn._opaque_chunk_gated_delta_rule.default
-    assert node.args[-1] is True
+    assert node.args[-2] is True
 
 
 def gdn_nodes_of_the_backward(heads, **options):
@@ -41,7 +41,7 @@ def gdn_nodes_of_the_backward(heads, **options):
 def test_so_does_one_backward_graph(batch_invariant):
     (node,) = gdn_nodes_of_the_backward((5, 10), batch_invariant=batch_invariant)
     assert node.target == torch.ops.gdn._opaque_chunk_gated_delta_rule_backward.default
-    assert node.args[-1] is batch_invariant
+    assert node.args[-2] is batch_invariant
 
 
 @pytest.mark.slow
