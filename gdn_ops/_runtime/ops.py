@@ -5,6 +5,7 @@ which reads its indices on the host, nor into CuTe DSL. For those backends a tra
 twin `gdn::_opaque_<name>`, a `custom_op` that does at run time what the eager op does.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +17,12 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 from torch.utils.flop_counter import register_flop_formula
 
-from gdn_ops._runtime import autocast, replay, torch_private
+from gdn_ops._runtime import autocast, rehearsal, replay, torch_private
 from gdn_ops._runtime.autograd import Backward, Formula, Transformed
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.checks import check_no_grad
 from gdn_ops._runtime.launch import is_traced, on_device_of
+from gdn_ops._runtime.notice import announced
 from gdn_ops._runtime.pool_view import pack_views, unpack_views
 from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops._runtime.schema import Field, Schema, signature_of
@@ -58,9 +60,11 @@ class Op(Generic[Arguments]):
         mutates: Sequence[str],
         trains_with: str | None,
         fixed: Mapping[str, Any],
+        rehearses: Sequence[str],
     ) -> None:
         self.name, self.run, self.check, self.choose = name, run, check, choose
         self.trains_with, self.mutates = trains_with, mutates
+        self.fake, self.rehearses = fake, rehearses
         self.formula: Formula | None = None
         self.cast: Cast[Arguments] | None = None
         self.batching: Batching | None = None
@@ -100,6 +104,9 @@ class Op(Generic[Arguments]):
         schema.check_types(values)
         if self.trains_with is not None:
             check_no_grad(self.name, self.trains_with, schema.all_names, values)
+        if is_eager and self.rehearses and self.formula is not None and torch.is_grad_enabled():
+            # Below the dispatcher, `_run_eagerly` cannot rehearse the backward too.
+            rehearsal.rehearse_if_first(self.name, schema.given(values), self.overload)
         return self.overload(*schema.given(values))
 
     def register_backward(
@@ -206,6 +213,8 @@ class Op(Generic[Arguments]):
 
     def _run_eagerly(self, call: Arguments) -> Any:
         values = self.schema.flatten(call)
+        if rehearsal.is_active():
+            return _filled(self._rehearse(call, self._check_and_choose(call)), call[0])
         if found := replay.find(self.name, values):
             recording, addresses, _ = found
             return _filled(recording.run(addresses), call[0])
@@ -214,11 +223,17 @@ class Op(Generic[Arguments]):
             with torch.inference_mode():  # elsewhere torch would raise, and after the write
                 results = self.run(call, backend, UNRECORDED)
             return None if results is None else results.clone()
-        with on_device_of(call[0]):
+        is_first = backend != "reference" and rehearsal.is_first(f"{self.name} {backend}", values)
+        with on_device_of(call[0]), announced() if is_first else contextlib.nullcontext():
+            if is_first and backend in self.rehearses:
+                rehearsal.rehearse(lambda: self._rehearse(call, backend))
             results = replay.record(
                 self.name, values, lambda launch: self.run(call, backend, launch)
             )
         return _filled(results, call[0])
+
+    def _rehearse(self, call: Arguments, backend: str) -> Any:
+        return self.run(call, backend, UNRECORDED) if backend in self.rehearses else self.fake(call)
 
 
 def _filled(results: Any, like: Tensor) -> Any:
@@ -237,6 +252,7 @@ def define_op(
     mutates: Sequence[str] = (),
     trains_with: str | None = None,
     fixed: Mapping[str, Any] | None = None,
+    rehearses: Sequence[str] = (),
 ) -> Callable[[Run[Arguments]], Op[Arguments]]:
     """Decorates `run(call, backend, launch)`, whose annotations give the schema.
 
@@ -248,8 +264,12 @@ def define_op(
         mutates: the fields that are written in place.
         trains_with: for such an op, the function to suggest to a caller who wants gradients.
         fixed: the values of fields that are left out of the schema.
+        rehearses: the backends whose kernels a first call compiles side by side, after a run that
+            launches nothing. They must launch kernels and write arguments only through `Launch`.
     """
-    return lambda run: Op(name, run, fake, check, choose, mutates, trains_with, fixed or {})
+    return lambda run: Op(
+        name, run, fake, check, choose, mutates, trains_with, fixed or {}, rehearses
+    )
 
 
 def define_composite(name: str) -> Callable[[Callable[[Arguments], Any]], Callable[..., Any]]:
@@ -268,6 +288,8 @@ def define_composite(name: str) -> Callable[[Callable[[Arguments], Any]], Callab
 
         def call_op(call: Arguments) -> Any:
             schema.check_types(call)
+            if not is_compiling():
+                rehearsal.rehearse_if_first(name, call, overload)
             return overload(*call)
 
         return call_op

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._runtime import debug, torch_private
+from gdn_ops._runtime import debug, rehearsal, torch_private
 from gdn_ops._runtime.arming import armed_for_kernel
 from gdn_ops._runtime.launch import PLAIN_TYPES, VECTOR_BYTES, is_traced
 
@@ -69,14 +69,15 @@ class Launch:
 
     def aten(self, function: Callable[..., object], *tensors: Tensor) -> None:
         """Calls `function(*tensors)`, which works in place on tensors that `empty` gave."""
-        function(*tensors)
+        if not rehearsal.is_active():
+            function(*tensors)
         if self.is_recording:
             starts = [x.data_ptr() for x in self.allocations]
             self.is_recording = all(x.data_ptr() in starts and x.is_contiguous() for x in tensors)
         if self.is_recording:
-            places = [(starts.index(x.data_ptr()), x.shape, x.dtype) for x in tensors]
+            places = [(starts.index(x.data_ptr()), (x.shape, x.dtype)) for x in tensors]
             self.relaunches.append(
-                lambda at, stream, made: function(*[_start_of(made[n], *x) for n, *x in places])
+                lambda at, stream, made: function(*[_start_of(made[n], *x) for n, x in places])
             )
 
     def triton(self, kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **named: Any) -> None:
@@ -87,6 +88,8 @@ class Launch:
         if kernel.arg_names[-1] == "armed":
             tensor = next(x for x in (*arguments, *named.values()) if isinstance(x, Tensor))
             named["armed"] = armed_for_kernel(tensor) if is_traced(tensor) else None
+        if rehearsal.is_active():
+            return rehearsal.compile_triton(kernel, arguments, named)
         compiled = wrapped[grid](*arguments, **named)
         self.is_recording &= compiled is not None  # Triton's interpreter returns none
         if self.is_recording:
@@ -98,6 +101,8 @@ class Launch:
         """Calls `kernel(addresses, *numbers, stream)`. An absent tensor's address is 0."""
         import tvm_ffi
 
+        if rehearsal.is_active():
+            return
         pairs = (x if isinstance(x, tuple) else (x, 0) for x in addresses)
         tensors, offsets = zip(*pairs, strict=True)
         starts = [0 if x is None else x.data_ptr() for x in tensors]
@@ -137,7 +142,7 @@ def _shifted(pick: Selector, offsets: Sequence[int]) -> Selector:
 def _start_of(room: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if (room.shape, room.dtype) == (shape, dtype):
         return room
-    return room.new_empty(0, dtype=dtype).set_(room.untyped_storage(), 0, shape)
+    return room.view(-1).view(torch.uint8)[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 def _layout(x: Tensor) -> tuple[Any, ...]:
@@ -241,6 +246,8 @@ def find_unobserved(op: str, values: Sequence[Any]) -> Found | None:
     """
     first = values[0]
     if type(first) not in PLAIN_TYPES or debug.enabled or torch_private.is_observed():
+        return None
+    if rehearsal.is_active():
         return None
     hint = op, first.shape
     for signature, options, guard, recording, requires_grad in _guards.get(hint, ()):

@@ -41,6 +41,11 @@ def is_observed() -> bool:
     )
 
 
+def is_in_backward() -> bool:
+    """Whether autograd's engine is running this, as when a checkpoint recomputes."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_in_forward_ad() -> bool:
     """Inside `torch.func.jvp` or a `dual_level`."""
     return forward_ad._current_level >= 0

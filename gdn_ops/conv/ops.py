@@ -24,14 +24,14 @@ from gdn_ops.conv.update_triton import launch_conv_update
 from gdn_ops.conv.verify_triton import launch_conv_verify
 
 
-@define_op("causal_conv1d", check=Conv.check, fake=Conv.new_outputs)
+@define_op("causal_conv1d", check=Conv.check, fake=Conv.new_outputs, rehearses=("triton",))
 def conv_op(call: Conv, backend: str, launch: Launch) -> tuple[Tensor, Tensor | None]:
     if backend == "reference":
         return reference.conv_reference(call)
     return launch_conv_forward(call, launch)
 
 
-@define_op("_causal_conv1d_backward", fake=ConvBackward.new_gradients)
+@define_op("_causal_conv1d_backward", fake=ConvBackward.new_gradients, rehearses=("triton",))
 def conv_backward_op(call: ConvBackward, backend: str, launch: Launch) -> list[Tensor]:
     if backend == "reference":
         return reference.conv_backward_reference(call)
@@ -67,6 +67,7 @@ def conv_update_op(call: ConvUpdate, backend: str, launch: Launch) -> Tensor:
     fake=_new_output,
     mutates=("pool",),
     trains_with="causal_conv1d",
+    rehearses=("triton",),
 )
 def conv_prefill_op(call: ConvPrefill, backend: str, launch: Launch) -> Tensor:
     if backend == "reference":

@@ -42,7 +42,11 @@ def _as_results(call: DeltaRule, output: Tensor, final_state: Tensor) -> tuple[T
 
 
 @define_op(
-    "chunk_gated_delta_rule", check=DeltaRule.check, choose=_choose, fake=DeltaRule.new_outputs
+    "chunk_gated_delta_rule",
+    check=DeltaRule.check,
+    choose=_choose,
+    fake=DeltaRule.new_outputs,
+    rehearses=("cute",),
 )
 def chunked_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor, Tensor]:
     if backend == "cute":
@@ -84,6 +88,7 @@ def _choose_backward(call: DeltaRuleBackward) -> str:
     "_chunk_gated_delta_rule_backward",
     choose=_choose_backward,
     fake=lambda call: call.forward.new_gradients(),
+    rehearses=("cute",),
 )
 def backward_op(backward: DeltaRuleBackward, backend: str, launch: Launch) -> list[Tensor]:
     d_output, d_final, call = backward

@@ -103,7 +103,7 @@ def _run_into(run: Run, call: Any, backend: str, launch: Launch, out: Tensor) ->
     else:
         output = run(call, backend, UNRECORDED, None)  # a replay would leave out the copy
     if output is not view.base:
-        out.copy_(output)
+        UNRECORDED.aten(Tensor.copy_, out, output)
 
 
 def _define_forms(
@@ -123,6 +123,7 @@ def _define_forms(
         choose=choose,
         fake=lambda call: call.v.new_empty(call.v.shape),
         mutates=(pool,),
+        rehearses=("cute",),
         trains_with="chunk_gated_delta_rule",
     )
     define_into = define_op(
@@ -131,6 +132,7 @@ def _define_forms(
         choose=lambda into: choose(into.call),
         fake=lambda into: None,
         mutates=("out", pool),
+        rehearses=("cute",),
         trains_with="chunk_gated_delta_rule",
     )
     return define(returning), define_into(filling)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from gdn_ops._pools.routing import Routing
 from gdn_ops._pools.slots import read_slots
-from gdn_ops._runtime import debug
+from gdn_ops._runtime import debug, rehearsal
 from gdn_ops._runtime.checks import check_no_grad, check_same_device, check_shape, check_tensors
 from gdn_ops.conv import causal_conv1d_prefill, causal_conv1d_update
 from gdn_ops.core.step import flush_ring
@@ -20,6 +21,7 @@ from gdn_ops.nn.arguments import check_sequences, check_slot_values, check_slots
 from gdn_ops.nn.mixer import Mixer
 from gdn_ops.nn.state_pool import RingPool, StatePool, allocate_pool, check_pool
 from gdn_ops.nn.unfused import convolve_with
+from gdn_ops.norm import gated_rms_norm
 
 
 class PooledMixer(Mixer):
@@ -75,33 +77,51 @@ class PooledMixer(Mixer):
         routing.check("x", x)
         if debug.is_checking(slots, self.backend):
             routing.check_values(x, pool.conv.shape[0], name="slots")
-        routes: dict[str, Any] = routing.named()
-        backend, stored = self._portable_backend, pool._stored()
         with torch.no_grad():
             qkv, z, a, b = self._project(x)
-            called = None
-            if not self._has_plain_conv():
-                called = convolve_with(
-                    self.conv1d, qkv, read_slots(pool.conv, routing.origins()), cu_seqlens
+            if not torch.compiler.is_compiling():
+                rehearsal.rehearse_if_first(
+                    "prefill",
+                    (qkv, z, a, b, *pool._tensors().values(), *routing),
+                    lambda *_: self._rehearse_prefill(qkv, z, a, b, pool, routing),
                 )
-            if isinstance(pool, RingPool):
-                flush_ring(pool.conv, stored.recurrent, pool.ring, routing.slots(), backend=backend)
-            weight, A_log, dt_bias = self._head_parameters()
-            qkv = causal_conv1d_prefill(
-                qkv, pool.conv, weight=weight, bias=self._conv_bias(), backend=backend, **routes
-            )
-            qkv = qkv if called is None else F.silu(called)
-            inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, stored.recurrent)
-            o = gated_delta_rule_prefill(
-                *inputs,
-                beta_scale=self.beta_scale,
-                backend=self._rule_backend(x),
-                batch_invariant=self.batch_invariant,
-                lower_bound=self.lower_bound,
-                **routes,
-            )
-            y = self._gate_and_project(o, z)
+            y = self._gate_and_project(self._prefill_heads(qkv, a, b, pool, routing), z)
             return y[0] if is_flat else y
+
+    def _prefill_heads(
+        self, qkv: Tensor, a: Tensor, b: Tensor, pool: StatePool, routing: Routing
+    ) -> Tensor:
+        """The conv and the delta rule."""
+        routes: dict[str, Any] = routing.named()
+        backend, stored, called = self._portable_backend, pool._stored(), None
+        if not self._has_plain_conv():
+            history = read_slots(pool.conv, routing.origins())
+            called = convolve_with(self.conv1d, qkv, history, routing.cu_seqlens)
+        if isinstance(pool, RingPool):
+            flush_ring(pool.conv, stored.recurrent, pool.ring, routing.slots(), backend=backend)
+        weight, A_log, dt_bias = self._head_parameters()
+        qkv = causal_conv1d_prefill(
+            qkv, pool.conv, weight=weight, bias=self._conv_bias(), backend=backend, **routes
+        )
+        qkv = qkv if called is None else F.silu(called)
+        inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, stored.recurrent)
+        return gated_delta_rule_prefill(
+            *inputs,
+            beta_scale=self.beta_scale,
+            backend=self._rule_backend(qkv),
+            batch_invariant=self.batch_invariant,
+            lower_bound=self.lower_bound,
+            **routes,
+        )
+
+    def _rehearse_prefill(
+        self, qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, pool: StatePool, routing: Routing
+    ) -> None:
+        """A user's hook or parametrization must not run twice."""
+        if self._can_fuse() and not (is_parametrized(self.conv1d) or is_parametrized(self.norm)):
+            o, norm = self._prefill_heads(qkv, a, b, pool, routing), self.norm
+            gate, weight = z.unflatten(-1, o.shape[-2:]), self._norm_weight()
+            gated_rms_norm(o, gate, weight, activation=norm.activation, backend=norm.backend)
 
     def decode(self, x: Tensor, pool: StatePool, slots: Tensor) -> Tensor:
         """Advance each of N sequences by one token, updating its slot in place.

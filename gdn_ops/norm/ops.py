@@ -71,12 +71,12 @@ def _l2norm_gradients(call: L2Norm, dy: Tensor) -> dict[str, Tensor]:
     return {"x": l2norm_backward_op(L2NormBackward(dy, call))}
 
 
-@define_op("gated_rms_norm", check=check_norm, fake=GatedNorm.new_output)
+@define_op("gated_rms_norm", check=check_norm, fake=GatedNorm.new_output, rehearses=("triton",))
 def gated_norm_op(call: GatedNorm, backend: str, launch: Launch) -> Tensor:
     return _forward(call, Outputs(call.new_output(launch)), backend, launch).y
 
 
-@define_op("_gated_rms_norm_backward", fake=GatedNormBackward.new_gradients)
+@define_op("_gated_rms_norm_backward", fake=GatedNormBackward.new_gradients, rehearses=("triton",))
 def gated_norm_backward_op(
     call: GatedNormBackward, backend: str, launch: Launch
 ) -> tuple[Maybe, Maybe, Maybe]:

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import dataclasses
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -50,6 +52,24 @@ def test_threads_share_one_compilation(build):
     assert build.call_count == 1
 
 
+@pytest.mark.slow
+def test_another_process_compiles_for_this_one(build):
+    from gdn_ops.delta_rule.recurrent.update_cute import compile_update
+
+    cute_cache.compile_elsewhere((compile_update, VARIANT, 90))
+    with mock.patch.object(cute_cache, "_compile_to_disk", side_effect=AssertionError):
+        assert_is_the_kernel(as_new_process(compile_update))
+
+
+def test_a_process_that_fails_leaves_its_kernel_to_the_caller(build, monkeypatch):
+    monkeypatch.setattr(cute_cache, "_PROGRAM", "raise SystemExit(1)")
+    with mock.patch("pickle.dumps", return_value=b""):  # which takes no mock
+        cute_cache.compile_elsewhere(entry := (build, VARIANT, 90))
+    process = cute_cache._processes[entry]
+    assert_is_the_kernel(as_new_process(build))
+    assert (process.returncode, build.call_count) == (1, 1)
+
+
 def test_a_new_process_loads_from_disk(build):
     as_new_process(build)
     assert_is_the_kernel(as_new_process(build))
@@ -64,10 +84,24 @@ def test_the_key_holds_variant_architecture_source_toolchain_and_cpu(build, monk
     as_new_process(build)
     monkeypatch.setattr("cutlass.__version__", "0.0")
     as_new_process(build)
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
     for capabilities in ({"avx2": True, "avx512_f": True}, {"avx2": True, "avx512_f": False}):
         monkeypatch.setattr("torch.cpu.get_capabilities", capabilities.copy)
         as_new_process(build)
     assert build.call_count == len(list(cute_cache.cache_directory().iterdir())) == 7
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere the key holds the CPU")
+def test_an_entry_serves_every_x86_cpu(build, monkeypatch):
+    as_new_process(build)
+    monkeypatch.setattr("torch.cpu.get_capabilities", dict)
+    as_new_process(build)
+    assert build.call_count == 1
+    (entry,) = cute_cache.cache_directory().iterdir()
+    listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", entry], text=True)
+    opcodes = set(re.findall(r"^ +\w+:\t(\w+)", listing, re.MULTILINE))
+    later = r"v\w+|k\w+|(shl|shr|sar|ror|mul)x|andn|bextr|bzhi|[lt]zcnt|popcnt|movbe|pinsr[bdq]"
+    assert "ret" in opcodes and not [x for x in opcodes if re.fullmatch(later, x)]
 
 
 @pytest.mark.parametrize(

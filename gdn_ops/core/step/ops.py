@@ -57,6 +57,7 @@ def _define_step(name: str, *mutates: str, **fixed: Any) -> Op[Step]:
         mutates=mutates,
         trains_with=TRAINS_WITH,
         fixed=fixed,
+        rehearses=("cute", "triton"),
     )(_run_step)
 
 
@@ -81,6 +82,7 @@ def accept_op(call: Accept, backend: str, launch: Launch) -> Tensor:
     check=Flush.check,
     fake=Flush.new_output,
     mutates=("pool", "ring"),
+    rehearses=("triton",),
     trains_with=TRAINS_WITH,
 )
 def flush_op(call: Flush, backend: str, launch: Launch) -> Tensor:

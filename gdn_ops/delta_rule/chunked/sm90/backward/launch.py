@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gdn_ops._device.triton.sequences import Sequences
+from gdn_ops._runtime.cute_cache import cached_kernel
 from gdn_ops._runtime.device import Gpu
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
@@ -12,13 +13,9 @@ from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_he
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
 from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import launch_repeated_key_gradients
-from gdn_ops.delta_rule.chunked.sm90.backward.compiling import (
-    compiling_scan_kernel,
-    load_scan_kernel,
-)
 from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import HOPPER_TERMS
-from gdn_ops.delta_rule.chunked.sm90.backward.variant import Addresses, Sizes, Strides
+from gdn_ops.delta_rule.chunked.sm90.backward.variant import Addresses, Sizes, Strides, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
 # Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
@@ -37,15 +34,16 @@ def launch_hopper_backward(
     call: DeltaRule, d_output: Tensor, d_final: Tensor | None, gpu: Gpu, launch: Launch
 ) -> list[Tensor]:
     """As `passes.launch_backward`, for at least one sequence and one token."""
+    from gdn_ops.delta_rule.chunked.sm90.backward.kernel_cute import compile_backward
+
     gradients = call.new_gradients(launch)
     d_q, d_k, d_v, d_g, d_beta, d_initial, d_A_log, d_dt_bias = gradients
     plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
     call, d_output = kernel_layout(call), token_rows(d_output)
     factors = new_factors(d_v, sequences, plan, launch)
     segments = segments_for(sequences, plan, gpu.sm_count)
-    with compiling_scan_kernel(call):
-        prepared = launch_prepare(call, sequences, plan, d_v, factors, launch=launch)
-        tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch)
+    prepared = launch_prepare(call, sequences, plan, d_v, factors, launch=launch)
+    tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch)
 
     heads, max_chunks = plan.value_heads, factors.shape[1]
     slots = sequences.state_slots(CHUNK, call.initial_state)
@@ -65,7 +63,7 @@ def launch_hopper_backward(
     chains = 0 if call.batch_invariant else min(segments // 3, sequences.number)
     table = (len(tasks), segments, chains, int(call.batch_invariant))
     launch.cute(
-        load_scan_kernel(call),
+        cached_kernel(compile_backward, Variant(call.q.dtype, call.l2norm_qk), 90),
         Addresses._make(tensors),
         Sizes(len(call.v), max_chunks, *layout, plan.key_heads, heads, *table),
         Strides._make(x.stride()[:2] for x in rows),
