@@ -18,7 +18,7 @@ from gdn_ops._runtime.backend import BACKENDS, choose_backend
 from gdn_ops._runtime.torch_private import compiled_graph_count, graph_break_count
 from gdn_ops.delta_rule.ops import choose_chunked_backend
 from gdn_ops.delta_rule.pool_ops import choose_update_backend
-from gdn_ops.nn import GatedDeltaNet
+from gdn_ops.nn import GatedDeltaNet, warmup_command
 
 
 class Workload(NamedTuple):
@@ -125,7 +125,10 @@ def serve(layer: GatedDeltaNet, workload: Workload) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m gdn_ops", description=__doc__)
+    if sys.argv[1:2] == ["warmup"]:
+        return warmup_command.main(sys.argv[2:])
+    epilog = "`python -m gdn_ops warmup` fills the kernel caches for a model."
+    parser = argparse.ArgumentParser(prog="python -m gdn_ops", description=__doc__, epilog=epilog)
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     backend = parser.parse_args().backend
     if torch.cuda.is_available():

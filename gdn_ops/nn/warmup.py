@@ -52,10 +52,10 @@ def warmup(
     if isinstance(layer, PooledMixer):
         _check_loaded(layer)
         if pool is None:
-            groups = list(_training_calls(layer, index_dtypes))
+            groups = list(training_calls(layer, index_dtypes))
         else:
             layer._check_state("flush", pool, None)
-            groups = list(_serving_calls(layer, pool, index_dtypes))
+            groups = list(serving_calls(layer, pool, index_dtypes))
     else:
         groups = _model_calls(layer, pool, index_dtypes)
     device = next(layer.parameters()).device
@@ -144,7 +144,7 @@ def _zero_tokens(layer: PooledMixer, *shape: int) -> Tensor:
     return layer._like_tokens().new_zeros(*shape, layer.hidden_size)
 
 
-def _training_calls(layer: PooledMixer, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
+def training_calls(layer: PooledMixer, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
     def forward(dtype: torch.dtype | None, backward: bool) -> None:
         x = _zero_tokens(layer, 1, 2).requires_grad_()
         cu_seqlens = None if dtype is None else torch.tensor([0, 2], dtype=dtype, device=x.device)
@@ -158,7 +158,7 @@ def _training_calls(layer: PooledMixer, index_dtypes: Sequence[torch.dtype]) -> 
         yield [partial(forward, dtype, True), partial(forward, dtype, False)]
 
 
-def _serving_calls(
+def serving_calls(
     layer: PooledMixer, pool: StatePool, index_dtypes: Sequence[torch.dtype]
 ) -> Iterator[Group]:
     x = _zero_tokens(layer, 1, 2)

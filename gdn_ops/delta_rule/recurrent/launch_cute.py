@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gdn_ops._pools.layout import state_layout
+from gdn_ops._runtime import rehearsal
 from gdn_ops._runtime.cute_cache import cached_kernel
 from gdn_ops._runtime.device import Gpu, gpu_of
 from gdn_ops._runtime.launch import VECTOR_BYTES, is_traced
@@ -27,7 +28,7 @@ NO_DRAFTS = DraftGeometry(0, 0, 0, 0, (0, 0), (0, 0), 0)
 
 
 def unsupported_reason(pool: Tensor) -> str | None:
-    if pool.device.type not in ("cuda", "meta"):
+    if pool.device.type not in ("cuda", "meta") and not rehearsal.is_active():
         return f"it needs CUDA tensors, got tensors on {pool.device}"
     if state_layout(PoolView.whole(pool)) == "strided":
         return (
