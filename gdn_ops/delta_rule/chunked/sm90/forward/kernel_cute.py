@@ -1,5 +1,6 @@
 """The scan kernel, and the host function that launches it with the planning and chain kernels."""
 
+import functools
 from typing import Any
 
 import cutlass
@@ -70,6 +71,37 @@ def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
     )
 
 
+def launch_plan(variant: Variant, call: Call, stream: Any) -> None:
+    sizes = call.sizes
+    asserting = 0 if variant.pool is None else sizes.sequences + sizes.checkpoints
+    most = cutlass.max(sizes.blocks - 1, Int32(1))
+    planners = 1 + select(call.at.cu_seqlens != 0, most, cutlass.min(asserting, most))
+    plan_kernel(variant, call).launch(
+        grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
+    )
+
+
+@cute.jit
+def launch_passes(
+    call: Call, scan: Constexpr, threads: Constexpr, smem: Constexpr, stream: Any
+) -> None:
+    """`scan` gives a scan kernel its last argument, a table of tasks."""
+    sizes = call.sizes
+    # A loop, because a second mention of the kernel would compile it twice.
+    for is_second in cutlass.range(select(sizes.segments > 0, Int32(2), 1), unroll=1):
+        if is_second == 1:
+            chains = cutlass.min(sizes.segments // FEWEST_SEGMENTS, sizes.sequences)
+            launch_chain(chain_kernel(call), sizes.value_heads, chains, stream)
+        scan(select(is_second == 1, call.at.later_tasks, call.at.tasks)).launch(
+            grid=(sizes.blocks, 1, 1),
+            block=(threads, 1, 1),
+            smem=smem,
+            stream=stream,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+        )
+
+
 @cute.jit
 def _launch(
     variant: Constexpr,
@@ -82,33 +114,15 @@ def _launch(
     stream: Any,
 ) -> None:
     call = Call(at, sizes, widths, strides, scale, beta_scale)
-    maps = _tensor_maps(variant, call)
-    asserting = 0 if variant.pool is None else sizes.sequences + sizes.checkpoints
-    most = cutlass.max(sizes.blocks - 1, Int32(1))
-    planners = 1 + select(at.cu_seqlens != 0, most, cutlass.min(asserting, most))
-    plan_kernel(variant, call).launch(
-        grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
-    )
-    # A loop, because a second mention of the kernel would compile it twice.
-    for is_second in cutlass.range(select(sizes.segments > 0, Int32(2), 1), unroll=1):
-        if is_second == 1:
-            chains = cutlass.min(sizes.segments // FEWEST_SEGMENTS, sizes.sequences)
-            launch_chain(chain_kernel(call), sizes.value_heads, chains, stream)
-        table = select(is_second == 1, call.at.later_tasks, call.at.tasks)
-        _scan_kernel(variant, call, maps, table).launch(
-            grid=(sizes.blocks, 1, 1),
-            block=(THREADS, 1, 1),
-            smem=SMEM_BYTES,
-            stream=stream,
-            min_blocks_per_mp=1,
-            use_pdl=True,
-        )
+    scan = functools.partial(_scan_kernel, variant, call, _tensor_maps(variant, call))
+    launch_plan(variant, call, stream)
+    launch_passes(call, scan, THREADS, SMEM_BYTES, stream)
 
 
-def compile_forward(variant: Variant, options: str) -> Any:
-    """Return a function of the fields of `Call` and a stream, all as plain numbers."""
+def blank_call() -> Call:
+    """The types of a call's numbers, to compile for."""
     wide = Int64(0)
-    call = Call(
+    return Call(
         Addresses(*[wide] * len(Addresses._fields)),
         Sizes(*[Int32(0)] * len(Sizes._fields)),
         Widths(*[Int32(0)] * len(Widths._fields)),
@@ -116,4 +130,8 @@ def compile_forward(variant: Variant, options: str) -> Any:
         Float32(0.0),
         Float32(0.0),
     )
-    return cute.compile(_launch, variant, *call, make_fake_stream(), options=options)
+
+
+def compile_forward(variant: Variant, options: str) -> Any:
+    """Return a function of the fields of `Call` and a stream, all as plain numbers."""
+    return cute.compile(_launch, variant, *blank_call(), make_fake_stream(), options=options)

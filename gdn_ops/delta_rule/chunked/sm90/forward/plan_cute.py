@@ -7,6 +7,8 @@ A sequence's share of the tokens earns each of its heads a share of the SMs, whi
     from 3        segments, if they are allowed and the sequence is long
     from 4        else the halves in two parts, the later of which runs the earlier with no output
 
+A variant may ask more SMs for the last two.
+
 Only segments change the result's bits. With p SMs, a sequence is a *lead* and then p segments. A
 segment maps its entering state S to `M S + B`. While one SM runs the lead, each of the others finds
 the M and B of one segment, for all but the last. A chain turns each B into the state that leaves
@@ -50,7 +52,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHUNK,
     DIM,
-    FEWEST_SEGMENTS,
     FLAG_BYTES,
     SHORTEST_IN_SEGMENTS,
     SHORTEST_SEGMENT,
@@ -122,12 +123,14 @@ def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Divis
     total = cutlass.max((Int64(high) << _LOW_BITS) + Int64(low), Int64(1))
     quarters = Int32(Int64(chunks) * (4 * sizes.blocks) // (total * sizes.value_heads))
     segments = cutlass.min(quarters >> 2, chunks // SHORTEST_SEGMENT)
-    is_long = (segments >= FEWEST_SEGMENTS) & (chunks >= SHORTEST_IN_SEGMENTS)
+    is_long = (segments >= variant.sms_for_segments) & (chunks >= SHORTEST_IN_SEGMENTS)
+    if not variant.segments_take_checkpoints:
+        is_long &= whole.checkpoints == 0
     segments = select(is_long & (sizes.segments > 0), Int32(segments), 0)
     # An outlier would finish last, and the short tasks can fill any gap that its halves leave.
     is_outlier = (quarters >= 5) & (Int64(chunks) * sizes.sequences >= 2 * total)
     tasks = select((quarters >= 8) | is_outlier, Int32(2), 1)
-    in_parts = (quarters >= 16) & (chunks >= SHORTEST_IN_PARTS)
+    in_parts = (quarters >= 4 * variant.sms_for_parts) & (chunks >= SHORTEST_IN_PARTS)
     tasks = select(whole.halves != 0, select(in_parts, Int32(4), tasks), 0)
     cost = Float32(chunks) * select(tasks > 1, Float32(COST_OF_A_HALF), 1.0)
     cost = select(segments > 0, _lead_chunks(chunks, segments), cost)

@@ -1,7 +1,7 @@
 """What the Hopper kernels are compiled for and what they are called with."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -31,6 +31,11 @@ class Variant:
     sigmoid_beta: bool
     pool: torch.dtype | None = None  # with one, states come from and go to its slots
     pool_layout: str = "V"  # as `gdn_ops._pools.layout.state_layout` names it
+
+    # How `plan_cute` may divide a sequence, and the SMs that each of its heads must have for that.
+    sms_for_segments: ClassVar[int] = FEWEST_SEGMENTS
+    sms_for_parts: ClassVar[int] = 4
+    segments_take_checkpoints: ClassVar[bool] = True
 
     @property
     def state_dtype(self) -> torch.dtype:
