@@ -26,9 +26,7 @@ def choose_chunked_backend(
     backend: str, like: Tensor, K: int, V: int, by_channel: bool = False
 ) -> str:
     """`like` has the dtype and device of q."""
-    if by_channel:
-        return choose_backend(backend, like.device, "it needs one gate for each head")
-    reason = unsupported_reason(like.dtype, int(K), int(V), gpu_of(like.device))
+    reason = unsupported_reason(like.dtype, int(K), int(V), gpu_of(like.device), by_channel)
     return choose_backend(backend, like.device, reason, prefer_cute=True)
 
 

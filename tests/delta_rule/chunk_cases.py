@@ -44,6 +44,11 @@ CASES = [
         launches=3,
     ),
     on_hopper("chunk_gated_delta_rule", _packed),
+    on_hopper(
+        "chunk_gated_delta_rule",
+        functools.partial(_by_channel, dims=(128, 128)),
+        "hopper-by-channel",
+    ),
     Case("_chunk_gated_delta_rule_backward", "packed", _backward, launches=6),
     Case(
         "_chunk_gated_delta_rule_backward",

@@ -21,14 +21,15 @@ from tests.delta_rule.chunk_support import (
 )
 from tests.harness.compare import assert_same_bits, assert_within
 from tests.harness.emulator import emulate
-from tests.harness.targets import INTERPRETER, REFERENCE, TRITON, Target, on
+from tests.harness.targets import CUTE, INTERPRETER, REFERENCE, SLOWLY_EMULATED, TRITON, Target, on
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 LIMITS = {BF16: (6e-3, 1.5e-2), FP16: (2e-3, 2e-3), FP32: (4e-5, 4e-5)}  # for o, and the others
 GATES = ["given", "softplus", "bounded"]
 SMALL = {"rows": (1, 45), "edges": (1, 4, 4, 43), "dims": (16, 32), "dtype": FP32}
 PACKED = {"rows": (1, 150), "edges": (1, 70, 70, 75, 147)}
-in_kernels = on(INTERPRETER, TRITON)
+MORE_TARGETS = (CUTE, SLOWLY_EMULATED)
+in_kernels = on(INTERPRETER, TRITON, *MORE_TARGETS)
 
 
 def assert_all_within(got, want, limits):
@@ -155,7 +156,7 @@ def test_one_random_key_repeated(target, beta):
 @in_kernels
 @pytest.mark.parametrize("layout", ["slice of a projection", "heads first", "misaligned"])
 def test_strided_input_equals_dense(target, layout):
-    small = {} if target.device == "cuda" else {"heads": (2, 2), "dims": (16, 16)}
+    small = {} if target.name != "interpreter" else {"heads": (2, 2), "dims": (16, 16)}
     arguments = make_channel_chunk(target.device, "softplus", rows=(1, 9), edges=(0, 9), **small)
     cotangents, restride = draw_cotangents(arguments), LAYOUTS[layout]
     want = everything(target, arguments, cotangents)
@@ -183,7 +184,7 @@ def test_the_compiled_kernels_have_no_race():
         assert_matches_fp64(Target("emulated", "cpu", "triton"), arguments)
 
 
-@on(TRITON)
+@on(TRITON, CUTE)
 def test_history_outlasts_a_long_sequence_in_the_channels_that_keep_it(target):
     arguments = one_sequence(target, 32768)
     g, state = arguments["g"].zero_(), arguments["initial_state"]
@@ -193,11 +194,10 @@ def test_history_outlasts_a_long_sequence_in_the_channels_that_keep_it(target):
     assert_within(run(target, arguments)[1], want, 1e-5)
 
 
-@pytest.mark.quick
-@on(INTERPRETER)
-def test_there_is_no_hopper_kernel(target):
-    with pytest.raises(ValueError, match="backend 'cute' cannot run: it needs one gate for each"):
-        gdn_ops.chunk_gated_delta_rule(**make_channel_chunk("cpu", rows=(1, 2)), backend="cute")
+def test_the_hopper_kernel_needs_bf16():
+    arguments = make_channel_chunk("meta", rows=(1, 2), dtype=FP16)
+    with simulate(90), pytest.raises(ValueError, match="q, k and v in bf16, got torch.float16"):
+        gdn_ops.chunk_gated_delta_rule(**arguments, backend="cute")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import gdn_ops
 from tests.delta_rule import test_chunk_hazards
 
 globals().update({name: x for name, x in vars(test_chunk_hazards).items() if name[:5] == "test_"})
+MORE_TARGETS = test_chunk_hazards.MORE_TARGETS
 pytestmark = pytest.mark.usefixtures("gates_by_channel")
 
 

@@ -97,6 +97,17 @@ def test_prefill(target, gate, options):
     assert_prefill_is_right(arguments, target.backend)
 
 
+@on(SLOWLY_EMULATED, CUTE)
+@pytest.mark.parametrize(
+    ("gate", "options"),
+    [("softplus", {"layout": "K"}), ("bounded", {"layout": "V", "pool_dtype": torch.bfloat16})],
+    ids=str,
+)
+def test_prefill_on_hopper(target, gate, options):
+    arguments = make_delta_rule(target.device, heads=(1, 2), dims=(128, 128), **options)
+    assert_prefill_is_right(with_channel_gates(arguments, gate), "cute")
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

@@ -10,6 +10,9 @@ from gdn_ops._runtime.device import KNOWN_GPUS
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as backward_smem
 from gdn_ops.delta_rule.chunked.sm90.backward.kernel_cute import compile_backward
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Variant as BackwardVariant
+from gdn_ops.delta_rule.chunked.sm90.channels import scan_cute
+from gdn_ops.delta_rule.chunked.sm90.channels.kernel_cute import compile_channels
+from gdn_ops.delta_rule.chunked.sm90.channels.variant import ChannelVariant
 from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import SMEM_BYTES
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import Variant
@@ -18,10 +21,13 @@ from tests.harness.offline import disassemble
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
-def checked_sass(build, variant, kernels, folder):
+def checked_sass(build, variant, kernels, folder, spilling=()):
     build(variant, f"{compile_options(90)} --keep-cubin --dump-dir {folder}")
     (cubin,) = (path.read_bytes() for path in folder.glob("*.cubin"))
-    assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"] * kernels
+    stacks = re.findall(r"Function (\w+).*\n.*STACK:(\d+)", disassemble(cubin, "-res-usage"))
+    assert len(stacks) == kernels
+    for name, stack in stacks:
+        assert int(stack) <= (64 if any(word in name for word in spilling) else 0), name
     sass = disassemble(cubin)
     assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2
     return sass
@@ -65,5 +71,20 @@ def test_the_backward_spills_nothing_and_overlaps_its_products(variant, tmp_path
     assert all(name in sass for name in ("UTMALDG", "UTMASTG", "UTMAREDG"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant",
+    [
+        ChannelVariant(BF16, FP32, FP32, None, None, False, False),
+        ChannelVariant(BF16, BF16, BF16, FP32, FP32, True, True),
+        ChannelVariant(BF16, BF16, BF16, FP32, FP32, True, True, BF16, "K", is_bounded=True),
+    ],
+    ids=["plain", "layer", "pooled"],
+)
+def test_per_channel_gates_spill_little_and_overlap_their_products(variant, tmp_path):
+    checked_sass(compile_channels, variant, 4, tmp_path, spilling=["prepare_kernel"])
+
+
 def test_the_blocks_fit_in_shared_memory():
-    assert max(SMEM_BYTES, backward_smem.SMEM_BYTES) <= KNOWN_GPUS[90].shared_memory
+    largest = max(SMEM_BYTES, backward_smem.SMEM_BYTES, scan_cute.SMEM_BYTES)
+    assert largest <= KNOWN_GPUS[90].shared_memory

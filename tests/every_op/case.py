@@ -30,11 +30,9 @@ def portable(device):
     return {"backend": "auto" if device == "cpu" else "triton"}
 
 
-def on_hopper(op, make):
+def on_hopper(op, make, label="hopper"):
     """A case of the op's CuTe DSL kernel, which a traced graph holds as the op's opaque twin."""
-    return Case(
-        op, "hopper", lambda device: make(device) | {"backend": "cute"}, ("cuda",), launches=0
-    )
+    return Case(op, label, lambda device: make(device) | {"backend": "cute"}, ("cuda",), launches=0)
 
 
 def into(case):

@@ -113,6 +113,11 @@ def unpack(words: Sequence[Int32], dtype: Any) -> list[Float32]:
     return [x for word in words for x in asm(convert, [Float32] * 2, word, pure=True)]
 
 
+def multiply_words(xs: Sequence[Int32], ys: Sequence[Int32], dtype: Any) -> list[Int32]:
+    text = f"mul.rn.{PTX_NAMES[dtype]}x2 $0, $1, $2;"
+    return [asm(text, [Int32], x, y, pure=True)[0] for x, y in zip(xs, ys, strict=True)]
+
+
 def split(values: Sequence[Float32], dtype: Any, parts: int) -> Parts:
     """`values` rounded to words and, with two parts, what that rounding lost."""
     high = pack(values, dtype)
@@ -160,11 +165,12 @@ def store_global(address: Int64, values: Sequence[Any], only_if: Boolean | None 
     _store("global", Int64(address), values, only_if)
 
 
-def load_global_or_zero(address: Int64, only_if: Boolean) -> list[Int32]:
-    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
-    load = f"ld.global.v4.b32 {vector(0, 4)}, [x];"
-    text = f"{{.reg .pred p; .reg .b64 x; mov.b64 x, $4; setp.ne.b32 p, $5, 0; {zeros} @p {load}}}"
-    return asm(text, [Int32] * 4, Int64(address), select(only_if, Int32(1), 0))
+def load_global_or_zero(address: Int64, only_if: Boolean, count: int = 4) -> list[Int32]:
+    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
+    load = f"ld.global{_width(count)}.b32 {vector(0, count)}, [x];"
+    text = f"{{.reg .pred p; .reg .b64 x; mov.b64 x, ${count}; setp.ne.b32 p, ${count + 1}, 0; "
+    text += f"{zeros} @p {load}}}"
+    return asm(text, [Int32] * count, Int64(address), select(only_if, Int32(1), 0))
 
 
 def load_integer(first: Int64, index: Int32, width: Int32, only_if: Boolean | None = None) -> Int64:
@@ -253,10 +259,11 @@ def movmatrix(word: Int32) -> Int32:
 def mma_sync(
     a: Sequence[Int32], b: Sequence[Int32], acc: Sequence[Float32], dtype: Any
 ) -> list[Float32]:
-    """`acc + a @ b`, for a of 16 x 16 and b of 16 x 8."""
-    name = PTX_NAMES[dtype]
-    operands = ", ".join(vector(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
+    """`acc + a @ b`, for a of 16 x 16 and b of 16 x 8, or with half the words, 16 x 8 and 8 x 8."""
+    name, n = PTX_NAMES[dtype], len(b)
+    spans = ((0, 4), (4, 2 * n), (4 + 2 * n, n), (4 + 3 * n, 4))
+    operands = ", ".join(vector(*span) for span in spans)
+    text = f"mma.sync.aligned.m16n8k{8 * n}.row.col.f32.{name}.{name}.f32 {operands};"
     return asm(text, [Float32] * 4, *a, *b, *acc)
 
 

@@ -18,11 +18,12 @@ from gdn_ops._runtime.replay import Address, Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, with_head_stride
 from gdn_ops.delta_rule.chunked.plan import make_plan
+from gdn_ops.delta_rule.chunked.sm90.channels import launch as channels
+from gdn_ops.delta_rule.chunked.sm90.channels.variant import ChannelVariant
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHECKPOINT_BYTES,
     CHUNK,
     DIM,
-    FEWEST_SEGMENTS,
     FLAG_BYTES,
     RECORD_BYTES,
     SHORTEST_IN_SEGMENTS,
@@ -44,9 +45,13 @@ class _Pooled(NamedTuple):
     steps: Tensor  # the planning kernel fills it for the stepped sequences' kernel
 
 
-def unsupported_reason(dtype: torch.dtype, K: int, V: int, gpu: Gpu) -> str | None:
+def unsupported_reason(
+    dtype: torch.dtype, K: int, V: int, gpu: Gpu, by_channel: bool
+) -> str | None:
     if gpu.arch != 90:
         return f"it needs a Hopper GPU (sm_90), got sm_{gpu.arch}"
+    if by_channel and dtype != torch.bfloat16:
+        return f"with a gate for each channel it needs q, k and v in bf16, got {dtype}"
     if dtype == torch.float32:
         return "it needs q, k and v in bf16 or fp16, got torch.float32"
     if (K, V) != (DIM, DIM):
@@ -107,9 +112,10 @@ def _readable(call: DeltaRule) -> DeltaRule:
 def _sizes(call: DeltaRule, gpu: Gpu) -> Sizes:
     (sequences, heads, _, _), (batch, length, key_heads, _) = call.state_shape, call.k.shape
     blocks_per_head = gpu.sm_count // heads
+    kind = ChannelVariant if call.has_channel_gates else Variant
     may_segment = (
         not call.batch_invariant
-        and blocks_per_head >= FEWEST_SEGMENTS
+        and blocks_per_head >= kind.sms_for_segments
         and length > (SHORTEST_IN_SEGMENTS - 1) * CHUNK
     )
     shape = (sequences, length, batch * length, key_heads, heads, gpu.sm_count)
@@ -127,6 +133,8 @@ def _load_kernel(call: DeltaRule, pooled: _Pooled | None) -> Kernel:
         is_aligned = pooled.pool.data_ptr() % VECTOR_BYTES == 0
         layout = state_layout(PoolView.of(pooled.pool)) if is_aligned else "strided"
         variant = dataclasses.replace(variant, pool=pooled.pool.dtype, pool_layout=layout)
+    if call.has_channel_gates:
+        return channels.load_kernel(variant, call)
     return cached_kernel(compile_forward, variant, 90)
 
 
@@ -158,11 +166,16 @@ def _launch_scan(
     named |= _new_scratch(output, sizes, pooled is not None, launch)
     if pooled is not None:
         named |= pooled.routing.named() | {"initial_state": pooled.pool, "steps": pooled.steps}
+    addresses = [named.get(name) for name in Addresses._fields]
+    more: list[Any] = []
+    if call.has_channel_gates:
+        records, *more = channels.new_arguments(call, sizes, launch)
+        addresses.append(records)
     (q, k, v, g, beta), state = call.per_token, named["initial_state"]
     state_strides = (0, 0, 0, 0) if state is None else state.stride()
     launch.cute(
         _load_kernel(call, pooled),
-        map(named.get, Addresses._fields),
+        addresses,
         sizes,
         Widths._make(0 if x is None else x.itemsize for x in map(named.get, Widths._fields)),
         Strides(
@@ -175,4 +188,5 @@ def _launch_scan(
         ),
         float(call.query_scale),
         float(call.beta_scale),
+        *more,
     )

@@ -1,0 +1,1 @@
+"""The Hopper forward for a gate on each key channel."""
