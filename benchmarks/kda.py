@@ -41,6 +41,10 @@ def ours(x: Inputs, **options: Any) -> Rule:
     return functools.partial(gdn_ops.chunk_gated_delta_rule, **options)
 
 
+def portable(x: Inputs, **options: Any) -> Rule:
+    return ours(x, backend="triton", **options)
+
+
 def fla(x: Inputs, safe_gate: bool = False) -> Rule:
     from fla.ops.kda import chunk_kda
 
@@ -72,7 +76,7 @@ def _call(bind: Callable[..., Rule], shape: Shape, gate: str, backward: bool) ->
     parameters, options = _initial_parameters(shape.value_heads), {}
     if gate == "mixed":
         x = x._replace(g=mixed_gates(normal))
-    elif bind is ours:
+    elif bind in (ours, portable):
         x = x._replace(g=normal.bfloat16(), beta=x.beta.logit().bfloat16())
         options = {**parameters, "l2norm_qk": True, "sigmoid_beta": True}
     else:
@@ -86,7 +90,7 @@ def _call(bind: Callable[..., Rule], shape: Shape, gate: str, backward: bool) ->
 
 
 def _row(shape: Shape, gate: str, backward: bool) -> Row:
-    contenders: dict[str, Callable[..., Rule]] = {OURS: ours}
+    contenders: dict[str, Callable[..., Rule]] = {OURS: ours, f"{OURS} Triton": portable}
     if not backward:  # fla's backward tunes for more than eight minutes
         contenders["fla"] = fla
     if gate == "mixed":
