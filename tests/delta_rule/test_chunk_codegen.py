@@ -10,7 +10,12 @@ from tests.delta_rule.chunk_support import (
     make_channel_chunk,
     make_chunk,
 )
-from tests.harness.offline import compile_only, instructions, wgmma_swizzles
+from tests.harness.offline import (
+    compile_only,
+    constant_wgmma_operands,
+    instructions,
+    wgmma_swizzles,
+)
 from tests.harness.targets import Target
 
 KERNELS = Target("offline", "cpu", "triton")
@@ -54,10 +59,11 @@ def test_per_channel_gates_fit_at_a_model_s_head_size(arch):
 @pytest.mark.slow
 @pytest.mark.parametrize("dims", [(128, 128), (48, 48), (16, 48), (128, 16)], ids=str)
 @pytest.mark.parametrize("by_channel", [False, True])
-def test_wgmma_tiles_have_one_width(dims, by_channel):
-    """Where two widths take turns at one address, ptxas 12.8 builds a wrong descriptor."""
+def test_no_wgmma_can_meet_a_fault_of_ptxas(dims, by_channel):
+    """See the traps in docs/contributing.md."""
     for name, kernel in compile_both_passes(90, dims, by_channel=by_channel).items():
         assert len(wgmma_swizzles(kernel)) <= 1, name
+        assert not constant_wgmma_operands(kernel.asm["cubin"]), name
 
 
 def test_hopper_scans_use_tma_and_unserialised_wgmma():

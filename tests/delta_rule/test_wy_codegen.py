@@ -5,7 +5,7 @@ import torch
 
 import gdn_ops
 from gdn_ops._runtime.device import KNOWN_GPUS
-from tests.harness.offline import compile_only, wgmma_swizzles
+from tests.harness.offline import compile_only, constant_wgmma_operands, wgmma_swizzles
 
 
 def compile_chain(arch, B, T, dim, dtype, chunk_size, cu_seqlens=None):
@@ -28,10 +28,12 @@ def test_the_largest_tiles_fit_in_shared_memory(arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dim", [16, 96])
-def test_wgmma_tiles_have_one_width(dim):
-    for kernel in compile_chain(90, 1, 64, dim, torch.bfloat16, 64):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dim", [16, 96, 128])
+def test_no_wgmma_can_meet_a_fault_of_ptxas(dim, dtype):
+    for kernel in compile_chain(90, 1, 64, dim, dtype, 64):
         assert wgmma_swizzles(kernel) <= {128}, kernel.name
+        assert not constant_wgmma_operands(kernel.asm["cubin"]), kernel.name
 
 
 def test_new_lengths_and_batches_compile_nothing():

@@ -77,6 +77,26 @@ def wgmma_swizzles(kernel):
     return {int(widths[name]) for name in re.findall(r"#shared\d*", products)}
 
 
+def constant_wgmma_operands(cubin):
+    """The wgmmas with a register in their A operand that was last set to a constant."""
+    constant, found = set(), []
+    pattern = r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]+) R(\d+), (.*?) ;"
+    for opcode, target, sources in re.findall(pattern, disassemble(cubin)):
+        read = {int(x) for x in re.findall(r"\bR(\d+)", sources)}
+        if opcode.startswith("HGMMA"):
+            first = re.match(r"R(\d+)", sources)
+            if first and constant & {int(first[1]) + n for n in range(4)}:
+                found.append(f"{opcode} R{target}, {sources}")
+            width = int(re.search(r"64x(\d+)", opcode)[1]) // 2
+        else:
+            is_quad = opcode.endswith((".128", ".4")) or opcode.startswith("HMMA")
+            width = 4 if is_quad else 2 if re.search(r"\.64|\.2$|WIDE|CS2R", opcode) else 1
+        is_move = re.match(r"MOV|IMAD\.MOV|CS2R", opcode) and not re.search(r"UR\d|c\[", sources)
+        written = set(range(int(target), int(target) + width))
+        constant = constant | written if is_move and read <= constant else constant - written
+    return found
+
+
 def instructions(kernel):
     """How often each SASS opcode occurs, with its modifiers: `LDG.E.128`, `HGMMA...`."""
     sass = disassemble(kernel.asm["cubin"])

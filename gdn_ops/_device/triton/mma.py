@@ -10,6 +10,15 @@ import triton.language as tl
 
 
 @triton.jit
+def masked_operand(keep: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """`x` where `keep`, and elsewhere a zero that no compiler can foresee. Grids have two axes.
+
+    ptxas 12.8 can set a constant register of a wgmma's A operand only for the second of two uses.
+    """
+    return tl.where(keep, x, tl.program_id(2).to(tl.float32))
+
+
+@triton.jit
 def high_part(x: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     """`x` rounded to the precision of PART, as fp32."""
     if PART == tl.bfloat16:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.mma import mma, split_mma
+from gdn_ops._device.triton.mma import masked_operand, mma, split_mma
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._device.triton.triangular import unit_lower_inverse
 from gdn_ops.delta_rule.wy.arguments import (
@@ -73,7 +73,7 @@ def wy_inverse_kernel(
         rows = (batch * length + token + steps) * HV + key_head * GROUP + member
         betas = tl.load(beta + rows, valid, 0.0).to(tl.float32)
         decay = decay_matrix(tl.load(g_cumsum + rows, valid, 0.0).to(tl.float32), below)
-        lower = tl.where(below, betas[:, None] * gram * decay, 0.0)
+        lower = masked_operand(below, betas[:, None] * gram * decay)
         if k.dtype.element_ty == tl.float32:
             inverse = unit_lower_inverse(lower, CHUNK, 3)
         else:

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from gdn_ops._device.triton.mma import mma, split_operand
+from gdn_ops._device.triton.mma import masked_operand, mma, split_operand
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
 from gdn_ops._device.triton.triangular import unit_lower_inverse
 from gdn_ops._runtime.launch import STRIDE_UNIT
@@ -244,7 +244,7 @@ def channel_prepare_kernel(
 
     column = token[None, :]
     pairs = tl.where(row == column, own[:, None], pairs * (shrink * shrink))
-    upper = tl.where(row < column, pairs * betas[:, None], 0.0)
+    upper = masked_operand(row < column, pairs * betas[:, None])
     inverse = unit_lower_inverse(upper, CHUNK, 3 if DTYPE == tl.float32 else 1)  # transposed
     split = False
     if DTYPE != tl.float32:
@@ -258,7 +258,7 @@ def channel_prepare_kernel(
         tl.store(inverses + chunk * (CHUNK * CHUNK) + (row * CHUNK + column), inverse)
 
     after = load_spans(spans, TO_END, CHUNK)
-    scores = tl.where(row >= column, pairs * (scale * betas)[None, :], 0.0)
+    scores = masked_operand(row >= column, pairs * (scale * betas)[None, :])
     scores = mma(scores, tl.trans(inverse), None, DTYPE, True)
     triangles += (head * tokens + top) * (2 * CHUNK) + (row * (2 * CHUNK) + column)
     store_in_parts(triangles, scores, valid[:, None], split, CHUNK)
