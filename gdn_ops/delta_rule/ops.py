@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gdn_ops._runtime.backend import choose_backend
 from gdn_ops._runtime.device import gpu_of
@@ -30,9 +31,19 @@ def choose_chunked_backend(
     return choose_backend(backend, like.device, reason, prefer_cute=True)
 
 
+def _has_too_many_records(call: DeltaRule) -> bool:
+    """The Hopper kernels give even an empty sequence one, which is as large as its state."""
+    has_states = call.initial_state is not None or call.output_final_state
+    if not call.has_channel_gates or has_states or call.batch_invariant:
+        return False
+    return statically_known_true(call.state_shape[0] > 64 + call.v.shape[0] * call.v.shape[1] // 32)
+
+
 def _choose(call: DeltaRule) -> str:
     dims = (call.k.shape[-1], call.v.shape[-1])
-    return choose_chunked_backend(call.backend, call.q, *dims, call.has_channel_gates)
+    chosen = choose_chunked_backend(call.backend, call.q, *dims, call.has_channel_gates)
+    is_free = (call.backend, chosen) == ("auto", "cute")
+    return "triton" if is_free and _has_too_many_records(call) else chosen
 
 
 def _as_results(call: DeltaRule, output: Tensor, final_state: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,16 @@
-"""The backward stores no state for the zeros that packed sequences start from."""
+"""Sequences that bring no state cost no scratch of a state's size."""
 
 import pytest
 import torch
 
 from gdn_ops.delta_rule.arguments import DeltaRule, DeltaRuleBackward
-from gdn_ops.delta_rule.ops import backward_op
+from gdn_ops.delta_rule.ops import backward_op, chunked_op
 from tests.delta_rule.chunk_support import (
     draw_cotangents,
     everything,
     everything_in_fp64,
     head_axis,
+    make_channel_chunk,
     make_chunk,
 )
 from tests.every_op.launches import logged_launches
@@ -45,6 +46,18 @@ def test_an_empty_sequence_costs_a_fraction_of_a_state(backend):
         call = DeltaRule(**arguments | {"cu_seqlens": torch.tensor(edges)})
         with logged_launches() as log:
             log.call(backward_op, DeltaRuleBackward(call.v, None, call))
+        return sum(x.nbytes for x in log.allocations)
+
+    assert allocated(1000) - allocated(0) < 1000 * (128 * 128 * 4) / 8
+
+
+def test_so_does_one_in_the_forward_with_per_channel_gates():
+    def allocated(empty):
+        arguments = make_channel_chunk("cpu", rows=(1, 1024), heads=(1, 1))
+        arguments |= {"initial_state": None, "output_final_state": False}
+        call = DeltaRule(**arguments | {"cu_seqlens": torch.tensor((0, *[1024] * (1 + empty)))})
+        with logged_launches() as log:
+            log.call(chunked_op, call)
         return sum(x.nbytes for x in log.allocations)
 
     assert allocated(1000) - allocated(0) < 1000 * (128 * 128 * 4) / 8
