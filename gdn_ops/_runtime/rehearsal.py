@@ -20,6 +20,7 @@ from torch import Tensor
 from gdn_ops._runtime import cute_cache, torch_private
 from gdn_ops._runtime.launch import PLAIN_TYPES
 from gdn_ops._runtime.notice import announced
+from gdn_ops._runtime.triton_launchers import make_loading_thread_safe
 
 DEVICE_TYPES = ("cuda",)
 # Seconds. Compiling threads give up the GIL at every system call, and wait this long for it.
@@ -110,6 +111,7 @@ def finding_cute_kernels() -> Iterator[list[cute_cache.Entry]]:
 @contextlib.contextmanager
 def _compiling_triton() -> Iterator[None]:
     """No thread outlives this, since the caller may go on to capture a CUDA graph or to fork."""
+    make_loading_thread_safe()
     with contextlib.ExitStack() as stack:
         if _switching.acquire(blocking=False):
             stack.callback(_switching.release)

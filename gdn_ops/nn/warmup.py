@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from gdn_ops._pools.indices import PADDING
 from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
+from gdn_ops._runtime.triton_launchers import make_loading_thread_safe
 from gdn_ops.core.step.layout import MAX_DRAFTS
 from gdn_ops.nn import RingPool, StatePool
 from gdn_ops.nn.pooled_mixer import PooledMixer
@@ -121,6 +122,7 @@ def _check_options(index_dtypes: Sequence[torch.dtype], workers: int | None) -> 
 
 @contextlib.contextmanager
 def _threads(workers: int) -> Iterator[ThreadPoolExecutor]:
+    make_loading_thread_safe()
     threads = ThreadPoolExecutor(workers)
     try:
         yield threads
