@@ -123,9 +123,10 @@ def test_head_sizes_that_16_does_not_divide(target, rule, K, V, v_first):
         (o, final.mT if v_first else final),
         oracle.delta_rule(*exact, None, state, [0, 4, 9]),
     )
+    # With the results as their own cotangents, the gradient of k would all but cancel.
+    cotangents = [torch.randn_like(x) for x in both_ways[0]]
     gots, wants = (
-        [*results, *torch.autograd.grad(sum(x.square().sum() for x in results), leaves)]
-        for results in both_ways
+        [*results, *torch.autograd.grad(results, leaves, cotangents)] for results in both_ways
     )
     for got, want in zip(gots, wants, strict=True):
         assert_within(got, want, LIMIT)

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.func import functional_call, functionalize, grad, jacrev, vjp, vmap
 
 import gdn_ops
+from gdn_ops._runtime import rehearsal
 from gdn_ops._runtime.ops import Op
 from gdn_ops.nn import GatedAttention
 from tests.delta_rule import oracle
@@ -59,7 +60,8 @@ def counted_calls():
     counts, run = collections.Counter(), Op._run_eagerly
 
     def counted(op, call):
-        counts[op.name] += 1
+        if not rehearsal.is_active():
+            counts[op.name] += 1
         return run(op, call)
 
     with mock.patch.object(Op, "_run_eagerly", counted):
