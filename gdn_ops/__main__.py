@@ -104,8 +104,7 @@ def serve(layer: GatedDeltaNet, workload: Workload) -> bool:
 
     backends = dict.fromkeys(("conv", "norm"), choose_backend(layer.norm.backend, device))
     head_dims = workload.sizes[3:]
-    facts = (prompts.device, prompts.dtype, *head_dims)
-    backends["prefill"] = choose_chunked_backend(layer._rule_backend(prompts), *facts)
+    backends["prefill"] = choose_chunked_backend(layer._rule_backend(prompts), prompts, *head_dims)
     backends["decode"] = choose_update_backend(layer.backend, pool.recurrent)
     graphed = "reference" not in backends.values()  # references read cu_seqlens on the host
     prefill_time = seconds_per_call(lambda: prefill(prompts, pool, slots, cu_seqlens), graphed)

@@ -13,7 +13,6 @@ from gdn_ops._runtime.backend import Backend
 from gdn_ops.conv.arguments import Conv
 from gdn_ops.conv.ops import conv_gradients, conv_op
 from gdn_ops.core.arguments import Core, Heads
-from gdn_ops.core.normed import NormedRule, normed_rule_op
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.ops import chunked_op, delta_rule_gradients
 
@@ -46,20 +45,6 @@ def _forward(call: Core, heads: Heads, conv_backend: Backend) -> Results:
     convolved, conv_state = conv_op(_conv(call, conv_backend, call.output_final_state))
     output, state = chunked_op(_delta_rule(call, heads, convolved))
     return output, conv_state, state
-
-
-def is_differentiated(call: Core) -> bool:
-    """Or may be, by a `torch.func` transform."""
-    needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in call)
-    return (needs_grad and torch.is_grad_enabled()) or torch_private.is_transformed()
-
-
-def conv_and_normed_rule(call: Core, heads: Heads, conv_backend: Backend) -> Results:
-    """The core's own results, for a call that is not differentiated."""
-    convolved, conv_state = conv_op(_conv(call, conv_backend, call.output_final_state))
-    norm = (call.z, call.norm_weight, call.norm_eps, call.gate_activation)
-    y, state = normed_rule_op(NormedRule._make((*norm, _delta_rule(call, heads, convolved))))
-    return y.flatten(-2), conv_state, state
 
 
 def conv_and_rule(call: Core, heads: Heads, conv_backend: Backend) -> Results:

@@ -1,15 +1,8 @@
-"""The FLOPs of the fused ops. A token's write to the state counts here, even if deferred."""
+"""The FLOPs of the fused steps. A token's write to the state counts here, even if deferred."""
 
-from gdn_ops.core.normed import NormedPrefill, NormedRule, normed_prefill_op, normed_rule_op
 from gdn_ops.core.step.arguments import Step
 from gdn_ops.core.step.ops import deferred_step_op, step_op, verify_op
 from gdn_ops.delta_rule.products import rule_flops
-
-
-@normed_rule_op.register_flops
-@normed_prefill_op.register_flops
-def _normed_flops(call: NormedRule | NormedPrefill) -> int:
-    return rule_flops(call.gate.numel(), call.rule.k.shape[-1])
 
 
 @step_op.register_flops

@@ -24,10 +24,11 @@ from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 
 
 def choose_chunked_backend(
-    backend: str, device: torch.device, dtype: torch.dtype, K: int, V: int, by_channel: bool = False
+    backend: str, like: Tensor, K: int, V: int, by_channel: bool = False
 ) -> str:
-    reason = unsupported_reason(dtype, int(K), int(V), gpu_of(device), by_channel)
-    return choose_backend(backend, device, reason, prefer_cute=True)
+    """`like` has the dtype and device of q."""
+    reason = unsupported_reason(like.dtype, int(K), int(V), gpu_of(like.device), by_channel)
+    return choose_backend(backend, like.device, reason, prefer_cute=True)
 
 
 def _has_too_many_records(call: DeltaRule) -> bool:
@@ -39,8 +40,8 @@ def _has_too_many_records(call: DeltaRule) -> bool:
 
 
 def _choose(call: DeltaRule) -> str:
-    facts = (call.q.device, call.q.dtype, call.k.shape[-1], call.v.shape[-1])
-    chosen = choose_chunked_backend(call.backend, *facts, call.has_channel_gates)
+    dims = (call.k.shape[-1], call.v.shape[-1])
+    chosen = choose_chunked_backend(call.backend, call.q, *dims, call.has_channel_gates)
     is_free = (call.backend, chosen) == ("auto", "cute")
     return "triton" if is_free and _has_too_many_records(call) else chosen
 

@@ -43,11 +43,6 @@ def choose_update_backend(backend: str, pool: Tensor) -> str:
     return choose_backend(backend, pool.device, unsupported_reason(pool), prefer_cute=True)
 
 
-def _choose_for_prefill(call: Prefill) -> str:
-    facts = (call.q.device, call.q.dtype, call.k.shape[-1], call.v.shape[-1])
-    return choose_chunked_backend(call.backend, *facts, call.a.dim() == 4)
-
-
 def _choose_for_verify(call: Verify) -> str:
     pools = (call.token_pool, call.drafts().source_pool)
     reason = unsupported_reason(pools[0]) or unsupported_reason(pools[1])
@@ -155,7 +150,9 @@ prefill_op, prefill_into_op = _define_forms(
     _prefill,
     Prefill,
     PrefillInto,
-    _choose_for_prefill,
+    lambda call: choose_chunked_backend(
+        call.backend, call.q, call.k.shape[-1], call.v.shape[-1], call.a.dim() == 4
+    ),
 )
 verify_op, verify_into_op = _define_forms(
     "gated_delta_rule_verify",

@@ -14,11 +14,9 @@ from gdn_ops._pools.slots import read_slots
 from gdn_ops._runtime import debug, rehearsal
 from gdn_ops._runtime.checks import check_no_grad, check_same_device, check_shape, check_tensors
 from gdn_ops.conv import causal_conv1d_prefill, causal_conv1d_update
-from gdn_ops.core.normed import NormedPrefill, fuses_norm, normed_prefill_op
 from gdn_ops.core.step import flush_ring
-from gdn_ops.delta_rule import gated_delta_rule_update
-from gdn_ops.delta_rule.pool_arguments import Prefill
-from gdn_ops.delta_rule.pool_ops import choose_update_backend, prefill_op
+from gdn_ops.delta_rule import gated_delta_rule_prefill, gated_delta_rule_update
+from gdn_ops.delta_rule.pool_ops import choose_update_backend
 from gdn_ops.nn.arguments import check_sequences, check_slot_values, check_slots, check_tokens
 from gdn_ops.nn.mixer import Mixer
 from gdn_ops.nn.state_pool import RingPool, StatePool, allocate_pool, check_pool
@@ -87,17 +85,13 @@ class PooledMixer(Mixer):
                     (qkv, z, a, b, *pool._tensors().values(), *routing),
                     lambda *_: self._rehearse_prefill(qkv, z, a, b, pool, routing),
                 )
-            rule = self._convolve_for_prefill(qkv, a, b, pool, routing)
-            if (normed := self._with_norm(rule, z)) is not None:
-                y = self.out_proj(normed_prefill_op(normed).flatten(-2))
-            else:
-                y = self._gate_and_project(prefill_op(rule), z)
+            y = self._gate_and_project(self._prefill_heads(qkv, a, b, pool, routing), z)
             return y[0] if is_flat else y
 
-    def _convolve_for_prefill(
+    def _prefill_heads(
         self, qkv: Tensor, a: Tensor, b: Tensor, pool: StatePool, routing: Routing
-    ) -> Prefill:
-        """Runs the conv, and returns the delta rule's call."""
+    ) -> Tensor:
+        """The conv and the delta rule."""
         routes: dict[str, Any] = routing.named()
         backend, stored, called = self._portable_backend, pool._stored(), None
         if not self._has_plain_conv():
@@ -111,7 +105,7 @@ class PooledMixer(Mixer):
         )
         qkv = qkv if called is None else F.silu(called)
         inputs = (*self._heads().split(qkv), a, b, A_log, dt_bias, stored.recurrent)
-        return Prefill(
+        return gated_delta_rule_prefill(
             *inputs,
             beta_scale=self.beta_scale,
             backend=self._rule_backend(qkv),
@@ -120,28 +114,12 @@ class PooledMixer(Mixer):
             **routes,
         )
 
-    def _with_norm(self, rule: Prefill, z: Tensor) -> NormedPrefill | None:
-        """The call that does the norm too, if there is one."""
-        norm = self.norm
-        if not self._can_fuse() or is_parametrized(norm) or norm.backend == "reference":
-            return None
-        weight = self._norm_weight()
-        if not fuses_norm(
-            rule.v, z, rule.a, weight, self._heads(), rule.backend, rule.batch_invariant
-        ):
-            return None
-        return NormedPrefill._make((z, weight, norm.variance_epsilon, norm.activation, rule))
-
     def _rehearse_prefill(
         self, qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, pool: StatePool, routing: Routing
     ) -> None:
         """A user's hook or parametrization must not run twice."""
         if self._can_fuse() and not (is_parametrized(self.conv1d) or is_parametrized(self.norm)):
-            rule = self._convolve_for_prefill(qkv, a, b, pool, routing)
-            if (normed := self._with_norm(rule, z)) is not None:
-                normed_prefill_op(normed)
-                return
-            o, norm = prefill_op(rule), self.norm
+            o, norm = self._prefill_heads(qkv, a, b, pool, routing), self.norm
             gate, weight = z.unflatten(-1, o.shape[-2:]), self._norm_weight()
             gated_rms_norm(o, gate, weight, activation=norm.activation, backend=norm.backend)
 

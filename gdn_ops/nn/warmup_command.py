@@ -108,8 +108,9 @@ def main(argv: Sequence[str]) -> None:
         parser.error(str(error))
 
     calls = [call for group in serving_calls(layer, pool, INDEX_DTYPES) for call in group]
-    steps, runs = zip(*training_calls(layer, INDEX_DTYPES), strict=True)
-    forwards = [*steps, *runs] if options.training else list(runs)
+    forwards = [
+        step if options.training else run for step, run in training_calls(layer, INDEX_DTYPES)
+    ]
     gpu = contextlib.nullcontext() if on_gpu else simulate(options.arch or 90)
     with gpu, finding_cute_kernels() as entries:
         for call in calls + forwards:

@@ -86,13 +86,11 @@ def test_cute_that_cannot_run_raises_before_any_stage(device, reason):
 
 
 @pytest.mark.skipif(not cute_is_installed(), reason="needs CuTe DSL")
-@pytest.mark.parametrize("is_fused", [False, True])
-def test_cute_is_for_the_delta_rule_alone_and_projections_are_not_copied(is_fused):
+def test_cute_is_for_the_delta_rule_alone_and_projections_are_not_copied():
     arguments = make_core("meta", dims=(128, 128), dtype=torch.bfloat16)
-    arguments["norm_weight"].requires_grad_(not is_fused)
     with Stages() as stages:
         gated_delta_core(**arguments, backend="cute")
-    assert stages.given("backend") == ["triton", "cute"] + ([] if is_fused else ["triton"])
+    assert stages.given("backend") == ["triton", "cute", "triton"]
     given = (stages.given(name)[0] for name in ("x", "gate", "g", "beta"))
     assert all(x._base is arguments["qkv"]._base for x in given)
 

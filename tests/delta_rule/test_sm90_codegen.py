@@ -13,9 +13,9 @@ from gdn_ops.delta_rule.chunked.sm90.backward.variant import Variant as Backward
 from gdn_ops.delta_rule.chunked.sm90.channels import scan_cute
 from gdn_ops.delta_rule.chunked.sm90.channels.kernel_cute import compile_channels
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import ChannelVariant
-from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward, compile_normed
-from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import NORMED_SMEM_BYTES
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import NormedVariant, Variant
+from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward
+from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import SMEM_BYTES
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import Variant
 from tests.harness.offline import disassemble
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -57,20 +57,6 @@ def test_nothing_spills_and_products_overlap(variant, tmp_path):
     assert all(name in sass for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "variant",
-    [
-        NormedVariant(BF16, BF16, BF16, FP32, FP32, True, True, norm_weight=BF16),
-        NormedVariant(BF16, BF16, BF16, BF16, BF16, True, True, FP32, "V", norm_weight=FP32),
-        NormedVariant(FP16, FP16, FP16, FP16, FP16, True, True, FP16, "K", FP16, silu=False),
-    ],
-    ids=["layer", "pooled", "pooled fp16"],
-)
-def test_the_norm_fits_in_the_registers_too(variant, tmp_path):
-    assert "BAR.ARV" in checked_sass(compile_normed, variant, 3, tmp_path)
-
-
 @pytest.mark.parametrize(
     "variant",
     [
@@ -100,5 +86,5 @@ def test_per_channel_gates_spill_little_and_overlap_their_products(variant, tmp_
 
 
 def test_the_blocks_fit_in_shared_memory():
-    largest = max(NORMED_SMEM_BYTES, backward_smem.SMEM_BYTES, scan_cute.SMEM_BYTES)
+    largest = max(SMEM_BYTES, backward_smem.SMEM_BYTES, scan_cute.SMEM_BYTES)
     assert largest <= KNOWN_GPUS[90].shared_memory

@@ -88,7 +88,7 @@ def test_a_first_prefill_compiles_side_by_side_just_what_it_launches():
     with cold_caches() as events:
         layer.prefill(x, layer.new_pool(2), torch.arange(2), cu_seqlens)
     assert compiled_by(events, "thread", str) == compiled_by(events, "caller", str) != set()
-    assert cute_names(events, "caller") == ["compile_normed"]
+    assert cute_names(events, "caller") == ["compile_forward"]
     assert not cute_names(events, "process")
     assert (threading.active_count(), sys.getswitchinterval()) == before
 

@@ -65,9 +65,7 @@ def test_it_asks_for_what_a_layer_uses_and_for_the_backward_only_to_train(model)
     with as_if_on_a_gpu():
         used = entries_of(lambda: use_a_layer("cpu"))
     assert len(used) == 4 and used <= training
-    assert serving <= training
-    added = sorted(build.__name__ for build, _, _ in training - serving)
-    assert added == ["compile_backward", "compile_forward"]  # serving has the norm in its scan
+    assert [build.__name__ for build, _, _ in training - serving] == ["compile_backward"]
 
 
 @pytest.mark.parametrize(

@@ -277,10 +277,6 @@ def named_barrier_sync(barrier: Int32, threads: int) -> None:
     asm(f"bar.sync $0, {threads};", [], Int32(barrier))
 
 
-def named_barrier_arrive(barrier: Int32, threads: int) -> None:
-    asm(f"bar.arrive $0, {threads};", [], Int32(barrier))
-
-
 def named_barrier_any(barrier: Int32, threads: int, condition: Boolean) -> Boolean:
     """As `named_barrier_sync`, and tells whether the condition holds in any of them."""
     text = "{.reg .pred p; setp.ne.b32 p, $2, 0; "

@@ -8,14 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from gdn_ops._device.cute.ptx import (
-    WARP,
-    asm,
-    named_barrier_arrive,
-    named_barrier_sync,
-    opaque,
-    uniform,
-)
+from gdn_ops._device.cute.ptx import WARP, asm, named_barrier_sync, opaque, uniform
 
 WARP_GROUP = 128
 WARPS = WARP_GROUP // WARP  # of a warp group
@@ -59,7 +52,7 @@ def pingpong_wait(thread: ThreadCoords) -> None:
 
 def pingpong_arrive(thread: ThreadCoords) -> None:
     """Gives the other its turn."""
-    named_barrier_arrive(3 + (thread.warp_group ^ 1), 2 * WARP_GROUP)
+    asm(f"bar.arrive $0, {2 * WARP_GROUP};", [], 3 + (thread.warp_group ^ 1))
 
 
 def quad_reduce(values: list[Float32], combine: Callable[..., Any] = operator.add) -> list[Float32]:

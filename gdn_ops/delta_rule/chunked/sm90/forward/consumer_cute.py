@@ -1,6 +1,5 @@
 """A consumer warp group: it carries half of a state through a task, loading v and storing o."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -28,20 +27,7 @@ from gdn_ops._device.cute.tiles import (
     tma_store,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward import smem_cute as smem
-from gdn_ops.delta_rule.chunked.sm90.forward.norm_cute import (
-    Epilogue,
-    Held,
-    end_leg,
-    hold_nothing,
-    make_held,
-    prefetch_gate,
-    request_gate,
-    request_weight,
-    share_squares,
-    store_normed,
-)
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
-    BOTH_HALVES,
     IDENTITY,
     Task,
     chunks_of,
@@ -54,7 +40,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import TensorMaps
 from gdn_ops.delta_rule.chunked.sm90.forward.states_cute import load_state, store_state
 from gdn_ops.delta_rule.chunked.sm90.forward.step_cute import Step, fp16_halvings, times_power
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call, Norm
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
 
 
 class Position(NamedTuple):
@@ -136,75 +122,7 @@ def _step(
         wait_for_values=functools.partial(_wait_for_values, thread, position),
         request_values=functools.partial(_request_values, maps, thread, _later(position, 1)),
         release_values=store if has_output else functools.partial(_fence_and_sync, thread),
-        before_epilogue=lambda: None,
     )
-
-
-@cute.jit
-def _share_or_store(
-    dtype: Constexpr,
-    epilogue: Epilogue,
-    maps: TensorMaps,
-    thread: ThreadCoords,
-    iteration: Int32,
-    position: Position,
-    held: Held,
-) -> None:
-    if epilogue.applies:
-        request_weight(epilogue.norm, thread, held)
-        sync_warp_group(thread)  # a fence would wait for the loads
-        share_squares(dtype, thread, iteration, smem.values(thread, position.step), held)
-    else:
-        _store_whole_output(maps, thread, position)
-        hold_nothing(held)
-
-
-def _before_norm(
-    step: Step, epilogue: Epilogue, maps: TensorMaps, position: Position, held: Held
-) -> Step:
-    """The step that fills `held`, in place of storing the output, if the norm applies."""
-    place = (step.thread, step.iteration, position)
-    return dataclasses.replace(
-        step,
-        before_epilogue=functools.partial(request_gate, epilogue, step.thread, position, held),
-        release_values=functools.partial(_share_or_store, step.dtype, epilogue, maps, *place, held),
-    )
-
-
-@cute.jit
-def _scan_normed_chunks(
-    variant: Constexpr,
-    epilogue: Epilogue,
-    maps: TensorMaps,
-    thread: ThreadCoords,
-    first_iteration: Int32,
-    first: Position,
-    begin: Int32,
-    end: Int32,
-    state: cute.Tensor,
-    halvings: Int32,
-) -> None:
-    dtype = ELEMENT_TYPES[variant.dtype]
-    for chunk in cutlass.range(begin, end, unroll=1):
-        iteration, position = first_iteration + chunk, _later(first, chunk)
-        held = make_held(variant)
-        prefetch_gate(epilogue, rematerialize(thread), position)
-        smem.wait_chunk_full(thread, iteration)
-        if _is_split(thread, iteration):
-            step = _step(dtype, maps, thread, iteration, position, True, halvings)
-            _before_norm(step, epilogue, maps, position, held).advance_split(state)
-        else:
-            step = _step(dtype, maps, thread, iteration, position, True, halvings)
-            _before_norm(step, epilogue, maps, position, held).advance(state, first.tokens < CHUNK)
-        cute.arch.mbarrier_arrive(smem.chunk_empty(thread, iteration))
-        if epilogue.applies:
-            store_normed(variant, epilogue, rematerialize(thread), iteration, position, held)
-    if epilogue.applies:
-        end_leg()
-
-
-def _is_split(thread: ThreadCoords, iteration: Int32) -> cutlass.Boolean:
-    return ptx.is_set(ptx.load_shared(smem.vectors(thread, iteration) + smem.IS_SPLIT, Int32)[0])
 
 
 @cute.jit
@@ -223,7 +141,7 @@ def _scan_chunks(
     for chunk in cutlass.range(begin, end, unroll=1):
         iteration, position = first_iteration + chunk, _later(first, chunk)
         smem.wait_chunk_full(thread, iteration)
-        if _is_split(thread, iteration):
+        if ptx.is_set(ptx.load_shared(smem.vectors(thread, iteration) + smem.IS_SPLIT, Int32)[0]):
             _step(dtype, maps, thread, iteration, position, has_output, halvings).advance_split(
                 state
             )
@@ -234,15 +152,10 @@ def _scan_chunks(
         cute.arch.mbarrier_arrive(smem.chunk_empty(thread, iteration))
 
 
-def _is_whole(task: Task) -> cutlass.Boolean:
-    return task.halves & BOTH_HALVES == BOTH_HALVES
-
-
 @cute.jit
 def _scan_task(
     variant: Constexpr,
     call: Call,
-    norm: Any,  # a `Norm`, or None
     maps: TensorMaps,
     thread: ThreadCoords,
     task: Task,
@@ -267,19 +180,11 @@ def _scan_task(
             assign(state, times_power(elements(state), halvings, -1))
         scan = functools.partial(_scan_chunks, dtype, maps, thread, iteration, first)
         scan(Int32(0), leg.state_only, state, False, halvings)
-        if cutlass.const_expr(norm is None):
-            scan(leg.state_only, chunks, state, True, halvings)
-        else:
-            epilogue = Epilogue(norm, call.at.output, call.sizes.value_heads, _is_whole(task))
-            place = (thread, iteration, first, leg.state_only, chunks)
-            _scan_normed_chunks(variant, epilogue, maps, *place, state, halvings)
+        scan(leg.state_only, chunks, state, True, halvings)
         if cutlass.const_expr(dtype is cutlass.Float16):
             assign(state, times_power(elements(state), halvings, 1))
         store_state(variant, call, rematerialize(thread), leg.target, head, state)
-        has_tail = (leg.tokens & (CHUNK - 1) != 0) & (leg.state_only < chunks)
-        if cutlass.const_expr(norm is not None):
-            has_tail &= ~_is_whole(task)
-        if has_tail:
+        if (leg.tokens & (CHUNK - 1) != 0) & (leg.state_only < chunks):
             _store_partial_output(call, rematerialize(thread), _later(first, chunks - 1))
         done += chunks
     return done
@@ -301,19 +206,14 @@ def _skip_task(
 
 @cute.jit
 def run_consumer(
-    variant: Constexpr,
-    call: Call,
-    norm: Norm | None,
-    maps: TensorMaps,
-    table: Int64,
-    thread: ThreadCoords,
+    variant: Constexpr, call: Call, maps: TensorMaps, table: Int64, thread: ThreadCoords
 ) -> None:
     first_iteration, first_step = Int32(0), Int32(0)
     for wave in cutlass.range(waves_of_block(call, table), unroll=1):
         task, head = task_of_wave(call, table, wave)
         if (task.halves >> thread.warp_group) & 1 != 0:
             chunks = _scan_task(
-                variant, call, norm, maps, thread, task, head, first_iteration, first_step
+                variant, call, maps, thread, task, head, first_iteration, first_step
             )
             first_iteration += chunks
             first_step += chunks

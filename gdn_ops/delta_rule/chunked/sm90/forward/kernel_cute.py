@@ -19,7 +19,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.plan_cute import PLAN_THREADS, plan
 from gdn_ops.delta_rule.chunked.sm90.forward.producer_cute import run_producer
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import (
     CONSUMERS,
-    NORMED_SMEM_BYTES,
     SMEM_BYTES,
     THREADS,
     TensorMaps,
@@ -30,8 +29,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     FEWEST_SEGMENTS,
     Addresses,
     Call,
-    Norm,
-    NormedVariant,
     Sizes,
     Strides,
     Variant,
@@ -44,9 +41,7 @@ PRODUCER_REGISTERS = 256 - CONSUMER_REGISTERS
 
 
 @cute.kernel
-def _scan_kernel(
-    variant: Constexpr, call: Call, norm: Norm | None, maps: TensorMaps, table: Int64
-) -> None:
+def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64) -> None:
     thread, tidx, warp = thread_coords()
     if tidx == 0:
         init_barriers(thread.smem)
@@ -57,7 +52,7 @@ def _scan_kernel(
     ptx.wait_for_previous_grid()
     if thread.warp_group < CONSUMERS:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-        run_consumer(variant, call, norm, maps, table, thread)
+        run_consumer(variant, call, maps, table, thread)
     else:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         run_producer(variant, call, maps, table, thread)
@@ -76,12 +71,12 @@ def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
     )
 
 
-def launch_plan(variant: Variant, call: Call, stream: Any, norm: Norm | None = None) -> None:
+def launch_plan(variant: Variant, call: Call, stream: Any) -> None:
     sizes = call.sizes
     asserting = 0 if variant.pool is None else sizes.sequences + sizes.checkpoints
     most = cutlass.max(sizes.blocks - 1, Int32(1))
     planners = 1 + select(call.at.cu_seqlens != 0, most, cutlass.min(asserting, most))
-    plan_kernel(variant, call, norm).launch(
+    plan_kernel(variant, call).launch(
         grid=(planners, 1, 1), block=(PLAN_THREADS, 1, 1), stream=stream, use_pdl=True
     )
 
@@ -119,29 +114,9 @@ def _launch(
     stream: Any,
 ) -> None:
     call = Call(at, sizes, widths, strides, scale, beta_scale)
-    scan = functools.partial(_scan_kernel, variant, call, None, _tensor_maps(variant, call))
+    scan = functools.partial(_scan_kernel, variant, call, _tensor_maps(variant, call))
     launch_plan(variant, call, stream)
     launch_passes(call, scan, THREADS, SMEM_BYTES, stream)
-
-
-@cute.jit
-def _launch_normed(
-    variant: Constexpr,
-    addresses: tuple,
-    sizes: Sizes,
-    widths: Widths,
-    strides: Strides,
-    scale: Float32,
-    beta_scale: Float32,
-    gate_stride: Int64,
-    eps: Float32,
-    stream: Any,
-) -> None:
-    call = Call(Addresses(*addresses[:-3]), sizes, widths, strides, scale, beta_scale)
-    norm = Norm(addresses[-3], addresses[-2], addresses[-1], gate_stride, eps)
-    scan = functools.partial(_scan_kernel, variant, call, norm, _tensor_maps(variant, call))
-    launch_plan(variant, call, stream, norm)
-    launch_passes(call, scan, THREADS, NORMED_SMEM_BYTES, stream)
 
 
 def blank_call() -> Call:
@@ -160,10 +135,3 @@ def blank_call() -> Call:
 def compile_forward(variant: Variant, options: str) -> Any:
     """Return a function of the fields of `Call` and a stream, all as plain numbers."""
     return cute.compile(_launch, variant, *blank_call(), make_fake_stream(), options=options)
-
-
-def compile_normed(variant: NormedVariant, options: str) -> Any:
-    """The same with the fields of `Norm`: its addresses after the others, and its numbers last."""
-    (at, *numbers), wide = blank_call(), Int64(0)
-    arguments = ((*at, wide, wide, wide), *numbers, wide, Float32(0.0), make_fake_stream())
-    return cute.compile(_launch_normed, variant, *arguments, options=options)

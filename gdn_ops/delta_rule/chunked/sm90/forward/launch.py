@@ -29,7 +29,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     SHORTEST_IN_SEGMENTS,
     STATE_BYTES,
     Addresses,
-    NormedVariant,
     Sizes,
     Strides,
     Variant,
@@ -46,16 +45,6 @@ class _Pooled(NamedTuple):
     steps: Tensor  # the planning kernel fills it for the stepped sequences' kernel
 
 
-class OutputNorm(NamedTuple):
-    """A gated RMS norm for the scan to apply. It leaves out halved and stepped sequences."""
-
-    gate: Tensor  # [B * T, HV * V] in the output's dtype, with aligned rows
-    weight: Tensor  # aligned
-    halved: Tensor  # int32 [SMs + 2, 2]; it gets a count, and then each one's start and length
-    eps: float
-    silu: bool
-
-
 def unsupported_reason(
     dtype: torch.dtype, K: int, V: int, gpu: Gpu, by_channel: bool
 ) -> str | None:
@@ -70,29 +59,21 @@ def unsupported_reason(
     return None
 
 
-def launch_hopper_forward(
-    call: DeltaRule, gpu: Gpu, launch: Launch, norm: OutputNorm | None = None
-) -> tuple[Tensor, Tensor]:
+def launch_hopper_forward(call: DeltaRule, gpu: Gpu, launch: Launch) -> tuple[Tensor, Tensor]:
     output, final_state = call.new_outputs(launch)
     if call.state_shape[0] == 0 or call.v.numel() == 0:  # TMA takes no empty tensor
         if call.output_final_state and call.initial_state is not None:
             return output.zero_(), final_state.copy_(call.initial_state)
         return output.zero_(), final_state.zero_()
     wanted = final_state if call.output_final_state else None
-    _launch_scan(_readable(call), _sizes(call, gpu), None, norm, output, wanted, launch)
+    _launch_scan(_readable(call), _sizes(call, gpu), None, output, wanted, launch)
     return output, final_state
 
 
 def launch_hopper_prefill(
-    call: DeltaRule,
-    pool: Tensor,
-    routing: Routing,
-    output: Tensor,
-    gpu: Gpu,
-    launch: Launch,
-    norm: OutputNorm | None = None,
-) -> Tensor:
-    """There must be a sequence and a token. Returns the table of the stepped sequences."""
+    call: DeltaRule, pool: Tensor, routing: Routing, output: Tensor, gpu: Gpu, launch: Launch
+) -> None:
+    """There must be a sequence and a token."""
     # Any copies come first, so that the stepped sequences' kernel follows the scan at once.
     routing = Routing._make(x if x is None else x.contiguous() for x in routing.with_sources())
     call = call._replace(cu_seqlens=routing.cu_seqlens)
@@ -103,11 +84,10 @@ def launch_hopper_prefill(
         checkpoints=0 if routing.checkpoints is None else len(routing.checkpoints),
         most_stepped=MOST_STEPPED_TOKENS if may_step else -1,
     )
-    _launch_scan(readable, sizes, _Pooled(pool, routing, steps), norm, output, None, launch)
+    _launch_scan(readable, sizes, _Pooled(pool, routing, steps), output, None, launch)
     if may_step:
         plan = make_plan(call, gpu)
         launch_pooled_steps(readable, steps, plan, PoolView.of(pool), output, True, launch)
-    return steps
 
 
 def _may_step(call: DeltaRule) -> bool:
@@ -143,8 +123,8 @@ def _sizes(call: DeltaRule, gpu: Gpu) -> Sizes:
     return Sizes(*shape, segments, slots=0, checkpoints=0, most_stepped=-1)
 
 
-def _load_kernel(call: DeltaRule, pooled: _Pooled | None, norm: OutputNorm | None) -> Kernel:
-    from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward, compile_normed
+def _load_kernel(call: DeltaRule, pooled: _Pooled | None) -> Kernel:
+    from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward
 
     A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
     dtypes = (call.q.dtype, call.g.dtype, call.beta.dtype, A_log, dt_bias)
@@ -155,9 +135,6 @@ def _load_kernel(call: DeltaRule, pooled: _Pooled | None, norm: OutputNorm | Non
         variant = dataclasses.replace(variant, pool=pooled.pool.dtype, pool_layout=layout)
     if call.has_channel_gates:
         return channels.load_kernel(variant, call)
-    if norm is not None:
-        normed = NormedVariant(**vars(variant), norm_weight=norm.weight.dtype, silu=norm.silu)
-        return cached_kernel(compile_normed, normed, 90)
     return cached_kernel(compile_forward, variant, 90)
 
 
@@ -181,7 +158,6 @@ def _launch_scan(
     call: DeltaRule,
     sizes: Sizes,
     pooled: _Pooled | None,
-    norm: OutputNorm | None,
     output: Tensor,
     final_state: Tensor | None,
     launch: Launch,
@@ -195,13 +171,10 @@ def _launch_scan(
     if call.has_channel_gates:
         records, *more = channels.new_arguments(call, sizes, launch)
         addresses.append(records)
-    elif norm is not None:
-        addresses += [norm.gate, norm.weight, norm.halved]
-        more = [norm.gate.stride(0), float(norm.eps)]
     (q, k, v, g, beta), state = call.per_token, named["initial_state"]
     state_strides = (0, 0, 0, 0) if state is None else state.stride()
     launch.cute(
-        _load_kernel(call, pooled, norm),
+        _load_kernel(call, pooled),
         addresses,
         sizes,
         Widths._make(0 if x is None else x.itemsize for x in map(named.get, Widths._fields)),

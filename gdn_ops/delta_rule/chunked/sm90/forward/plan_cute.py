@@ -18,7 +18,7 @@ In a pooled call the shortest sequences get no task, but a record for the steps'
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -55,10 +55,8 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     FLAG_BYTES,
     SHORTEST_IN_SEGMENTS,
     SHORTEST_SEGMENT,
-    SPAN_BYTES,
     STEP_BYTES,
     Call,
-    Norm,
     Variant,
 )
 
@@ -71,7 +69,7 @@ COST_OF_A_HALF = 0.7
 SHORTEST_IN_PARTS = 8  # chunks
 
 # Counters in smem, in bytes.
-_TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS, _MAPS, _HALVED = 0, 8, 12, 16, 20, 24
+_TOTAL_CHUNKS, _LONGEST, _SEGMENTS, _CHAINS, _MAPS = 0, 8, 12, 16, 20
 _LOW_BITS = 22  # the total is two counters, since a 64-bit atomic is a slow loop
 _RANK_SIZES = 32
 _RANK_CURSORS = _RANK_SIZES + 4 * RANKS
@@ -135,7 +133,7 @@ def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Divis
     in_parts = (quarters >= 4 * variant.sms_for_parts) & (chunks >= SHORTEST_IN_PARTS)
     tasks = select(whole.halves != 0, select(in_parts, Int32(4), tasks), 0)
     cost = Float32(chunks) * select(tasks > 1, Float32(COST_OF_A_HALF), 1.0)
-    cost = select(segments > 0, _lead_chunks(variant, chunks, segments), cost)
+    cost = select(segments > 0, _lead_chunks(chunks, segments), cost)
     longest = Float32(ptx.load_shared(counters + _LONGEST, Int32)[0] + 1)
     rank, map_rank = (
         cutlass.max(RANKS - 1 - Int32(x * RANKS / longest), Int32(0)) for x in (cost, cost / 2)
@@ -145,9 +143,8 @@ def _divide(variant: Variant, call: Call, counters: Int32, whole: Task) -> Divis
     return Division(segments, select(segments > 0, Int32(1), tasks), rank, maps, map_rank)
 
 
-def _lead_chunks(variant: Variant, chunks: Int32, segments: Int32) -> Float32:
-    lead = LEAD / variant.cost_of_output
-    return Float32(chunks) * lead / (Float32(segments) + lead)
+def _lead_chunks(chunks: Int32, segments: Int32) -> Float32:
+    return Float32(chunks) * LEAD / (Float32(segments) + LEAD)
 
 
 def _earlier_part(variant: Variant, call: Call, sequence: Int32, whole: Task) -> Task:
@@ -204,7 +201,7 @@ def _write_segments(
     chain = record_address(at.chains, _atomic_add(counters + _CHAINS, Int32(1)))
     ptx.store_global(chain, [first_segment, count])
 
-    leading = Int32(_lead_chunks(variant, chunks, count))
+    leading = Int32(_lead_chunks(chunks, count))
     top, each = leading * CHUNK, (chunks - leading) // count
     left_over = chunks - leading - each * count
     lead = Task(whole.start, top, 0, BOTH_HALVES, whole.source, scratch_state(2 * first_segment))
@@ -222,18 +219,6 @@ def _write_segments(
                 map_task = Task(start, tokens, tokens, BOTH_HALVES, *ends)
                 write_task(at.tasks, first_map + 2 * index + is_m, map_task)
         top += tokens
-
-
-@cute.jit
-def _list_if_halved(norm: Norm, counters: Int32, division: Division, whole: Task) -> None:
-    """Each has more than one SM a head, so there are fewer of them than blocks."""
-    if division.tasks > 1:
-        index = _atomic_add(counters + _HALVED, Int32(1))
-        ptx.store_global(norm.halved + Int64(index + 1) * SPAN_BYTES, [whole.start, whole.tokens])
-
-
-def _count_halved(norm: Any, tidx: Int32, counters: Int32) -> None:
-    ptx.store_global(norm.halved, ptx.load_shared(counters + _HALVED, Int32), only_if=tidx == 0)
 
 
 @cute.jit
@@ -259,7 +244,7 @@ def _count_tasks(variant: Constexpr, call: Call, tidx: Int32, counters: Int32) -
 
 
 @cute.jit
-def _plan(variant: Constexpr, call: Call, norm: Norm | None, tidx: Int32, counters: Int32) -> None:
+def _plan(variant: Constexpr, call: Call, tidx: Int32, counters: Int32) -> None:
     at = call.at
     if tidx < _COUNTER_BYTES // 4:
         ptx.store_shared(counters + 4 * tidx, [Int32(0)])
@@ -294,11 +279,7 @@ def _plan(variant: Constexpr, call: Call, norm: Norm | None, tidx: Int32, counte
             _write_segments(variant, call, counters, first, division, sequence, whole)
         else:
             _write_halves(variant, call, (table, first), division.tasks, sequence, whole)
-        if cutlass.const_expr(norm is not None):
-            _list_if_halved(norm, counters, division, whole)
     cute.arch.sync_threads()
-    if cutlass.const_expr(norm is not None):
-        _count_halved(norm, tidx, counters)
     if tidx == 0:
         other = select(waits, at.tasks, at.later_tasks)
         ptx.store_global(other, ptx.load_shared(counters + _SEGMENTS, Int32))
@@ -336,12 +317,12 @@ def _assert_indices(
 
 
 @cute.kernel
-def plan_kernel(variant: Constexpr, call: Call, norm: Norm | None) -> None:
+def plan_kernel(variant: Constexpr, call: Call) -> None:
     tidx, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
     counters = Int32(cute.arch.alloc_smem(Int32, _COUNTER_BYTES // 4, 16).toint())
     ptx.wait_for_previous_grid()
     if block == 0:
-        _plan(variant, call, norm, tidx, counters)
+        _plan(variant, call, tidx, counters)
     else:
         others = Int32(cute.arch.grid_dim()[0]) - 1
         _assert_indices(variant, call, tidx, block - 1, others)

@@ -42,8 +42,6 @@ _V_FULL = _QK_FULL + STAGES * 8
 _CHUNK_FULL = _V_FULL + CONSUMERS * 2 * 8
 _CHUNK_EMPTY = _CHUNK_FULL + PRODUCERS * 8
 SMEM_BYTES = _CHUNK_EMPTY + PRODUCERS * 8
-_SQUARES = SMEM_BYTES
-NORMED_SMEM_BYTES = _SQUARES + CONSUMERS * 4 * CHUNK
 
 
 class TensorMaps(NamedTuple):
@@ -104,17 +102,6 @@ def lower(thread: ThreadCoords, iteration: Int32) -> list[Int32]:
 def values(thread: ThreadCoords, step: Int32) -> Int32:
     """A consumer's half of v, which its output replaces. `step` counts its own chunks."""
     return thread.smem + _VALUES + (thread.warp_group * 2 + (step & 1)) * TILE_BYTES
-
-
-def squares(thread: ThreadCoords, turn: Int32) -> Int32:
-    """One of two vectors for the sums of a half's squares, at the thread's four rows."""
-    return (
-        thread.smem
-        + _SQUARES
-        + (turn & 1) * (4 * CHUNK)
-        + 64 * thread.warp
-        + 2 * (thread.lane & 24)
-    )
 
 
 def qk_full(thread: ThreadCoords, iteration: Int32) -> cute.Pointer:

@@ -68,7 +68,6 @@ class Step:
     wait_for_values: Callable[[], None]
     request_values: Callable[[], None]  # of the next chunk
     release_values: Callable[[], None]
-    before_epilogue: Callable[[], None]  # once there are registers to spare
 
     def advance(self, state: cute.Tensor, is_short: Boolean) -> None:
         """`is_short` gives the update more than 16 bits, for a state that this chunk alone made."""
@@ -85,7 +84,6 @@ class Step:
             self._mma(output, self._operands(elements(corrections), 1), scores)
         carried = [x for block in range(4) for x in self._carried(corrections, block)]
         self._mma_update(state, self._operands(carried, 1))
-        self.before_epilogue()
         if self.has_output:
             warpgroup.wait_group(1)
         self._epilogue(output)
@@ -103,7 +101,6 @@ class Step:
                 warpgroup.wait_group(0)
             self._mma_update(state, self._operands(self._carried(corrections, block), 2), block)
             warpgroup.wait_group(0)
-        self.before_epilogue()
         self._epilogue(output)
 
     def _mma_state_and_decay(

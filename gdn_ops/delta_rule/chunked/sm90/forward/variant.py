@@ -12,7 +12,6 @@ STATE_BYTES = DIM * DIM * 4
 # A table starts with a record that holds the number of records after it.
 RECORD_BYTES = 32
 CHECKPOINT_BYTES = STEP_BYTES = 16
-SPAN_BYTES = 8  # a first token and a count
 FLAG_BYTES = 4 * 8  # for each block: a word for each warp that holds state
 
 # Fewer or shorter segments than these cost more than they save.
@@ -37,31 +36,10 @@ class Variant:
     sms_for_segments: ClassVar[int] = FEWEST_SEGMENTS
     sms_for_parts: ClassVar[int] = 4
     segments_take_checkpoints: ClassVar[bool] = True
-    cost_of_output: ClassVar[float] = 1.0  # of a chunk that has one, against this variant's
 
     @property
     def state_dtype(self) -> torch.dtype:
         return self.pool or torch.float32
-
-
-@dataclasses.dataclass(frozen=True)
-class NormedVariant(Variant):
-    """The output goes through the gated RMS norm, if one block has all of its row."""
-
-    norm_weight: torch.dtype = torch.float32
-    silu: bool = True  # or else a sigmoid
-
-    cost_of_output: ClassVar[float] = 1.2
-
-
-class Norm(NamedTuple):
-    """What a `NormedVariant` is called with beside a `Call`. The first three are addresses."""
-
-    gate: Any  # [tokens, HV * V], in the output's dtype
-    weight: Any
-    halved: Any  # a table of the spans of the sequences that run in halves, and so get no norm
-    gate_stride: Any  # by token, in elements
-    eps: Any
 
 
 class Addresses(NamedTuple):
