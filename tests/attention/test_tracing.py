@@ -45,7 +45,7 @@ def test_one_graph_of_the_portable_backward_serves_every_size(layout):
     graphs = AotEagerAndRecordGraphs()
     compiled = torch.compile(gdn_ops.gqa_attention, backend=graphs, fullgraph=True, dynamic=True)
     with interpreted():
-        for lengths in ((50, 7, 9, 1, 3), (70, 3, 1, 1, 12, 2)):
+        for lengths in ((100, 7, 9, 1, 3), (70, 3, 1, 1, 12, 2)):
             arguments = make_attention("cpu", layout, lengths, lengths, gated=True)
             d_output = torch.randn_like(arguments["q"])
             got = gradients_of(functools.partial(compiled, backend="triton"), arguments, d_output)
