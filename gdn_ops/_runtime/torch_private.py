@@ -16,6 +16,7 @@ from torch._library.triton import set_wrap_triton_enabled
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 _ROUTINE_KEYS = (
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -65,6 +66,11 @@ def below_autocast() -> AbstractContextManager[None]:
 def has_dispatch_mode() -> bool:
     """Or anything else that adds a dispatch key to every op."""
     return torch._C._dispatch_tls_local_include_set().raw_repr() & ~_ROUTINE_KEYS != 0
+
+
+def outside_dispatch_modes() -> AbstractContextManager[object]:
+    """A tensor that is made inside is real, and a constant of any graph being traced."""
+    return _disable_current_modes()
 
 
 def current_device() -> int:

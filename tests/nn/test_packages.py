@@ -88,8 +88,8 @@ def test_what_aot_inductor_is_given_on_the_kernel_path(backend):
     """An op that is left needs Python, and a descriptor needs scratch for the whole grid."""
     nodes = packaged_nodes(simulated_program(backend))
     assert python_ops_in(nodes) == []
-    (armed,) = {node.kwargs.get("kwargs", {}).get("armed") for node in nodes} - {None}
-    assert armed.args[0].op == "get_attr"
+    armed = {node.kwargs.get("kwargs", {}).get("armed") for node in nodes} - {None}
+    assert {node.op for node in armed} == {"get_attr"}, "a kernel copies the constant"
     launches = [node.kwargs for node in nodes if "kernel_idx" in node.kwargs]
     constants = [kernel_side_table.get_constant_args(x["constant_args_idx"]) for x in launches]
     tma = {{**x["kwargs"], **more}.get("TMA") for x, more in zip(launches, constants, strict=True)}
