@@ -6,6 +6,7 @@ in processes. A rehearsal only saves time: what it misses or fails at is left to
 """
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -117,6 +118,9 @@ def _compiling_triton() -> Iterator[None]:
             stack.callback(_switching.release)
             stack.callback(sys.setswitchinterval, sys.getswitchinterval())
             sys.setswitchinterval(SWITCH_INTERVAL)
+            if gc.isenabled():  # the compilers' objects would start many full collections
+                stack.callback(gc.enable)
+                gc.disable()
         threads = stack.enter_context(ThreadPoolExecutor(len(os.sched_getaffinity(0))))
         stack.callback(_threads.reset, _threads.set(threads))
         yield

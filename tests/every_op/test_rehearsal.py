@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 from unittest import mock
@@ -84,13 +85,13 @@ def cute_names(events, place):
 
 def test_a_first_prefill_compiles_side_by_side_just_what_it_launches():
     layer, x, cu_seqlens = small_layer()
-    before = threading.active_count(), sys.getswitchinterval()
+    before = threading.active_count(), sys.getswitchinterval(), gc.isenabled()
     with cold_caches() as events:
         layer.prefill(x, layer.new_pool(2), torch.arange(2), cu_seqlens)
     assert compiled_by(events, "thread", str) == compiled_by(events, "caller", str) != set()
     assert cute_names(events, "caller") == ["compile_forward"]
     assert not cute_names(events, "process")
-    assert (threading.active_count(), sys.getswitchinterval()) == before
+    assert (threading.active_count(), sys.getswitchinterval(), gc.isenabled()) == before
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])

@@ -11,6 +11,7 @@ import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Int64
+from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from gdn_ops._device.cute.ptx import ELEMENT_TYPES, PTX_NAMES, asm, vector
@@ -113,14 +114,25 @@ def make_accumulator(columns: int = SIDE) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
+def _pointers(registers: cute.Tensor, first: int, count: int) -> list[Any]:
+    """Indexing the tensor gives the same code, but a kernel then compiles a third longer."""
+    stride = cute.coalesce(registers.layout).stride
+    if not isinstance(stride, int):
+        raise ValueError(f"registers must be evenly spaced, got the layout {registers.layout}")
+    base, kind = registers.iterator.llvm_ptr, registers.element_type.mlir_type
+    offsets, flags = (stride * (first + i) for i in range(count)), llvm.GEPNoWrapFlags.none
+    return [llvm.getelementptr(base.type, base, [], [offset], kind, flags) for offset in offsets]
+
+
 def elements(registers: cute.Tensor, first: int = 0, count: int | None = None) -> list[Any]:
-    end = cute.size(registers) if count is None else first + count
-    return [registers.element_type(registers[i]) for i in range(first, end)]
+    kind, count = registers.element_type, cute.size(registers) - first if count is None else count
+    return [kind(llvm.load(kind.mlir_type, at)) for at in _pointers(registers, first, count)]
 
 
 def assign(registers: cute.Tensor, values: Sequence[Any], first: int = 0) -> None:
-    for i, value in enumerate(values):
-        registers[first + i] = value
+    kind = registers.element_type
+    for value, at in zip(values, _pointers(registers, first, len(values)), strict=True):
+        llvm.store((value if type(value) is kind else kind(value)).ir_value(), at)
 
 
 def _descriptor_base(tile: Int32) -> Int32:
