@@ -101,17 +101,12 @@ def test_bf16_parameters_and_state_without_dt_bias(target):
 )
 def test_any_packing(target, lengths, margins):
     edges = list(itertools.accumulate([margins[0], *lengths, 9]))
-    assert_matches_fp64(
-        target,
-        make_chunk(
-            target.device,
-            (1, edges[-1] + margins[1]),
-            edges,
-            (1, 2),
-            heads_for(target, 64),
-            rates=(1e-3, 30.0),
-        ),
-    )
+    rows, dims = (1, edges[-1] + margins[1]), heads_for(target, 64)
+    arguments = make_chunk(target.device, rows, edges, (1, 2), dims, rates=(1e-3, 30.0))
+    d_output, d_final = draw_cotangents(arguments)
+    # A lone sequence's last token would outweigh the others in beta's gradient, for the head that
+    # forgets. The error would then be relative to one dot product, which can be near zero.
+    assert_matches_fp64(target, arguments, (d_output, 0.1 * d_final))
 
 
 @on(REFERENCE, INTERPRETER)
