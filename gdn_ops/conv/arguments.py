@@ -83,9 +83,17 @@ DIFFERENTIABLE = ("x", "weight", "bias", "initial_state")
 
 
 class ConvBackward(NamedTuple):
+    """The output's gradient may come in up to three parts, which follow each other by channel."""
+
     dy: Tensor
+    dy1: Tensor | None
+    dy2: Tensor | None
     d_final: Tensor | None
     forward: Conv
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [x for x in (self.dy, self.dy1, self.dy2) if x is not None]
 
     def new_gradients(self, launch: Launch = UNRECORDED) -> list[Tensor]:
         return new_gradients(self.forward, DIFFERENTIABLE, launch)

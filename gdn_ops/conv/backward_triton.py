@@ -35,6 +35,29 @@ BACKWARD_TILING = Tiling(tokens=64, channels=128, warps=1, group=4, stages=3)
 
 
 @triton.jit
+def block_of_parts(
+    CHANNELS: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """As `channel_block`, with no block across the channels where dy's later parts start.
+
+    After the item come the part, and the channels within it.
+    """
+    SECOND_BLOCK: tl.constexpr = (SECOND + BLOCK - 1) // BLOCK
+    THIRD_BLOCK: tl.constexpr = SECOND_BLOCK + (THIRD - SECOND + BLOCK - 1) // BLOCK
+    BLOCKS: tl.constexpr = THIRD_BLOCK + (CHANNELS - THIRD + BLOCK - 1) // BLOCK
+    block = tl.program_id(0) % BLOCKS
+    part = (block >= SECOND_BLOCK).to(tl.int32) + (block >= THIRD_BLOCK).to(tl.int32)
+    block -= tl.where(part == 0, 0, tl.where(part == 1, SECOND_BLOCK, THIRD_BLOCK))
+    within = block * BLOCK + tl.arange(0, BLOCK)
+    channels = tl.where(part == 0, 0, tl.where(part == 1, SECOND, THIRD)) + within
+    if (SECOND | THIRD | CHANNELS) % BLOCK == 0:
+        mask = tl.full([BLOCK], True, tl.int1)
+    else:
+        mask = channels < tl.where(part == 0, SECOND, tl.where(part == 1, THIRD, CHANNELS))
+    return tl.program_id(0) // BLOCKS, part, within, channels, mask
+
+
+@triton.jit
 def step_back(
     taps: tl.tuple,
     biases: tl.tensor,
@@ -76,6 +99,10 @@ def add_filter_gradient(
         "x_token_stride",
         "dy_batch_stride",
         "dy_token_stride",
+        "dy1_batch_stride",
+        "dy1_token_stride",
+        "dy2_batch_stride",
+        "dy2_token_stride",
         "slot_stride",
         "channel_stride",
         "column_stride",
@@ -88,6 +115,8 @@ def conv_backward_kernel(
     bias: tl.tensor,
     initial_state: tl.tensor,
     dy: tl.tensor,
+    dy1: tl.tensor,
+    dy2: tl.tensor,
     d_final: tl.tensor,
     dx: tl.tensor,
     partial_sums: tl.tensor,
@@ -99,10 +128,16 @@ def conv_backward_kernel(
     x_token_stride: tl.tensor,
     dy_batch_stride: tl.tensor,
     dy_token_stride: tl.tensor,
+    dy1_batch_stride: tl.tensor,
+    dy1_token_stride: tl.tensor,
+    dy2_batch_stride: tl.tensor,
+    dy2_token_stride: tl.tensor,
     slot_stride: tl.tensor,
     channel_stride: tl.tensor,
     column_stride: tl.tensor,
     CHANNELS: tl.constexpr,
+    SECOND_PART: tl.constexpr,
+    THIRD_PART: tl.constexpr,
     WIDTH: tl.constexpr,
     INITIAL_COLUMNS: tl.constexpr,
     FINAL_COLUMNS: tl.constexpr,
@@ -116,19 +151,31 @@ def conv_backward_kernel(
     # Inductor makes a length of 1 a constant, and Triton 3.6 crashes on the loop that then never
     # runs. Multiplying by the grid's unused axis, which is 1, hides it.
     length = length * tl.num_programs(1)
-    chunk_index, channels, mask = channel_block(CHANNELS, BLOCK)
+    chunk_index, part, within, channels, mask = block_of_parts(
+        CHANNELS, SECOND_PART, THIRD_PART, BLOCK
+    )
+    dy_batch_stride = tl.cast(dy_batch_stride, tl.int64)
+    dy_stride = tl.cast(dy_token_stride, tl.int64)
+    if dy1 is not None:
+        if part == 1:
+            dy, dy_stride = dy1, tl.cast(dy1_token_stride, tl.int64)
+            dy_batch_stride = tl.cast(dy1_batch_stride, tl.int64)
+    if dy2 is not None:
+        if part == 2:
+            dy, dy_stride = dy2, tl.cast(dy2_token_stride, tl.int64)
+            dy_batch_stride = tl.cast(dy2_batch_stride, tl.int64)
     taps, biases = load_filter(weight, bias, channels, mask, WIDTH)
     sequence, start, seqlen, position = locate_chunk(
         cu_seqlens, chunk_index, sequences, length, CHUNK
     )
     x_stride = tl.cast(x_token_stride, tl.int64) * UNIT
-    dy_stride = tl.cast(dy_token_stride, tl.int64) * UNIT
+    dy_stride *= UNIT
     if cu_seqlens is None:
         x += sequence.to(tl.int64) * x_batch_stride * UNIT + channels
-        dy += sequence.to(tl.int64) * dy_batch_stride * UNIT + channels
+        dy += sequence.to(tl.int64) * dy_batch_stride * UNIT + within
     else:
         x += start * x_stride + channels
-        dy += start * dy_stride + channels
+        dy += start * dy_stride + within
         zero_unowned_tokens(
             dx + channels, mask, cu_seqlens, chunk_index, sequences, length, CHANNELS, CHUNK
         )
@@ -221,7 +268,7 @@ def conv_filter_gradient_kernel(
 
 
 def launch_conv_backward(backward: ConvBackward, launch: Launch) -> list[Tensor]:
-    dy, d_final, call = backward
+    d_final, call = backward.d_final, backward.forward
     x, weight, bias, initial_state = call.x, call.weight, call.bias, call.initial_state
     (channels, width), tiling = map(int, weight.shape), BACKWARD_TILING
     sequences = sequences_with_chunks(x, call.cu_seqlens)
@@ -229,26 +276,31 @@ def launch_conv_backward(backward: ConvBackward, launch: Launch) -> list[Tensor]
     if sequences.number == 0 or channels == 0:
         return [gradient.zero_() for gradient in gradients]
     x, *x_strides = readable(x)
-    dy, *dy_strides = readable(dy)
+    parts, widths = backward.parts, [int(dy.shape[2]) for dy in backward.parts]
+    if any(stride_unit(each) != stride_unit(channels) for each in widths):
+        parts, widths = [torch.cat(parts, -1)], [channels]
+    dys = [*map(readable, parts), *[(None, 0, 0)] * (3 - len(parts))]
     max_chunks = sequences.max_chunks(tiling.tokens)
     partial_sums = launch.empty(x, (max_chunks, width + 1, channels), torch.float32)
     launch.triton(
         conv_backward_kernel,
-        (max_chunks * cdiv(channels, tiling.channels),),
+        (max_chunks * sum(cdiv(each, tiling.channels) for each in widths),),
         x,
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
         initial_state,
-        dy,
+        *(dy[0] for dy in dys),
         None if d_final is None else d_final.contiguous(),
         dx,
         partial_sums,
         None if initial_state is None else d_initial,
         *sequences,
         *x_strides,
-        *dy_strides,
+        *(stride for dy in dys for stride in dy[1:]),
         *state_strides(initial_state),
         CHANNELS=channels,
+        SECOND_PART=widths[0],
+        THIRD_PART=sum(widths[:2]),
         WIDTH=width,
         INITIAL_COLUMNS=state_width_of(initial_state),
         FINAL_COLUMNS=state_width_of(d_final),

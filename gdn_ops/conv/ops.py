@@ -31,7 +31,7 @@ def conv_op(call: Conv, backend: str, launch: Launch) -> tuple[Tensor, Tensor | 
     return launch_conv_forward(call, launch)
 
 
-@define_op("_causal_conv1d_backward", fake=ConvBackward.new_gradients, rehearses=("triton",))
+@define_op("_causal_conv1d_gradients", fake=ConvBackward.new_gradients, rehearses=("triton",))
 def conv_backward_op(call: ConvBackward, backend: str, launch: Launch) -> list[Tensor]:
     if backend == "reference":
         return reference.conv_backward_reference(call)
@@ -40,8 +40,16 @@ def conv_backward_op(call: ConvBackward, backend: str, launch: Launch) -> list[T
 
 @conv_op.register_backward()
 def conv_gradients(call: Conv, dy: Tensor | None, d_final: Tensor | None) -> dict[str, Tensor]:
-    dy = torch.zeros_like(call.x) if dy is None else dy
-    return dict(zip(DIFFERENTIABLE, conv_backward_op(ConvBackward(dy, d_final, call)), strict=True))
+    return gradients_from_parts(
+        call, (torch.zeros_like(call.x) if dy is None else dy, None, None), d_final
+    )
+
+
+def gradients_from_parts(
+    call: Conv, parts: tuple[Tensor, Tensor | None, Tensor | None], d_final: Tensor | None
+) -> dict[str, Tensor]:
+    gradients = conv_backward_op(ConvBackward(*parts, d_final, call))
+    return dict(zip(DIFFERENTIABLE, gradients, strict=True))
 
 
 def _new_output(call: ConvUpdate | ConvPrefill | ConvVerify) -> Tensor:

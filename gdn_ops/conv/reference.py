@@ -47,7 +47,7 @@ def conv_reference(call: Conv) -> tuple[Tensor, Tensor | None]:
 
 
 def conv_backward_reference(backward: ConvBackward) -> list[Tensor]:
-    dy, d_final, call = backward
+    dy, d_final, call = torch.cat(backward.parts, -1), backward.d_final, backward.forward
     x, weight, bias, initial_state = call.x, call.weight, call.bias, call.initial_state
     channels, width = weight.shape
     dx, d_weight, d_bias, d_initial = gradients = backward.new_gradients()

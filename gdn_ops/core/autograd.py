@@ -11,7 +11,7 @@ from torch import Tensor
 from gdn_ops._runtime import torch_private
 from gdn_ops._runtime.backend import Backend
 from gdn_ops.conv.arguments import Conv
-from gdn_ops.conv.ops import conv_gradients, conv_op
+from gdn_ops.conv.ops import conv_gradients, conv_op, gradients_from_parts
 from gdn_ops.core.arguments import Core, Heads
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.ops import chunked_op, delta_rule_gradients
@@ -77,17 +77,20 @@ class _ConvAndRule(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         call = ctx.call._replace(**dict(zip(SAVED, ctx.saved_tensors, strict=True)))
         conv, (d_output, d_conv_state, d_state) = _conv(call, ctx.conv_backend, False), incoming
-        gradients, d_convolved = {}, None
+        gradients, parts = {}, None
         if d_output is not None or d_state is not None:
             rule = _delta_rule(call, ctx.heads, conv_op(conv)[0].to(ctx.rule_dtype))
             found: dict[str, Any] = dict(delta_rule_gradients(rule, d_output, d_state))
-            del rule  # what follows can have its memory, and then that of dq, dk and dv
+            del rule  # what follows can have its memory
             gradients = {name: found[own] for own, name in RULE_INPUTS.items()}
             if ctx.conv_needs_grad:
-                d_convolved = torch.cat([found.pop(name).flatten(-2) for name in "qkv"], -1)
-                d_convolved = d_convolved.to(call.qkv.dtype)
+                d_q, d_k, d_v = (found.pop(name).flatten(-2).to(call.qkv.dtype) for name in "qkv")
+                parts = d_q, d_k, d_v
         if ctx.conv_needs_grad:
-            found = dict(conv_gradients(conv, d_convolved, d_conv_state))
+            if parts is None:
+                found = dict(conv_gradients(conv, None, d_conv_state))
+            else:
+                found = gradients_from_parts(conv, parts, d_conv_state)
             gradients |= {name: found[own] for own, name in CONV_INPUTS.items()}
         wanted = zip(SAVED, ctx.needs_input_grad, strict=False)
         return *(gradients.get(name) if is_needed else None for name, is_needed in wanted), None

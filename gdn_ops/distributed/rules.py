@@ -35,6 +35,16 @@ def _over_sequences(*results: str, final_state: bool = False) -> Rule:
     return rule
 
 
+def _conv_backward(arguments: Arguments) -> Layouts:
+    """The channels of a gradient in parts cannot be cut as those of x are."""
+    layouts, outputs = _over_sequences("x", "weight", "bias", "initial_state")(arguments)
+    if arguments["dy1"] is None and arguments["dy2"] is None:
+        return layouts, outputs
+    layouts = {name: layout.replace("h", ".") for name, layout in layouts.items()}
+    layouts |= dict.fromkeys(("dy1", "dy2"), layouts["dy"])
+    return layouts, [layout and layout.replace("h", ".") for layout in outputs]
+
+
 def _delta_rule_on_pool(arguments: Arguments) -> Layouts:
     layouts = dict.fromkeys(("q", "k", "v", "out"), "..h") | {"A_log": "h", "dt_bias": "h"}
     layouts |= {"pool": ".h", "token_pool": ".h"}
@@ -125,7 +135,7 @@ RULES: dict[str, Rule] = {
     "recurrent_gated_delta_rule": _over_sequences("v", final_state=True),
     "_chunk_gated_delta_rule_backward": _over_sequences(*DELTA_RULE_INPUTS),
     "causal_conv1d": _over_sequences("x", final_state=True),
-    "_causal_conv1d_backward": _over_sequences("x", "weight", "bias", "initial_state"),
+    "_causal_conv1d_gradients": _conv_backward,
     "chunk_gate_cumsum": _over_sequences("g"),
     "_chunk_gate_cumsum_backward": _over_sequences("g"),
     "wy_inverse": _over_sequences("beta"),

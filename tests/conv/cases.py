@@ -33,7 +33,12 @@ def packed(device):
 
 def _gradient_inputs(device):
     incoming = {"dy": _random(device, 1, 70, CHANNELS), "d_final": _random(device, 3, CHANNELS, 3)}
-    return incoming | _packed_inputs(device)
+    return incoming | {"dy1": None, "dy2": None} | _packed_inputs(device)
+
+
+def _gradient_in_parts(device):
+    parts = {"dy": 8, "dy1": 16, "dy2": CHANNELS - 24}
+    return _gradient_inputs(device) | {name: _random(device, 1, 70, n) for name, n in parts.items()}
 
 
 def update(device):
@@ -74,7 +79,8 @@ CASES = [
     Case(
         "causal_conv1d", "packed", packed, differentiable=("x", "weight", "bias", "initial_state")
     ),
-    Case("_causal_conv1d_backward", "packed", _gradient_inputs, launches=2),
+    Case("_causal_conv1d_gradients", "packed", _gradient_inputs, launches=2),
+    Case("_causal_conv1d_gradients", "parts", _gradient_in_parts, launches=2),
     Case("causal_conv1d_update", "padded", update),
     Case("causal_conv1d_update", "by-columns", update_by_columns),
     Case("causal_conv1d_verify", "chains", chains),

@@ -36,6 +36,14 @@ def test_a_slice_of_a_projection_is_read_in_place_in_vectors_by_sixteen_warps_an
     assert resources(kernels[0]).stack == 0
 
 
+def test_a_gradient_in_parts_is_read_in_vectors_too():
+    parts = (empty(1, 64, width) for width in (C // 4, C // 4, C // 2))
+    with compile_only(90) as kernels:
+        torch.ops.gdn._causal_conv1d_gradients(*parts, None, empty(1, 64, C), empty(C, 4))
+    loads = [name for name in instructions(kernels[0]) if name.startswith("LDGSTS")]
+    assert loads == ["LDGSTS.E.64"] and resources(kernels[0]).registers <= 128
+
+
 def test_new_lengths_batches_and_pools_compile_nothing():
     def serve(tokens, batch, slots):
         with compile_only(90) as kernels:
