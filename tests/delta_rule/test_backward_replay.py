@@ -29,8 +29,9 @@ def test_what_follows_the_scan_takes_the_scan_s_scratch(options):
         was_replay, _, (launches, _) = log.call(backward, *cotangents, **arguments)
     assert was_replay
     used = [{x[0] for x in launch.arguments if type(x) is tuple} for launch in launches]
-    gates = {x[0] for x in launches[-1].arguments[9:11]}  # d_g and d_beta
-    assert len(used) == 5 and set.union(*used[3:]) - gates <= set.union(*used[:3])
+    gates = {x[0] for x in launches[4].arguments[9:11]}  # d_g and d_beta
+    assert len(used) == 5 + ("fused" in options)
+    assert set.union(*used[3:5]) - gates <= set.union(*used[:3])
 
 
 def test_a_replay_repeats_aten_s_work_on_its_own_tensors():
@@ -101,4 +102,4 @@ def test_a_replay_has_the_bits_and_the_peak_memory_of_a_call_without_one(options
     with mock.patch.object(replay, "record", side_effect=AssertionError):
         got, replay_peak = measure(*second)
     assert_same_bits(got, want)
-    assert replay_peak <= peak + 1024  # the sums of A_log's and dt_bias's gradients
+    assert replay_peak <= peak

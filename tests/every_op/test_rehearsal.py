@@ -106,7 +106,7 @@ def test_a_first_forward_compiles_its_backward_too(is_checkpointed):
         y.backward(x.detach())
     assert compiled_by(ahead, "thread", str) == compiled_by(events, "caller", str)
     assert cute_names(events, "caller") == ["compile_forward"]
-    assert cute_names(ahead, "process") == ["compile_backward"]
+    assert sorted(cute_names(ahead, "process")) == ["compile_backward", "compile_prepare"]
 
 
 def test_without_gradients_no_backward_is_compiled():

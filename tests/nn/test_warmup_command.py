@@ -64,8 +64,9 @@ def test_it_asks_for_what_a_layer_uses_and_for_the_backward_only_to_train(model)
     training = entries_of(lambda: warmup_command.main([*command, "--training"]))
     with as_if_on_a_gpu():
         used = entries_of(lambda: use_a_layer("cpu"))
-    assert len(used) == 4 and used <= training
-    assert [build.__name__ for build, _, _ in training - serving] == ["compile_backward"]
+    assert len(used) == 5 and used <= training
+    extra = sorted(build.__name__ for build, _, _ in training - serving)
+    assert extra == ["compile_backward", "compile_prepare"]
 
 
 @pytest.mark.parametrize(

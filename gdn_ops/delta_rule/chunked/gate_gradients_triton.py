@@ -107,6 +107,8 @@ def gate_gradients_kernel(
         cu_seqlens, chunk_index, sequences, length, CHUNK
     )
     if position >= seqlen:
+        if A_log is not None:
+            tl.store(parameter_sums + (head + HV * tl.arange(0, 2)) * max_chunks + chunk_index, 0.0)
         return
     token, chunk = tl.arange(0, CHUNK), head * max_chunks + chunk_index
     row, count = start + position + token, tl.minimum(seqlen - position, CHUNK)
@@ -146,6 +148,28 @@ def gate_gradients_kernel(
     tl.store(d_g + row * HV + head, d_gate, valid)
 
 
+@triton.jit(do_not_specialize=["max_chunks"])
+def gate_parameters_kernel(
+    parameter_sums: tl.tensor,
+    d_A_log: tl.tensor,
+    d_dt_bias: tl.tensor,
+    max_chunks: tl.tensor,
+    HV: tl.constexpr,
+) -> None:
+    """Adds up a head's chunks in a fixed order."""
+    BLOCK: tl.constexpr = 512
+    head = tl.program_id(0).to(tl.int64)
+    of_A_log, of_dt_bias = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for first in range(0, max_chunks, BLOCK):
+        chunks = first + tl.arange(0, BLOCK)
+        sums, exists = parameter_sums + chunks, chunks < max_chunks
+        of_A_log += tl.load(sums + head * max_chunks, exists, 0.0)
+        of_dt_bias += tl.load(sums + (HV + head) * max_chunks, exists, 0.0)
+    tl.store(d_A_log + head, tl.sum(of_A_log, 0))
+    if d_dt_bias is not None:
+        tl.store(d_dt_bias + head, tl.sum(of_dt_bias, 0))
+
+
 def launch_gate_gradients(
     call: DeltaRule,
     sequences: Sequences,
@@ -161,7 +185,6 @@ def launch_gate_gradients(
     max_chunks, parameter_sums = sequences.max_chunks(plan.chunk), None
     if call.A_log is not None:
         parameter_sums = launch.empty(factors, (2, plan.value_heads, max_chunks))
-        launch.aten(Tensor.zero_, parameter_sums)
     launch.triton(
         gate_gradients_kernel,
         (max_chunks * plan.value_heads,),
@@ -190,11 +213,12 @@ def launch_gate_gradients(
         num_warps=1,
     )
     if parameter_sums is not None:
-        wanted = (d_A_log,) if call.dt_bias is None else (d_A_log, d_dt_bias)
-        launch.aten(_sum_chunks, parameter_sums, *wanted)
-
-
-def _sum_chunks(parameter_sums: Tensor, *gradients: Tensor) -> None:
-    sums = parameter_sums.sum(2)
-    for n, gradient in enumerate(gradients):
-        gradient.copy_(sums[n])
+        wanted = (d_A_log, None if call.dt_bias is None else d_dt_bias)
+        launch.triton(
+            gate_parameters_kernel,
+            (plan.value_heads,),
+            parameter_sums,
+            *wanted,
+            max_chunks,
+            HV=plan.value_heads,
+        )

@@ -230,6 +230,15 @@ def new_factors(
     return launch.empty(like, shape, torch.float32)
 
 
+def new_prepared(k: Tensor, sequences: Sequences, plan: Plan, launch: Launch) -> Prepared:
+    heads, max_chunks = plan.value_heads, sequences.max_chunks(plan.chunk)
+    return Prepared(
+        triangles=launch.empty(k, (heads, k.shape[0], 2 * plan.chunk)),
+        gains=launch.empty(k, (heads, max_chunks, GAINS.value, plan.chunk), torch.float32),
+        is_split=launch.empty(k, (heads, max_chunks), torch.int32),
+    )
+
+
 def launch_prepare(
     call: DeltaRule,
     sequences: Sequences,
@@ -246,11 +255,7 @@ def launch_prepare(
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, max_chunks = plan.value_heads, k.shape[0], sequences.max_chunks(plan.chunk)
-    prepared = Prepared(
-        triangles=launch.empty(k, (heads, tokens, 2 * plan.chunk)),
-        gains=launch.empty(k, (heads, max_chunks, GAINS.value, plan.chunk), torch.float32),
-        is_split=launch.empty(k, (heads, max_chunks), torch.int32),
-    )
+    prepared = new_prepared(k, sequences, plan, launch)
     launch.triton(
         prepare_kernel,
         (max_chunks * heads,),

@@ -10,16 +10,27 @@ from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_head_stride
-from gdn_ops.delta_rule.chunked.plan import make_plan
-from gdn_ops.delta_rule.chunked.prepare_triton import launch_prepare, new_factors
+from gdn_ops.delta_rule.chunked.plan import Plan, make_plan
+from gdn_ops.delta_rule.chunked.prepare_triton import Prepared, new_factors, new_prepared
 from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import launch_repeated_key_gradients
-from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
+from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import (
+    CHUNK_FIELDS,
+    launch_plan,
+    segments_for,
+)
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import HOPPER_TERMS
-from gdn_ops.delta_rule.chunked.sm90.backward.variant import Addresses, Sizes, Strides, Variant
+from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
+    LARGEST_GROUP,
+    Addresses,
+    PrepareAddresses,
+    PrepareSizes,
+    PrepareStrides,
+    PrepareVariant,
+    Sizes,
+    Strides,
+    Variant,
+)
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
-
-# Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
-LARGEST_GROUP = 16
 
 
 def suits_hopper_backward(call: DeltaRule) -> bool:
@@ -30,6 +41,32 @@ def suits_hopper_backward(call: DeltaRule) -> bool:
 
 def _dense_state(state: Tensor | None) -> Tensor | None:
     return None if state is None else state.float().contiguous()
+
+
+def _launch_prepare(
+    call: DeltaRule,
+    sequences: Sequences,
+    plan: Plan,
+    chunks: Tensor,
+    factors: Tensor,
+    launch: Launch,
+) -> Prepared:
+    from gdn_ops.delta_rule.chunked.sm90.backward.prepare_cute import compile_prepare
+
+    (q, k, _, g, beta), prepared = call.per_token, new_prepared(call.k, sequences, plan, launch)
+    A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
+    gates = (g.dtype, beta.dtype, A_log, dt_bias, call.sigmoid_beta)
+    launch.cute(
+        cached_kernel(compile_prepare, PrepareVariant(q.dtype, call.l2norm_qk, *gates), 90),
+        PrepareAddresses._make(
+            (q, k, g, beta, call.A_log, call.dt_bias, chunks, *prepared, factors)
+        ),
+        PrepareSizes(len(k), len(chunks), plan.key_heads, plan.value_heads // plan.key_heads),
+        PrepareStrides(q.stride()[:2], k.stride()[:2], g.stride(0), beta.stride(0)),
+        float(call.query_scale),
+        float(call.beta_scale),
+    )
+    return prepared
 
 
 def launch_hopper_backward(
@@ -44,10 +81,11 @@ def launch_hopper_backward(
     call, d_output = kernel_layout(call), token_rows(d_output)
     factors = new_factors(d_v, sequences, plan, launch)
     segments = segments_for(sequences, plan, gpu.sm_count)
-    prepared = launch_prepare(call, sequences, plan, d_v, factors, launch=launch)
-    tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch)
-
     heads, max_chunks = plan.value_heads, factors.shape[1]
+    chunks = launch.empty(factors, (max_chunks, CHUNK_FIELDS.value), torch.int32)
+    tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch, d_v, chunks)
+    prepared = _launch_prepare(call, sequences, plan, chunks, factors, launch)
+
     slots = sequences.state_slots(CHUNK, call.initial_state)
     snapshots = launch.empty(d_v, (heads, slots, DIM, DIM))
     layout = (slots, int(sequences.skips_zeros(call.initial_state)))

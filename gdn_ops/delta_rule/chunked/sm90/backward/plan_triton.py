@@ -13,6 +13,7 @@ from torch import Tensor
 from gdn_ops._device.triton.sequences import (
     Sequences,
     first_chunk_index,
+    locate_chunk,
     sequence_span,
     unowned_rows,
 )
@@ -26,6 +27,7 @@ SHORTEST_SEGMENT = tl.constexpr(4)  # chunks; shorter ones cost more to chain th
 # among that sequence's tasks, and their number, which is 0 in an unused record.
 TASK_FIELDS = tl.constexpr(8)
 COUNT = tl.constexpr(5)
+CHUNK_FIELDS = tl.constexpr(2)  # of a chunk index: its first token, and the tokens from there on
 BLOCK = tl.constexpr(256)
 
 
@@ -60,20 +62,31 @@ def plan_backward_kernel(
     tasks: tl.tensor,
     d_q: tl.tensor,
     d_k: tl.tensor,
+    d_v: tl.tensor,
+    places: tl.tensor,
     cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
     segments: tl.tensor,
     WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A program has the sequence of its number, if there is one, and that block of rows."""
+    """A program has the sequence of its number, if any, that chunk index and that block of rows."""
     sequence = tl.program_id(0)
     if cu_seqlens is not None:
         rows, unowned, any_unowned = unowned_rows(cu_seqlens, sequence, sequences, length, CHUNK)
         if any_unowned:
             zero_rows(d_q + rows * WIDTH, unowned, WIDTH)
             zero_rows(d_k + rows * WIDTH, unowned, WIDTH)
+            if d_v is not None:
+                zero_rows(d_v + rows * VALUE_WIDTH, unowned, VALUE_WIDTH)
+    if places is not None:
+        _owner, origin, seqlen, position = locate_chunk(
+            cu_seqlens, sequence, sequences, length, CHUNK
+        )
+        tl.store(places + sequence * CHUNK_FIELDS, origin + position)
+        tl.store(places + sequence * CHUNK_FIELDS + 1, seqlen - position)
     if sequence >= sequences:
         return
     total = tl.cast(0, tl.int64)
@@ -114,21 +127,34 @@ def segments_for(sequences: Sequences, plan: Plan, sm_count: int) -> int:
 
 
 def launch_plan(
-    sequences: Sequences, plan: Plan, segments: int, d_q: Tensor, d_k: Tensor, launch: Launch
+    sequences: Sequences,
+    plan: Plan,
+    segments: int,
+    d_q: Tensor,
+    d_k: Tensor,
+    launch: Launch,
+    d_v: Tensor | None = None,
+    chunks: Tensor | None = None,
 ) -> Tensor:
-    """Return the table of tasks. Also zeroes the rows of `d_q` and `d_k` that no sequence owns."""
+    """Return the table of tasks. Also zeroes the gradients' rows that no sequence owns.
+
+    `chunks`, int32 `[max_chunks, CHUNK_FIELDS]`, is filled for the prepare kernel.
+    """
     tasks = launch.empty(d_q, (sequences.number + segments, TASK_FIELDS.value), torch.int32)
-    is_packed = sequences.cu_seqlens is not None
-    programs = sequences.max_chunks(plan.chunk) if is_packed else sequences.number
+    by_chunk = sequences.cu_seqlens is not None or chunks is not None
+    programs = sequences.max_chunks(plan.chunk) if by_chunk else sequences.number
     launch.triton(
         plan_backward_kernel,
         (programs,),
         tasks,
         d_q,
         d_k,
+        d_v,
+        chunks,
         *sequences,
         segments,
         WIDTH=plan.key_heads * plan.key_dim,
+        VALUE_WIDTH=0 if d_v is None else plan.value_heads * plan.value_dim,
         CHUNK=plan.chunk,
         num_warps=4,
     )

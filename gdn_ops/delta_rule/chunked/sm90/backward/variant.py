@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+# Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
+LARGEST_GROUP = 16
+
 # The scan kernel's passes, in order.
 MAPS, REPLAY, GRADIENTS = range(3)
 PASSES = 3
@@ -76,3 +79,50 @@ class Call(NamedTuple):
     sizes: Sizes
     strides: Strides
     scale: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class PrepareVariant(Variant):
+    g: torch.dtype
+    beta: torch.dtype
+    A_log: torch.dtype | None
+    dt_bias: torch.dtype | None
+    sigmoid_beta: bool
+
+
+class PrepareAddresses(NamedTuple):
+    q: Any
+    k: Any
+    g: Any
+    beta: Any
+    A_log: Any
+    dt_bias: Any
+    chunks: Any  # as `plan_triton` writes them
+    triangles: Any
+    gains: Any
+    is_split: Any
+    factors: Any
+
+
+class PrepareSizes(NamedTuple):
+    tokens: Any
+    max_chunks: Any
+    key_heads: Any
+    group: Any  # value heads to a key head
+
+
+class PrepareStrides(NamedTuple):
+    """In elements."""
+
+    q: Any  # by token and head, like k
+    k: Any
+    g: Any  # by token, like beta
+    beta: Any
+
+
+class PrepareCall(NamedTuple):
+    at: PrepareAddresses
+    sizes: PrepareSizes
+    strides: PrepareStrides
+    scale: Any
+    beta_scale: Any
