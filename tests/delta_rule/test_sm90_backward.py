@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.replay import UNRECORDED
-from gdn_ops.delta_rule.chunked.sm90.backward.launch import LARGEST_GROUP
+from gdn_ops.delta_rule.chunked.sm90.backward.launch import LARGEST_GROUP, MOST_SMS_IN_TURN
 from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
 from tests.delta_rule.chunk_support import (
     draw_cotangents,
@@ -77,20 +77,22 @@ def test_the_largest_group_of_value_heads_is_as_accurate_as_promised(target):
 @pytest.mark.parametrize("seed", range(12))
 def test_no_order_of_warps_and_copies_makes_a_race(seed):
     arguments = make_chunk("cpu", (1, 330), (0, 256, 330), (1, 2), fused=True, rates=(1e-3, 1.0))
+    arguments["k"][:, 128:192], arguments["beta"][:, 128:192] = 1.0, 9.0  # a split chunk
     with interpreted(), emulate(seed):
         checked(EMULATED.values[0], arguments, 1)
 
 
 @on(SLOWLY_EMULATED, CUTE)
 def test_segments_carry_the_history_both_ways(target):
-    checked(target, with_long_memory(target.device, (0, 16 * 64 - 20)), 4)
+    checked(target, with_long_memory(target.device, (0, 24 * 64 - 20)), 6)
 
 
 @on(SLOWLY_EMULATED, CUTE)
+@pytest.mark.parametrize("in_turn", [False, True])
 @pytest.mark.parametrize("stateless", [False, True])
-def test_whole_sequences_among_those_with_two_three_and_five_segments(target, stateless):
+def test_whole_sequences_among_those_with_two_three_and_five_segments(target, stateless, in_turn):
     edges = tuple(itertools.accumulate([0, 70, 13 * 64, 0, 9 * 64 + 1, 23 * 64 - 5]))
-    arguments = with_long_memory(target.device, edges, (1, 2))
+    arguments = with_long_memory(target.device, edges, (1, 2)) | {"batch_invariant": in_turn}
     cotangents = draw_cotangents(arguments)
     if stateless:
         arguments |= {"initial_state": None, "output_final_state": False}
@@ -112,8 +114,9 @@ def test_batch_invariant_segments_give_the_bits_of_a_whole_sequence(target):
     arguments = with_long_memory(target.device, (0, 900, 930))
     cotangents, invariant = draw_cotangents(arguments), arguments | {"batch_invariant": True}
     whole = checked(target, arguments, 1, cotangents=cotangents)
-    assert_same_bits(checked(target, invariant, 4, cotangents=cotangents), whole)
-    assert not torch.equal(checked(target, arguments, 4, cotangents=cotangents)["k"], whole["k"])
+    assert_same_bits(checked(target, invariant, 6, cotangents=cotangents), whole)
+    assert_same_bits(checked(target, arguments, MOST_SMS_IN_TURN, cotangents=cotangents), whole)
+    assert not torch.equal(checked(target, arguments, 6, cotangents=cotangents)["k"], whole["k"])
 
 
 @on(SLOWLY_EMULATED, CUTE)

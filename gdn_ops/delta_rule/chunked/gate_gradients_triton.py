@@ -6,12 +6,16 @@ What spans no token is left out, not added and subtracted: under strong decay it
 would dwarf the result.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from gdn_ops._device.triton.gates import LOWEST_GATE
 from gdn_ops._device.triton.sequences import Sequences, locate_chunk, unowned_rows
+from gdn_ops._runtime.launch import pdl_options
 from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gates_triton import (
@@ -35,6 +39,8 @@ from gdn_ops.delta_rule.chunked.prepare_triton import FACTORS, KEY_FACTOR
 from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import RepeatedKeys
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import load_hopper_terms
 
+MOST_HEADS, HEADS_PER_WARP = 8, 2  # of a program
+
 
 @triton.jit
 def sum_parts(
@@ -54,8 +60,8 @@ def load_terms(
     PARTS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    inter_terms += chunk * (PARTS * INTER_TERMS * CHUNK) + tl.arange(0, CHUNK)
-    intra_terms += chunk * (INTRA_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    inter_terms += chunk * (PARTS * INTER_TERMS * CHUNK) + tl.arange(0, CHUNK)[:, None]
+    intra_terms += chunk * (INTRA_TERMS * CHUNK) + tl.arange(0, CHUNK)[:, None]
     entering = sum_parts(inter_terms, ENTERING, PARTS, CHUNK)
     return (
         entering + tl.load(intra_terms + AS_READER * CHUNK),
@@ -97,20 +103,29 @@ def gate_gradients_kernel(
     PARTS: tl.constexpr,
     VALUE_BLOCKS: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
+    HEADS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    chunk_index, head = tl.program_id(0) // HV, (tl.program_id(0) % HV).to(tl.int64)
+    """Tiles are `[CHUNK, HEADS]`, so that a token's gates move in whole sectors."""
+    chunk_index, block = tl.program_id(0) // (HV // HEADS), tl.program_id(0) % (HV // HEADS)
+    head = (block * HEADS + tl.arange(0, HEADS)[None, :]).to(tl.int64)
+    if PDL:
+        gdc_wait()
     if cu_seqlens is not None:
         rows, unowned, _any = unowned_rows(cu_seqlens, chunk_index, sequences, length, CHUNK)
-        tl.store(d_g + rows * HV + head, 0.0, unowned)
-        tl.store(d_beta + rows * HV + head, 0.0, unowned)
+        tl.store(d_g + rows[:, None] * HV + head, 0.0, unowned[:, None])
+        tl.store(d_beta + rows[:, None] * HV + head, 0.0, unowned[:, None])
     sequence, start, seqlen, position = locate_chunk(
         cu_seqlens, chunk_index, sequences, length, CHUNK
     )
     if position >= seqlen:
         if A_log is not None:
-            tl.store(parameter_sums + (head + HV * tl.arange(0, 2)) * max_chunks + chunk_index, 0.0)
+            tl.store(
+                parameter_sums + (head + HV * tl.arange(0, 2)[:, None]) * max_chunks + chunk_index,
+                0.0,
+            )
         return
-    token, chunk = tl.arange(0, CHUNK), head * max_chunks + chunk_index
+    token, chunk = tl.arange(0, CHUNK)[:, None], head * max_chunks + chunk_index
     row, count = start + position + token, tl.minimum(seqlen - position, CHUNK)
     valid = token < count
     raw_g = tl.load(g + row * g_stride + head, valid, 0.0).to(tl.float32)
@@ -134,17 +149,20 @@ def gate_gradients_kernel(
     d_gate = tl.cumsum(as_reader - as_writer * betas, 0, reverse=True)
     d_gate += (tl.cumsum(carried, 0) - carried) + total * across
     if repeats is not None:
-        if tl.load(repeats + sequence.to(tl.int64) * HV + head) != 0:
-            d_gate = tl.zeros([CHUNK], tl.float32)
-            for block in tl.static_range(VALUE_BLOCKS):
-                partial = dg_partials + (head * VALUE_BLOCKS + block) * tokens + row
-                d_gate += tl.load(partial, valid, 0.0)
+        is_repeated = tl.load(repeats + sequence.to(tl.int64) * HV + head) != 0
+        d_gate = tl.where(is_repeated, 0.0, d_gate)
+        for part in tl.static_range(VALUE_BLOCKS):
+            partial = dg_partials + (head * VALUE_BLOCKS + part) * tokens + row
+            d_gate += tl.load(partial, valid & is_repeated, 0.0)
     d_gate = tl.where(valid & (gate != LOWEST_GATE), d_gate, 0.0)
     if A_log is not None:
-        tl.store(parameter_sums + chunk, tl.sum(d_gate * gate, 0))
+        tl.store(parameter_sums + chunk, tl.sum(d_gate * gate, 0, keep_dims=True))
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
         d_gate *= -rate * tl.sigmoid(softplus_input(raw_g, dt_bias, head))
-        tl.store(parameter_sums + (HV + head) * max_chunks + chunk_index, tl.sum(d_gate, 0))
+        tl.store(
+            parameter_sums + (HV + head) * max_chunks + chunk_index,
+            tl.sum(d_gate, 0, keep_dims=True),
+        )
     tl.store(d_g + row * HV + head, d_gate, valid)
 
 
@@ -183,11 +201,12 @@ def launch_gate_gradients(
     """`terms` are the inter- and intra-chunk terms, or the Hopper backward's and None."""
     (inter_terms, intra_terms), (d_g, d_beta, d_A_log, d_dt_bias) = terms, gradients
     max_chunks, parameter_sums = sequences.max_chunks(plan.chunk), None
+    heads = math.gcd(plan.value_heads, MOST_HEADS)
     if call.A_log is not None:
         parameter_sums = launch.empty(factors, (2, plan.value_heads, max_chunks))
     launch.triton(
         gate_gradients_kernel,
-        (max_chunks * plan.value_heads,),
+        (max_chunks * (plan.value_heads // heads),),
         call.g,
         call.beta,
         call.A_log,
@@ -210,7 +229,9 @@ def launch_gate_gradients(
         PARTS=int(inter_terms.shape[2]),
         VALUE_BLOCKS=plan.value_blocks,
         SIGMOID_BETA=call.sigmoid_beta,
-        num_warps=1,
+        HEADS=heads,
+        **pdl_options(factors),
+        num_warps=max(heads // HEADS_PER_WARP, 1),
     )
     if parameter_sums is not None:
         wanted = (d_A_log, None if call.dt_bias is None else d_dt_bias)

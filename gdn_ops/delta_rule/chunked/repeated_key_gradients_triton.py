@@ -19,9 +19,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gdn_ops._device.triton.sequences import Sequences, first_chunk_index, sequence_span
-from gdn_ops._runtime.launch import STRIDE_UNIT
+from gdn_ops._runtime.launch import STRIDE_UNIT, pdl_options
 from gdn_ops._runtime.replay import UNRECORDED, Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import head_strides, state_layout
@@ -145,6 +146,7 @@ def repeated_key_gradients_kernel(
     BLOCK_V: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr,
     D_K_CONTIGUOUS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     sequence = (tl.program_id(0) // (HV * BLOCKS)).to(tl.int64)
@@ -169,6 +171,9 @@ def repeated_key_gradients_kernel(
     )
     masks = (channel < K, column < V)
     is_repeated = repeats_one_key(rows[1], strides[1], masks[0], factors, seqlen, CHUNK)
+    if PDL:  # the kernel before writes nothing that was read so far, but may use this memory
+        gdc_launch_dependents()
+        gdc_wait()
     tl.store(repeats + sequence * HV + head, is_repeated, block == 0)
     if not is_repeated:
         return
@@ -243,6 +248,7 @@ def launch_repeated_key_gradients(
         BLOCK_V=plan.value_block,
         K_CONTIGUOUS=k_contiguous,
         D_K_CONTIGUOUS=d_k_contiguous,
+        **pdl_options(factors),
         num_warps=4,
         num_stages=1,
     )

@@ -1,7 +1,7 @@
-"""Where a task's chunks lie in global memory, and their copies to and from smem.
+"""Where a task's chunks lie in global memory, and what the consumers copy or change themselves.
 
 TMA moves a whole chunk, and would take a sequence's last one on into the next sequence's rows.
-There a load is zeroed afterwards, and the block's threads do a store, half a warp to a row.
+There a load is zeroed afterwards, and the consumers do a store, half a warp to a row.
 """
 
 from typing import Any, NamedTuple
@@ -11,49 +11,20 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.ptx import WARP, asm, pack, select, unpack
+from gdn_ops._device.cute.ptx import WARP, asm, pack, unpack
 from gdn_ops._device.cute.threads import WARPS, ThreadCoords, rematerialize
 from gdn_ops._device.cute.tiles import (
-    SIDE,
     TILE_BYTES,
-    TensorMap,
     swizzled_offset,
-    tma_load,
-    tma_prefetch,
-    tma_reduce_add,
-    tma_store,
 )
-from gdn_ops.delta_rule.chunked.sm90.backward import plan_triton
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
-from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage, TensorMaps, is_tma_warp
+from gdn_ops.delta_rule.chunked.sm90.backward.jobs_cute import Job
+from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import power_of_two
-from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import load_uniform
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, STATE_BYTES
 
-_TASK_BYTES = 4 * plan_triton.TASK_FIELDS.value
 _ROWS_AT_ONCE = smem.THREADS // 16
-
-
-class Task(NamedTuple):
-    """A stretch of one sequence, as `plan_triton` writes it."""
-
-    start: Int32
-    tokens: Int32
-    chunk_index: Int32  # of its first chunk
-    sequence: Int32
-    place: Int32  # among the sequence's tasks
-    number: Int32  # of those, or 0 if this is no task
-
-
-class Job(NamedTuple):
-    """A task for one value head."""
-
-    task: Task
-    head: Int32
-    key_head: Int32
-    value_head: Int32  # past the last one if v is to be zero, which TMA then supplies
-    is_state_only: Boolean  # whether it only advances its state
 
 
 class Window(NamedTuple):
@@ -64,11 +35,6 @@ class Window(NamedTuple):
     head: Int32
     top: Int32
     tokens: Int32  # from there to the task's end
-
-
-def load_task(call: Call, record: Int32) -> Task:
-    address = call.at.tasks + Int64(record) * _TASK_BYTES
-    return Task(*load_uniform(address, 4), *load_uniform(address + 16, 2))
 
 
 def state_at(call: Call, states: Int64, index: Int32, head: Int32) -> Int64:
@@ -97,88 +63,6 @@ def d_v_window(call: Call, job: Job, chunk: Int32) -> Window:
 
 def _tidx(thread: ThreadCoords) -> Int32:
     return (WARPS * thread.warp_group + thread.warp) * WARP + thread.lane
-
-
-def _tma_load_rows(
-    tensor: TensorMap, top: Int32, head: Int32, matrix: Int32, barrier: Int32
-) -> None:
-    for half in range(2):
-        tile = matrix + half * TILE_BYTES
-        tma_load(tensor, (top, head, half * SIDE), tile, ptx.mbarrier(barrier))
-
-
-def snapshot_coords(call: Call, job: Job, chunk: Int32) -> list[tuple[Int32, Int32, int]]:
-    """Past the last slot TMA stores nothing, and loads zeros."""
-    task, sizes = job.task, call.sizes
-    by_token = select(
-        (task.place | chunk) == 0, sizes.slots, task.chunk_index + chunk - task.sequence
-    )
-    first = select(sizes.skips_zeros != 0, by_token, task.chunk_index + chunk) * DIM
-    return [(first + row, job.head, column) for row in (0, SIDE) for column in (0, SIDE)]
-
-
-def _request_gains(call: Call, job: Job, chunk: Int32, stage: Stage, tile_bytes: int) -> None:
-    ptx.arrive_expect_tx(ptx.mbarrier(stage.full), Int32(tile_bytes + smem.GAINS_BYTES))
-    gains = call.at.gains + flat_chunk_index(call, job, chunk) * smem.GAINS_PITCH
-    ptx.cp_async_bulk(stage.gains, gains, smem.GAINS_BYTES, stage.full)
-
-
-@cute.jit
-def request_forward(
-    call: Call, maps: TensorMaps, thread: ThreadCoords, job: Job, chunk: Int32, iteration: Int32
-) -> None:
-    if is_tma_warp(thread) & (tokens_from(job, chunk) > 0):
-        stage, top = smem.forward_stage(thread, iteration), top_of(job, chunk)
-        _request_gains(call, job, chunk, stage, smem.FORWARD_STAGE_BYTES)
-        _tma_load_rows(maps.k, top, job.key_head, stage.keys, stage.full)
-        _tma_load_rows(maps.v, top, job.value_head, stage.values, stage.full)
-        tma_load(maps.triangles, (top, job.head, 0), stage.inverse, ptx.mbarrier(stage.full))
-
-
-@cute.jit
-def request_reverse(
-    call: Call, maps: TensorMaps, thread: ThreadCoords, job: Job, chunk: Int32, iteration: Int32
-) -> None:
-    if is_tma_warp(thread) & (chunk >= 0):
-        stage, top = smem.reverse_stage(thread, iteration), top_of(job, chunk)
-        _request_gains(call, job, chunk, stage, smem.REVERSE_STAGE_BYTES)
-        _tma_load_rows(maps.k, top, job.key_head, stage.keys, stage.full)
-        _tma_load_rows(maps.d_output, top, job.head, stage.values, stage.full)
-        _tma_load_rows(maps.triangles, top, job.head, stage.inverse, stage.full)
-        _tma_load_rows(maps.q, top, job.key_head, stage.queries, stage.full)
-
-
-def _request_factors(call: Call, thread: ThreadCoords, job: Job, chunk: Int32) -> None:
-    """The first threads copy a piece each, and wait for it before the next step's barrier."""
-    offset = 16 * _tidx(rematerialize(thread))
-    factors = call.at.factors + flat_chunk_index(call, job, chunk) * smem.FACTORS_BYTES
-    is_wanted = (offset < smem.FACTORS_BYTES) & (chunk >= 0)
-    ptx.cp_async(smem.factors(thread) + offset, factors + Int64(offset), is_wanted)
-
-
-@cute.jit
-def request_replay(
-    call: Call, maps: TensorMaps, thread: ThreadCoords, job: Job, chunk: Int32
-) -> None:
-    """What the replay left. It has one stage, so the chunk before this one should wait in L2."""
-    _request_factors(call, thread, job, chunk)
-    if is_tma_warp(thread) & (chunk >= 0):
-        barrier, is_whole = smem.replay_full(thread), tokens_from(job, chunk) >= CHUNK
-        size = select(is_whole, Int32(smem.ROWS_BYTES), 0)
-        ptx.arrive_expect_tx(ptx.mbarrier(barrier), size + smem.SNAPSHOT_BYTES)
-        coords = snapshot_coords(call, job, chunk)
-        for i in cutlass.range_constexpr(4):
-            tile = smem.snapshot(thread) + i * TILE_BYTES
-            tma_load(maps.snapshots, coords[i], tile, ptx.mbarrier(barrier))
-        if is_whole:  # else another block may be writing the rest
-            top = top_of(job, chunk)
-            _tma_load_rows(maps.corrections, top, job.head, smem.corrections(thread), barrier)
-    if (thread.warp_group == 0) & (thread.warp == 1) & (chunk > 0):
-        earlier = snapshot_coords(call, job, chunk - 1)
-        for i in cutlass.range_constexpr(4):
-            tma_prefetch(maps.snapshots, earlier[i])
-        for half in cutlass.range_constexpr(2):
-            tma_prefetch(maps.corrections, (top_of(job, chunk - 1), job.head, half * SIDE))
 
 
 def load_is_split(call: Call, job: Job, chunk: Int32) -> Int32:
@@ -237,7 +121,7 @@ def unpack_split_chunk(
     stage: Stage,
     reverse: bool,
 ) -> None:
-    cute.arch.sync_threads()  # the last chunk may have been reading its low parts
+    smem.sync_consumers()  # the last chunk may have been reading its low parts
     triangles = [stage.inverse, stage.scores] if reverse else [stage.inverse]
     for tile, low in zip(triangles, smem.low_triangles(thread), strict=False):
         _unpack_triangle(thread, tile, low)
@@ -274,25 +158,14 @@ def _store_piece(
 
 
 @cute.jit
-def store_rows(
-    thread: ThreadCoords, matrix: Int32, window: Window, tensor: TensorMap, sums: Constexpr = None
+def store_rows_masked(
+    thread: ThreadCoords, matrix: Int32, window: Window, sums: Constexpr = None
 ) -> None:
-    """Store them, or add them if `sums` is their type and `tensor` a map that adds."""
-    if window.tokens < CHUNK:
-        for first in cutlass.range(0, window.tokens, _ROWS_AT_ONCE, unroll=1):
-            _store_piece(thread, matrix, window, first, sums)
-        smem.fence_and_sync()
-    elif is_tma_warp(thread):
-        for half in cutlass.range_constexpr(2):
-            coord, tile = (window.top, window.head, half * SIDE), matrix + half * TILE_BYTES
-            (tma_store if cutlass.const_expr(sums is None) else tma_reduce_add)(tensor, coord, tile)
-
-
-@cute.jit
-def wait_for_tma_stores(thread: ThreadCoords) -> None:
-    """Until TMA has read all that it is to store. Other warps know it after the next barrier."""
-    if is_tma_warp(thread):
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+    """Store a last chunk's rows, or add them if `sums` is their type."""
+    smem.fence_and_sync()
+    for first in cutlass.range(0, window.tokens, _ROWS_AT_ONCE, unroll=1):
+        _store_piece(thread, matrix, window, first, sums)
+    smem.fence_and_sync()
 
 
 @cute.jit

@@ -11,7 +11,7 @@ The second also adds what only dk has: its path through dS, and both d_grams tra
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -34,7 +34,6 @@ from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, asm, pack, select, spl
 from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, ThreadCoords, quad_reduce, rematerialize
 from gdn_ops._device.cute.tiles import (
     TILE_BYTES,
-    TensorMap,
     assign,
     elements,
     make_accumulator,
@@ -43,22 +42,20 @@ from gdn_ops._device.cute.tiles import (
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.backward import terms_triton as terms
 from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import (
-    Job,
     Window,
     d_v_window,
     flat_chunk_index,
-    request_replay,
-    store_rows,
+    store_rows_masked,
     tokens_from,
     top_of,
-    wait_for_tma_stores,
 )
-from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage, TensorMaps
+from gdn_ops.delta_rule.chunked.sm90.backward.jobs_cute import Job
+from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import power_of_two
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
-_INTRA_ADDED = 1  # a named barrier
+_INTRA_ADDED = 4  # a named barrier
 
 
 def _by_warp_group(thread: ThreadCoords, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
@@ -191,8 +188,8 @@ class Side(NamedTuple):
 
 def _sides(thread: ThreadCoords, stage: Stage) -> tuple[Side, Side]:
     return (
-        Side(stage.values, stage.queries, stage.scores, stage.values),
-        Side(smem.d_values(thread), stage.keys, stage.inverse, stage.inverse),
+        Side(stage.values, stage.queries, stage.scores, stage.d_queries),
+        Side(smem.d_values(thread), stage.keys, stage.inverse, stage.d_keys),
     )
 
 
@@ -241,7 +238,7 @@ class Gradients:
         first += Int64(_own_factors(thread) + 4 * first_row(thread))
         return [ptx.load_global(first + more, Float32)[0] for more in (0, 32)]
 
-    def store_d_gram(self, d_gram: cute.Tensor) -> list[Float32]:
+    def store_d_gram(self, d_gram: cute.Tensor, phase: Int32) -> list[Float32]:
         """Store it and its terms, but return the thread's parts of AS_READER."""
         variant, thread, stage, dtype = self.variant, self.thread, self.stage, self.dtype
         side, gram = _own_side(thread, stage), make_accumulator()
@@ -252,13 +249,16 @@ class Gradients:
         sign = select(thread.warp_group == 0, self.call.scale, -1.0)
         factors = [x * sign for x in _after_rescaling(variant, _l2norm_factors(variant, thread))]
         sums = _mask_and_decay(variant, thread, d_gram, gram, factors)
+        smem.wait_for(smem.d_values_staged(thread), phase)  # the other step has read the triangles
         store_fragment(thread, side.d_gram, pack(elements(d_gram), dtype))
         self._store_row_term(terms.OWN_ROW.value + thread.warp_group, sums.diagonal)
         row = terms.AS_WRITER_ROW.value + WARPS * thread.warp_group + thread.warp
         ptx.store_global(self._term_address(row, 2 * thread.lane), sums.as_writer)
         return sums.as_reader
 
-    def inter_d_queries(self, d_queries: cute.Tensor, as_reader: list[Float32]) -> None:
+    def inter_d_queries(
+        self, d_queries: cute.Tensor, as_reader: list[Float32], store_low: Callable[[], None]
+    ) -> None:
         """dq through the entering state."""
         thread, stage, dtype = self.thread, self.stage, self.dtype
         warpgroup.fence()
@@ -266,16 +266,21 @@ class Gradients:
         self._store_across()
         gains = load_at_rows(thread, stage.gains + smem.QUERY_GAIN)
         warpgroup.wait_group(0)
+        store_low()
         scale_rows(d_queries, gains)
         entering = row_dots(thread, d_queries, stage.queries, dtype)
         self._store_row_term(terms.AS_READER_ROW.value, _plus(as_reader, entering))
 
-    def inter_d_keys(self, d_keys: cute.Tensor, as_reader: list[Float32]) -> None:
+    def inter_d_keys(
+        self, d_keys: cute.Tensor, as_reader: list[Float32], store_low: Callable[[], None]
+    ) -> None:
         """dk through the entering state, and through the leaving one."""
         thread, stage, dtype = self.thread, self.stage, self.dtype
         carried = make_accumulator(DIM)
         warpgroup.fence()
         _mma_snapshot(d_keys, smem.d_values(thread), smem.snapshot(thread), dtype)
+        store_low()  # there are no registers for it beside both accumulators
+        warpgroup.fence()
         _mma_snapshot(carried, smem.corrections(thread), smem.d_snapshot(thread), dtype)
         key_gains = load_at_rows(thread, stage.gains + smem.KEY_GAIN)
         carry_gains = load_at_rows(thread, stage.gains + smem.CARRY_GAIN)
@@ -296,12 +301,12 @@ class Gradients:
         self._store_row_term(terms.AS_READER_ROW.value + 1, _plus(as_reader, entering))
         self._store_row_term(terms.LEAVING_ROW.value, leaving)
 
-    def store_gradients(self, maps: list[TensorMap], sums: Any) -> None:
+    def store_last_gradients(self, sums: Any) -> None:
         call, thread, job, chunk = self.call, self.thread, self.job, self.chunk
         rows = (call.sizes.key_heads, job.key_head, top_of(job, chunk), tokens_from(job, chunk))
         sides, addresses = _sides(thread, self.stage), (call.at.d_q, call.at.d_k)
-        for side, address, tensor in zip(sides, addresses, maps, strict=True):
-            store_rows(thread, side.gradient, Window(address, *rows), tensor, sums)
+        for side, address in zip(sides, addresses, strict=True):
+            store_rows_masked(thread, side.gradient, Window(address, *rows), sums)
 
     def _term_address(self, row: Int32 | int, token: Int32) -> Int64:
         chunk_bytes = terms.HOPPER_TERMS.value * smem.VECTOR_BYTES
@@ -336,10 +341,22 @@ class Gradients:
 
 
 @cute.jit
+def _store_low(
+    thread: ThreadCoords, stage: Stage, low: cute.Tensor, is_split: Boolean, phase: Int32
+) -> None:
+    """A split chunk's low part of `d_gram`, once the last MMA with the source has been issued."""
+    if is_split:
+        warpgroup.wait_group(0)
+        smem.wait_for(smem.d_values_drained(thread), phase)
+        smem.fence_and_sync()
+        here = rematerialize(thread)
+        store_fragment(here, _own_side(here, stage).source, elements(low))
+
+
+@cute.jit
 def chunk_gradients(
     variant: Constexpr,
     call: Call,
-    maps: TensorMaps,
     thread: ThreadCoords,
     job: Job,
     chunk: Int32,
@@ -347,28 +364,29 @@ def chunk_gradients(
     is_split: Boolean,
     adds: Boolean,
 ) -> None:
-    """dv and the gradient of the leaving state must be in smem."""
+    """It follows the warp group's step. The first one needs nothing of the other's for a while."""
     dtype, stage = ELEMENT_TYPES[variant.dtype], smem.reverse_stage(thread, iteration)
     gradient, d_gram = make_accumulator(DIM), make_accumulator()
     gradients_of = functools.partial(Gradients, variant, call, job, chunk, stage)
-    smem.wait_for(smem.replay_full(thread), iteration & 1)
-    store_rows(thread, smem.d_values(thread), d_v_window(call, job, chunk), maps.d_v)
-    as_reader = gradients_of(rematerialize(thread)).store_d_gram(d_gram)
+    phase, is_last = iteration & 1, tokens_from(job, chunk) < CHUNK
+    smem.wait_for(smem.replay_full(thread), phase)
+    if is_last:
+        store_rows_masked(thread, smem.d_values(thread), d_v_window(call, job, chunk))
+    if thread.warp_group == 1:
+        smem.wait_for(smem.d_values_staged(thread), phase)
+    as_reader = gradients_of(rematerialize(thread)).store_d_gram(d_gram, phase)
     low = cute.make_rmem_tensor(cute.size(d_gram) // 2, Int32)
     low.fill(0)
     if is_split:  # among similar keys the sums over d_gram cancel
         assign(low, split(elements(d_gram), dtype, 2)[1])
+    store_low = functools.partial(_store_low, thread, stage, low, is_split, phase)
     if thread.warp_group == 0:
-        gradients_of(rematerialize(thread)).inter_d_queries(gradient, as_reader)
+        gradients_of(rematerialize(thread)).inter_d_queries(gradient, as_reader, store_low)
     else:
-        gradients_of(rematerialize(thread)).inter_d_keys(gradient, as_reader)
-    wait_for_tma_stores(thread)
-    if is_split:
-        smem.fence_and_sync()
-        here = rematerialize(thread)
-        store_fragment(here, _own_side(here, stage).source, elements(low))
-    smem.fence_and_sync()
-    request_replay(call, maps, thread, job, chunk - 1)
+        gradients_of(rematerialize(thread)).inter_d_keys(gradient, as_reader, store_low)
+    smem.wait_for(smem.d_values_drained(thread), phase)
+    smem.fence_and_arrive(smem.replay_empty(thread))
+    smem.sync_consumers()
     if cutlass.const_expr(variant.l2norm_qk):
         factors = gradients_of(rematerialize(thread)).fetch_l2norm_factors()
 
@@ -387,8 +405,9 @@ def chunk_gradients(
     if cutlass.const_expr(variant.l2norm_qk):
         _l2norm_backward(variant, here, gradient, side.rows, factors)
     store_fragment(here, side.gradient, pack(elements(gradient), dtype))
-    smem.fence_and_sync()
-    if adds:
-        gradients_of(thread).store_gradients([maps.add_d_q, maps.add_d_k], dtype)
-    else:
-        gradients_of(thread).store_gradients([maps.d_q, maps.d_k], None)
+    if is_last:
+        if adds:
+            gradients_of(thread).store_last_gradients(dtype)
+        else:
+            gradients_of(thread).store_last_gradients(None)
+    smem.fence_and_arrive(smem.staged(thread, thread.warp_group, iteration))

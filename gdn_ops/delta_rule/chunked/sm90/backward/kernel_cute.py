@@ -1,45 +1,52 @@
 """The backward's kernels, and the host function that launches them.
 
 A segment maps its entering state S to `M S + B`, and the gradient of its leaving state to
-`M.T dS + B'`. The scan kernel runs three times, with a block for each task and head:
+`M.T dS + B'`. The scan kernel runs up to three times, with a block for each task and head:
 
     MAPS        finds M, B and B' of the segments. A sequence's first and last segments start from
                 the true state and gradient instead. The chain kernel then applies the maps in turn
     REPLAY      stores the state before each chunk, and u
     GRADIENTS   takes a key head's value heads one after another, and adds up their dq and dk
 
-Maps change the results' bits. A batch-invariant call has none: in its first pass two blocks go
-through all of a head's segments *in turn*, one each way.
+Without maps, the replay goes through a sequence's segments *in turn*, while a second block carries
+the gradient back through them. That gives the bits of a whole sequence, and is the faster way if
+there are enough heads.
 """
 
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import select
-from gdn_ops._device.cute.threads import ThreadCoords, rematerialize, thread_coords
+from gdn_ops._device.cute.threads import WARP_GROUP, ThreadCoords, rematerialize, thread_coords
 from gdn_ops._device.cute.tiles import assign, make_accumulator, tensor_map
-from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import Job, Task, load_task, state_at
+from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import state_at
+from gdn_ops.delta_rule.chunked.sm90.backward.jobs_cute import (
+    Job,
+    Work,
+    blocks_of_pass,
+    count_jobs,
+    load_job,
+    load_task,
+    work_of_block,
+)
+from gdn_ops.delta_rule.chunked.sm90.backward.producer_cute import run_producer
 from gdn_ops.delta_rule.chunked.sm90.backward.scan_cute import (
-    begin_backwards,
-    begin_forwards,
     scan_backwards,
     scan_forwards,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import (
     SMEM_BYTES,
     THREADS,
+    WARP_GROUPS,
     TensorMaps,
     init_barriers,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
-    FIND_D_OFFSET,
-    FIND_TRANSITION,
-    FINDINGS,
     GRADIENTS,
     MAPS,
     PASSES,
@@ -60,98 +67,67 @@ from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import (
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import chunks_of
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, STATE_BYTES
 
+# The block starts with 168 a thread.
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = 240, 24
+
 
 @cute.jit
-def _load_state(
-    call: Call,
-    thread: ThreadCoords,
-    job: Job,
-    record: Int32,
-    is_reversed: Boolean,
-    is_transition: Boolean,
-    state: cute.Tensor,
-) -> None:
+def _load_state(call: Call, thread: ThreadCoords, work: Work, job: Job, state: cute.Tensor) -> None:
     at, task = call.at, job.task
-    is_outermost = task.place == select(is_reversed, task.number - 1, 0)
-    given = select(is_reversed, at.d_final, at.initial_state)
+    is_outermost = task.place == select(work.is_reversed, task.number - 1, 0)
+    given = select(work.is_reversed, at.d_final, at.initial_state)
     if is_outermost & (given != 0):
         assign(state, states.load_dense(thread, state_at(call, given, task.sequence, job.head)))
-    elif is_outermost | (job.is_state_only & (call.sizes.in_turn == 0)):
-        assign(state, states.identity_times(thread, select(is_transition, Float32(1.0), 0.0)))
+    elif is_outermost | job.is_state_only:
+        assign(state, states.identity_times(thread, select(work.is_transition, Float32(1.0), 0.0)))
     else:
-        chained = select(is_reversed, at.d_leaving, at.entering)
-        assign(state, states.load_scratch(thread, state_at(call, chained, record, job.head)))
+        chained = select(work.is_reversed, at.d_leaving, at.entering)
+        assign(state, states.load_scratch(thread, state_at(call, chained, job.record, job.head)))
 
 
 @cute.jit
 def _store_state(
-    call: Call,
-    thread: ThreadCoords,
-    job: Job,
-    record: Int32,
-    is_reversed: Boolean,
-    is_transition: Boolean,
-    state: cute.Tensor,
+    call: Call, thread: ThreadCoords, work: Work, job: Job, state: cute.Tensor
 ) -> None:
-    at, task = call.at, job.task
+    at, task, is_reversed, is_transition = call.at, job.task, work.is_reversed, work.is_transition
     if job.is_state_only:
         target = select(is_reversed, at.d_leaving, select(is_transition, at.snapshots, at.entering))
-        index = record + select(is_reversed, Int32(-1), select(is_transition, Int32(0), 1))
+        index = job.record + select(is_reversed, Int32(-1), select(is_transition, Int32(0), 1))
         states.store_scratch(thread, state_at(call, target, index, job.head), state)
     elif is_reversed & (task.place == 0) & (at.d_initial != 0):
         states.store_dense(thread, state_at(call, at.d_initial, task.sequence, job.head), state)
 
 
-def _segments_to_scan(
-    call: Call, task: Task, is_reversed: Boolean, is_transition: Boolean
-) -> Int32:
-    """How many segments a block of the first pass takes, from this one on."""
-    is_first, is_last = task.place == 0, task.place == task.number - 1
-    is_outermost = select(is_reversed, is_last, is_first)
-    leads_nowhere = (is_first & (is_reversed | is_transition)) | (is_last & ~is_reversed)
-    in_turn = select(is_outermost, task.number - 1, 0)
-    return select(leads_nowhere, Int32(0), select(call.sizes.in_turn != 0, in_turn, 1))
+@cute.jit
+def _run_consumer(variant: Constexpr, call: Call, thread: ThreadCoords, which: Int32) -> None:
+    work = work_of_block(call, which)
+    iteration, state = Int32(0), make_accumulator(DIM)
+    state.fill(0.0)
+    for index in cutlass.range(count_jobs(call, work), unroll=1):
+        job = load_job(call, work, index)
+        if (index == 0) | ~job.is_state_only:  # segments in turn keep their state
+            _load_state(call, rematerialize(thread), work, job, state)
+        if work.is_reversed:
+            scan_backwards(variant, call, thread, job, iteration, index > 0, state)
+        else:
+            scan_forwards(variant, call, thread, job, state)
+        _store_state(call, rematerialize(thread), work, job, state)
+        iteration += chunks_of(job.task.tokens)
 
 
 @cute.kernel
 def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, which: Int32) -> None:
-    block, sizes = Uint32(cute.arch.block_idx()[0]), call.sizes
     thread, tidx, _ = thread_coords()
     if tidx == 0:
-        init_barriers(thread.smem)
+        init_barriers(thread.smem, which == GRADIENTS)
     cute.arch.sync_threads()
-
-    is_state_only, group = which == MAPS, Uint32(sizes.value_heads) // Uint32(sizes.key_heads)
-    heads = Uint32(select(which == GRADIENTS, sizes.key_heads, sizes.value_heads))
-    value_heads = select(which == GRADIENTS, ptx.uniform(group), 1)
-    head, item = ptx.uniform(block % heads) * value_heads, block // heads
-    key_head = ptx.uniform(Uint32(head) // group)
-    record = select(is_state_only, ptx.uniform(item // FINDINGS), ptx.uniform(item))
-    finding = select(is_state_only, ptx.uniform(item % FINDINGS), -1)
-    is_reversed = (which == GRADIENTS) | (finding == FIND_D_OFFSET)
-    is_transition = finding == FIND_TRANSITION
     ptx.wait_for_previous_grid()
-    first, iteration = load_task(call, record), Int32(0)
-    segments = _segments_to_scan(call, first, is_reversed, is_transition)
-    jobs = select(is_state_only, segments, value_heads)
-
-    for index in cutlass.range(select(first.number > 0, jobs, 0), unroll=1):
-        task, state = load_task(call, record), make_accumulator(DIM)
-        value_head = select(is_transition, sizes.value_heads, head)
-        job = Job(task, head, key_head, value_head, is_state_only)
-        if is_reversed:
-            begin_backwards(call, maps, thread, job, iteration)
-        else:
-            begin_forwards(call, maps, thread, job, iteration)
-        _load_state(call, rematerialize(thread), job, record, is_reversed, is_transition, state)
-        if is_reversed:
-            scan_backwards(variant, call, maps, thread, job, iteration, index > 0, state)
-        else:
-            scan_forwards(variant, call, maps, thread, job, iteration, state)
-        _store_state(call, rematerialize(thread), job, record, is_reversed, is_transition, state)
-        iteration += chunks_of(task.tokens)
-        head += select(is_state_only, Int32(0), 1)
-        record += select(is_state_only, select(is_reversed, Int32(-1), 1), 0)
+    if thread.warp_group < WARP_GROUPS:
+        cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+        _run_consumer(variant, call, thread, which)
+    else:
+        cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+        run_producer(call, maps, thread, which)
 
 
 @cute.kernel
@@ -203,15 +179,14 @@ def _launch(
 ) -> None:
     call = Call(at, sizes, strides, scale)
     maps = _tensor_maps(variant, call)
+    has_maps = (sizes.segments > 0) & (sizes.in_turn == 0)
     # A loop, because a second mention of the kernel would compile it twice.
-    for which in cutlass.range(select(sizes.segments > 0, Int32(MAPS), REPLAY), PASSES, unroll=1):
+    for which in cutlass.range(select(has_maps, Int32(MAPS), REPLAY), PASSES, unroll=1):
         if (which == REPLAY) & (sizes.chains > 0):
             launch_chain(_chain_kernel(call), sizes.value_heads, 2 * sizes.chains, stream)
-        items = select(which == MAPS, FINDINGS * sizes.segments, sizes.tasks)
-        heads = select(which == GRADIENTS, sizes.key_heads, sizes.value_heads)
         _scan_kernel(variant, call, maps, which).launch(
-            grid=(items * heads, 1, 1),
-            block=(THREADS, 1, 1),
+            grid=(blocks_of_pass(sizes, which), 1, 1),
+            block=(THREADS + WARP_GROUP, 1, 1),
             smem=SMEM_BYTES,
             stream=stream,
             min_blocks_per_mp=1,

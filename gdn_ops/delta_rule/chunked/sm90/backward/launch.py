@@ -32,6 +32,9 @@ from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
+# With more SMs than this for each value head, the maps are faster than two blocks in turn.
+MOST_SMS_IN_TURN = 5
+
 
 def suits_hopper_backward(call: DeltaRule) -> bool:
     if call.has_channel_gates:
@@ -90,18 +93,20 @@ def launch_hopper_backward(
     snapshots = launch.empty(d_v, (heads, slots, DIM, DIM))
     layout = (slots, int(sequences.skips_zeros(call.initial_state)))
     terms = launch.empty(factors, (heads, max_chunks, HOPPER_TERMS.value, CHUNK))
-    between = launch.empty(factors, (2, segments, heads, DIM, DIM))
+    in_turn = call.batch_invariant or heads * MOST_SMS_IN_TURN >= gpu.sm_count
+    between = launch.empty(factors, (1 if in_turn else 2, segments, heads, DIM, DIM))
+    entering = (between, between.nbytes // 2)  # unused in turn
     wide_d_initial = None if call.initial_state is None else d_initial
     if wide_d_initial is not None and d_initial.dtype != torch.float32:
         wide_d_initial = launch.empty(factors, d_initial.shape)
     rows = [with_head_stride(x) for x in (call.q, call.k, call.v, d_output)]
     tensors = (
         *(*rows, _dense_state(call.initial_state), _dense_state(d_final)),
-        *(*prepared, factors, tasks, between, (between, between.nbytes // 2), snapshots, terms),
+        *(*prepared, factors, tasks, entering, between, snapshots, terms),
         *(d_q, d_k, d_v, wide_d_initial),
     )
-    chains = 0 if call.batch_invariant else min(segments // 3, sequences.number)
-    table = (len(tasks), segments, chains, int(call.batch_invariant))
+    chains = 0 if in_turn else min(segments // 3, sequences.number)
+    table = (len(tasks), segments, chains, int(in_turn))
     launch.cute(
         cached_kernel(compile_backward, Variant(call.q.dtype, call.l2norm_qk), 90),
         Addresses._make(tensors),
@@ -110,7 +115,7 @@ def launch_hopper_backward(
         float(call.query_scale),
     )
     launch.release(*prepared, snapshots, between)
-    del tensors, rows, prepared, snapshots, between  # what follows can have their memory
+    del tensors, rows, prepared, snapshots, between, entering  # what follows can have their memory
     if wide_d_initial is not None and wide_d_initial is not d_initial:
         launch.aten(Tensor.copy_, d_initial, wide_d_initial)
 

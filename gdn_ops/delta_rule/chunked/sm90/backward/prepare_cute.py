@@ -42,7 +42,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import (
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import load_uniform
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
-BLOCKS_PER_SM = 4
+BLOCKS_PER_SM = 3
 
 
 def _request_rows(

@@ -8,8 +8,6 @@ and all that derives from it is an A operand in registers.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -31,32 +29,24 @@ from gdn_ops._device.cute.tiles import (
     assign,
     elements,
     make_accumulator,
-    tma_store,
     wgmma,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import (
-    Job,
     d_v_window,
     load_is_split,
     load_rows_masked,
-    request_forward,
-    request_replay,
-    request_reverse,
-    snapshot_coords,
-    store_rows,
+    store_rows_masked,
     tokens_from,
     unpack_split_chunk,
-    wait_for_tma_stores,
     zero_rows_past,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward.gradients_cute import chunk_gradients
-from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage, TensorMaps
+from gdn_ops.delta_rule.chunked.sm90.backward.jobs_cute import Job
+from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import chunks_of
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
-
-_AHEAD = smem.FORWARD_STAGES - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +60,7 @@ class Step:
     is_state_only: Boolean
     snapshot: Int32  # where the state goes as it comes in, unless the step is state-only
     results: Int32  # and where u or dv goes
-    fence_and_sync: Callable[[], None]  # called when both are there, under the last MMA
+    staged: Int32  # the barrier that tells when both are there
 
     def forwards(self, state: cute.Tensor) -> None:
         values, gains = unpack(self._values(), self.dtype), self._gains(smem.KEY_GAIN)
@@ -150,7 +140,7 @@ class Step:
             address = transposed_matrix_address(self.thread, self._half_of(self.results), block)
             words = pack(elements(results, 8 * block, 8), self.dtype)
             ptx.stmatrix(address, words, transposed=True, only_if=~self.is_state_only)
-        self.fence_and_sync()
+        smem.fence_and_arrive(self.staged)
         warpgroup.wait_group(0)
 
     def _split(self, entries: list[Float32]) -> Parts:
@@ -168,34 +158,9 @@ class Step:
         return load_at_columns(self.thread, self.stage.gains + vector)
 
 
-@cute.jit
-def _sync_forwards(
-    call: Call, maps: TensorMaps, thread: ThreadCoords, job: Job, chunk: Int32, iteration: Int32
-) -> None:
-    """Past this barrier the chunk before is done with, and this one's results can leave."""
-    wait_for_tma_stores(thread)
-    smem.fence_and_sync()
-    request_forward(call, maps, thread, job, chunk + _AHEAD, iteration + _AHEAD)
-    if ~job.is_state_only:
-        if smem.is_tma_warp(thread):
-            coords = snapshot_coords(call, job, chunk)
-            for i in cutlass.range_constexpr(4):
-                tile = smem.leaving_snapshot(thread, iteration) + i * TILE_BYTES
-                tma_store(maps.new_snapshots, coords[i], tile)
-        corrections = smem.forward_stage(thread, iteration).values
-        store_rows(thread, corrections, d_v_window(call, job, chunk), maps.d_v)
-
-
-def _sync_backwards() -> None:
-    """Past this barrier the chunk's factors are there too."""
-    ptx.cp_async_wait_all()
-    smem.fence_and_sync()
-
-
 def _step(
     variant: Variant,
     call: Call,
-    maps: TensorMaps,
     thread: ThreadCoords,
     job: Job,
     chunk: Int32,
@@ -204,60 +169,57 @@ def _step(
     reverse: bool,
 ) -> Step:
     thread = rematerialize(thread)
-    stage = (smem.reverse_stage if reverse else smem.forward_stage)(thread, iteration)
+    if reverse:
+        stage = smem.reverse_stage(thread, iteration, job.is_state_only)
+        results = smem.d_snapshot(thread), smem.d_values(thread), smem.d_values_staged(thread)
+    else:
+        stage = smem.forward_stage(thread, iteration)
+        results = (
+            smem.leaving_snapshot(thread, iteration),
+            smem.leaving_corrections(thread, iteration),
+            smem.staged(thread, thread.warp_group, iteration),
+        )
     if parts > 1:
         unpack_split_chunk(variant, call, thread, job, chunk, stage, reverse)
-    dtype = ELEMENT_TYPES[variant.dtype]
-    step = functools.partial(Step, thread, stage, dtype, parts, job.is_state_only)
-    if reverse:
-        return step(smem.d_snapshot(thread), smem.d_values(thread), _sync_backwards)
-    sync = functools.partial(_sync_forwards, call, maps, thread, job, chunk, iteration)
-    return step(smem.leaving_snapshot(thread, iteration), stage.values, sync)
-
-
-@cute.jit
-def begin_forwards(
-    call: Call, maps: TensorMaps, thread: ThreadCoords, job: Job, first_iteration: Int32
-) -> None:
-    for chunk in cutlass.range(_AHEAD, unroll=1):
-        request_forward(call, maps, thread, job, chunk, first_iteration + chunk)
+    return Step(thread, stage, ELEMENT_TYPES[variant.dtype], parts, job.is_state_only, *results)
 
 
 @cute.jit
 def scan_forwards(
-    variant: Constexpr,
-    call: Call,
-    maps: TensorMaps,
-    thread: ThreadCoords,
-    job: Job,
-    first_iteration: Int32,
-    state: cute.Tensor,
+    variant: Constexpr, call: Call, thread: ThreadCoords, job: Job, state: cute.Tensor
 ) -> None:
+    """It is its block's only job."""
     chunks, flag = chunks_of(job.task.tokens), Int32(0)
     if chunks > 0:
         flag = load_is_split(call, job, Int32(0))
     for chunk in cutlass.range(chunks, unroll=1):
-        iteration = first_iteration + chunk
-        is_split, stage = ptx.is_set(flag), smem.forward_stage(thread, iteration)
+        is_split, stage = ptx.is_set(flag), smem.forward_stage(thread, chunk)
         flag = load_is_split(call, job, cutlass.min(chunk + 1, chunks - 1))
         smem.wait_for(stage.full, stage.phase)
+        # A state-only job stages nothing, and waits for the phase before the first.
+        lap = select(job.is_state_only, Int32(0), chunk >> 1)
+        smem.wait_for(smem.drained(thread, thread.warp_group, chunk), (lap & 1) ^ 1)
         if tokens_from(job, chunk) < CHUNK:
             size = smem.FORWARD_STAGE_BYTES
             zero_rows_past(rematerialize(thread), stage.keys, size, tokens_from(job, chunk))
             smem.fence_and_sync()
         if is_split:
-            _step(variant, call, maps, thread, job, chunk, iteration, 2, False).forwards(state)
+            _step(variant, call, thread, job, chunk, chunk, 2, False).forwards(state)
         else:
-            _step(variant, call, maps, thread, job, chunk, iteration, 1, False).forwards(state)
-    wait_for_tma_stores(thread)
+            _step(variant, call, thread, job, chunk, chunk, 1, False).forwards(state)
+        smem.arrive(stage.empty)
+    last = chunks - 1
+    if (job.task.tokens % CHUNK != 0) & ~job.is_state_only:
+        corrections = smem.leaving_corrections(thread, last)
+        store_rows_masked(thread, corrections, d_v_window(call, job, last))
 
 
 def _mask_last_chunk(
-    call: Call, thread: ThreadCoords, job: Job, chunk: Int32, iteration: Int32
+    call: Call, thread: ThreadCoords, job: Job, chunk: Int32, stage: Stage
 ) -> None:
     """No state-only job reads u, which has yet to be written."""
-    tokens, size = tokens_from(job, chunk), smem.REVERSE_STAGE_BYTES
-    zero_rows_past(thread, smem.reverse_stage(thread, iteration).keys, size, tokens)
+    tokens = tokens_from(job, chunk)
+    zero_rows_past(thread, stage.keys, smem.REVERSE_STAGE_BYTES, tokens)
     window = d_v_window(call, job, chunk)
     window = window._replace(tokens=select(job.is_state_only, Int32(0), tokens))
     load_rows_masked(thread, smem.corrections(thread), window)
@@ -265,20 +227,9 @@ def _mask_last_chunk(
 
 
 @cute.jit
-def begin_backwards(
-    call: Call, maps: TensorMaps, thread: ThreadCoords, job: Job, first_iteration: Int32
-) -> None:
-    last = chunks_of(job.task.tokens) - 1
-    for step in cutlass.range(smem.REVERSE_STAGES, unroll=1):
-        request_reverse(call, maps, thread, job, last - step, first_iteration + step)
-    request_replay(call, maps, thread, job, select(job.is_state_only, Int32(-1), last))
-
-
-@cute.jit
 def scan_backwards(
     variant: Constexpr,
     call: Call,
-    maps: TensorMaps,
     thread: ThreadCoords,
     job: Job,
     first_iteration: Int32,
@@ -291,21 +242,16 @@ def scan_backwards(
         flag = load_is_split(call, job, chunks - 1)
     for step in cutlass.range(chunks, unroll=1):
         chunk, iteration = chunks - 1 - step, first_iteration + step
-        is_split, stage = ptx.is_set(flag), smem.reverse_stage(thread, iteration)
+        is_split, stage = ptx.is_set(flag), smem.reverse_stage(thread, iteration, job.is_state_only)
         flag = load_is_split(call, job, cutlass.max(chunk - 1, Int32(0)))
         smem.wait_for(stage.full, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
-            _mask_last_chunk(call, rematerialize(thread), job, chunk, iteration)
+            _mask_last_chunk(call, rematerialize(thread), job, chunk, stage)
         if is_split:
-            _step(variant, call, maps, thread, job, chunk, iteration, 2, True).backwards(d_state)
+            _step(variant, call, thread, job, chunk, iteration, 2, True).backwards(d_state)
         else:
-            _step(variant, call, maps, thread, job, chunk, iteration, 1, True).backwards(d_state)
+            _step(variant, call, thread, job, chunk, iteration, 1, True).backwards(d_state)
         if job.is_state_only:
-            smem.fence_and_sync()
-            ahead = smem.REVERSE_STAGES
-            request_reverse(call, maps, thread, job, chunk - ahead, iteration + ahead)
+            smem.arrive(stage.empty)
         else:
-            wait_for_tma_stores(thread)  # the last dq and dk left from the other stage
-            request_reverse(call, maps, thread, job, select(step > 0, chunk - 1, -1), iteration + 1)
-            chunk_gradients(variant, call, maps, thread, job, chunk, iteration, is_split, adds)
-    cute.arch.cp_async_bulk_wait_group(0)  # so that the next head's sums come after these
+            chunk_gradients(variant, call, thread, job, chunk, iteration, is_split, adds)

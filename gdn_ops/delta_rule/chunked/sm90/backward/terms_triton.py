@@ -17,7 +17,7 @@ HOPPER_TERMS = tl.constexpr(14)
 
 @triton.jit
 def load_hopper_terms(terms: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    terms += chunk * (HOPPER_TERMS * CHUNK) + tl.arange(0, CHUNK)
+    terms += chunk * (HOPPER_TERMS * CHUNK) + tl.arange(0, CHUNK)[:, None]
     as_reader = tl.load(terms + AS_READER_ROW * CHUNK) + tl.load(
         terms + (AS_READER_ROW + 1) * CHUNK
     )
