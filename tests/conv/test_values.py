@@ -69,6 +69,17 @@ def test_narrow_filters_across_chunks(target, width):
     assert_matches_fp64(target, draw(target, 1, 66, width=width, columns=width - 1))
 
 
+@pytest.mark.parametrize("widths", [(16, 136, 8), (128, 256), (3, 5, 16)], ids=str)
+@pytest.mark.parametrize("edges", [None, (1, 3, 9)], ids=["dense", "packed"])
+def test_a_gradient_in_parts_gives_the_bits_of_a_whole_one(target, widths, edges):
+    inputs = draw(target, 1 if edges else 2, 10, 2, sum(widths)) | {"backend": target.backend}
+    inputs["cu_seqlens"] = edges and torch.tensor(edges, device=target.device)
+    backward, dy = torch.ops.gdn._causal_conv1d_gradients, torch.randn_like(inputs["x"])
+    first, *later = dy.split(widths, -1)  # the first keeps the strides of the whole
+    parts = [first, *(x.contiguous() for x in later), None][:3]
+    assert_same_bits(backward(*parts, None, **inputs), backward(dy, None, None, None, **inputs))
+
+
 def test_packed_with_ends_on_every_side_of_a_chunk_edge(target):
     edges = [0, *itertools.accumulate([63, 1, 64, 0, 65, 2, 67, 69, 3, 4, 5])]
     assert_matches_fp64(target, draw(target, 1, edges[-1], len(edges) - 1), edges)

@@ -9,6 +9,8 @@ from gdn_ops._runtime.cute_cache import compile_options
 from gdn_ops._runtime.device import KNOWN_GPUS
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as backward_smem
 from gdn_ops.delta_rule.chunked.sm90.backward.kernel_cute import compile_backward
+from gdn_ops.delta_rule.chunked.sm90.backward.prepare_cute import compile_prepare
+from gdn_ops.delta_rule.chunked.sm90.backward.variant import PrepareVariant
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Variant as BackwardVariant
 from gdn_ops.delta_rule.chunked.sm90.channels import scan_cute
 from gdn_ops.delta_rule.chunked.sm90.channels.kernel_cute import compile_channels
@@ -68,7 +70,28 @@ def test_nothing_spills_and_products_overlap(variant, tmp_path):
 )
 def test_the_backward_spills_nothing_and_overlaps_its_products(variant, tmp_path):
     sass = checked_sass(compile_backward, variant, 2, tmp_path)
-    assert all(name in sass for name in ("UTMALDG", "UTMASTG", "UTMAREDG"))
+    assert all(name in sass for name in ("UTMALDG", "UTMASTG", "UTMAREDG", "USETMAXREG"))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        PrepareVariant(BF16, True, BF16, BF16, FP32, FP32, True),
+        pytest.param(
+            PrepareVariant(BF16, False, FP32, FP32, None, None, False), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            PrepareVariant(FP16, True, FP16, FP16, FP16, FP16, True), marks=pytest.mark.slow
+        ),
+    ],
+    ids=["layer", "plain", "fp16"],
+)
+def test_the_backward_s_prepare_spills_nothing_and_branches_by_warp(variant, tmp_path):
+    compile_prepare(variant, f"{compile_options(90)} --keep-cubin --dump-dir {tmp_path}")
+    (cubin,) = (path.read_bytes() for path in tmp_path.glob("*.cubin"))
+    assert re.findall(r"STACK:(\d+)", disassemble(cubin, "-res-usage")) == ["0"]
+    sass = disassemble(cubin)
+    assert "HMMA" in sass and not re.search(r"@!?P\d +HMMA", sass)
 
 
 @pytest.mark.slow
