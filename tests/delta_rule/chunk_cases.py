@@ -49,7 +49,7 @@ CASES = [
         functools.partial(_by_channel, dims=(128, 128)),
         "hopper-by-channel",
     ),
-    Case("_chunk_gated_delta_rule_backward", "packed", _backward, launches=6),
+    Case("_chunk_gated_delta_rule_backward", "packed", _backward, launches=7),
     Case(
         "_chunk_gated_delta_rule_backward",
         "by-channel",
