@@ -31,7 +31,7 @@ from gdn_ops.conv.window_triton import (
     zero_unowned_tokens,
 )
 
-BACKWARD_TILING = Tiling(tokens=64, channels=128, warps=1, group=4, stages=3)
+BACKWARD_TILING = Tiling(tokens=128, channels=128, warps=1, group=4, stages=3)
 
 
 @triton.jit

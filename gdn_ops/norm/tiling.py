@@ -16,6 +16,7 @@ NARROWEST_BLOCK = 4  # one Philox call serves four columns
 WIDEST_REGISTER_PARTIAL = 8192  # columns; longer partial sums of a gradient stay in memory
 PREFETCH_BYTES = 64 * 1024  # enough to cover the memory's latency, and every card has it
 MOST_STAGES = 4
+WIDEST_HEAD, GATED_BYTES = 256, 6  # a layer's gated norm, whose tiling was measured apart
 
 
 class Tiling(NamedTuple):
@@ -47,7 +48,9 @@ def backward_tiling(width: int, bytes_read: int, sums_rows: bool) -> Tiling:
         return Tiling(4, 2048, warps=8, programs_per_sm=2)
     if not sums_rows or width > WIDEST_REGISTER_PARTIAL:
         return _whole_rows(width, 1024, per_thread=8)
-    # One large program on each SM, which prefetches its next tiles into shared memory.
+    # Large programs fill each SM, and prefetch their next tiles into shared memory.
+    if width <= WIDEST_HEAD and bytes_read == GATED_BYTES:
+        return _whole_rows(width, 2048, per_thread=8)._replace(stages=3, programs_per_sm=2)
     tiling = _whole_rows(width, 4096, per_thread=8)
     prefetched = PREFETCH_BYTES // (tiling.rows * tiling.block * bytes_read)
     return tiling._replace(warps=16, stages=min(prefetched + 1, MOST_STAGES))

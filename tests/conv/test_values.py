@@ -66,7 +66,7 @@ def test_dense(target, dtype):
 
 @pytest.mark.parametrize("width", [2, 3])
 def test_narrow_filters_across_chunks(target, width):
-    assert_matches_fp64(target, draw(target, 1, 66, width=width, columns=width - 1))
+    assert_matches_fp64(target, draw(target, 1, 130, width=width, columns=width - 1))
 
 
 @pytest.mark.parametrize("widths", [(16, 136, 8), (128, 256), (3, 5, 16)], ids=str)
@@ -81,7 +81,7 @@ def test_a_gradient_in_parts_gives_the_bits_of_a_whole_one(target, widths, edges
 
 
 def test_packed_with_ends_on_every_side_of_a_chunk_edge(target):
-    edges = [0, *itertools.accumulate([63, 1, 64, 0, 65, 2, 67, 69, 3, 4, 5])]
+    edges = [0, *itertools.accumulate([127, 1, 128, 0, 129, 2, 131, 133, 3, 4, 5])]
     assert_matches_fp64(target, draw(target, 1, edges[-1], len(edges) - 1), edges)
 
 

@@ -65,8 +65,27 @@ def _tidx(thread: ThreadCoords) -> Int32:
     return (WARPS * thread.warp_group + thread.warp) * WARP + thread.lane
 
 
+def added_flag(call: Call, job: Job, chunk: Int32, side: Int32 | int) -> Int64:
+    """`side` is 0 for dq and 1 for dk."""
+    return call.at.added + 8 * flat_chunk_index(call, job, chunk) + Int64(4 * side)
+
+
+@cute.jit
+def wait_for_earlier_head(call: Call, job: Job, chunk: Int32, side: Int32) -> None:
+    """Its block started before this one, so it is running or has ended."""
+    flag = added_flag(call, job._replace(head=job.head - 1), chunk, side)
+    waits = call.sizes.side_by_side != 0
+    while waits:
+        waits = ptx.is_set(asm("ld.acquire.gpu.global.b32 $0, [$1];", [Int32], flag)[0] ^ 1)
+
+
+def is_split_of(flag: Int32) -> Boolean:
+    """A plain comparison would move up to the flag's load, and wait for it there."""
+    return ptx.is_set(ptx.opaque(flag))
+
+
 def load_is_split(call: Call, job: Job, chunk: Int32) -> Int32:
-    """Load it a chunk ahead, and test it with `is_set`."""
+    """Load it a chunk ahead, and test it with `is_split_of`."""
     return ptx.load_global(call.at.is_split + 4 * flat_chunk_index(call, job, chunk), Int32)[0]
 
 

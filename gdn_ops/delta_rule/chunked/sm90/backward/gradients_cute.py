@@ -48,6 +48,7 @@ from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import (
     store_rows_masked,
     tokens_from,
     top_of,
+    wait_for_earlier_head,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward.jobs_cute import Job
 from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage
@@ -362,7 +363,6 @@ def chunk_gradients(
     chunk: Int32,
     iteration: Int32,
     is_split: Boolean,
-    adds: Boolean,
 ) -> None:
     """It follows the warp group's step. The first one needs nothing of the other's for a while."""
     dtype, stage = ELEMENT_TYPES[variant.dtype], smem.reverse_stage(thread, iteration)
@@ -406,7 +406,8 @@ def chunk_gradients(
         _l2norm_backward(variant, here, gradient, side.rows, factors)
     store_fragment(here, side.gradient, pack(elements(gradient), dtype))
     if is_last:
-        if adds:
+        if job.adds:
+            wait_for_earlier_head(call, job, chunk, thread.warp_group)
             gradients_of(thread).store_last_gradients(dtype)
         else:
             gradients_of(thread).store_last_gradients(None)

@@ -43,6 +43,7 @@ class Job(NamedTuple):
     key_head: Int32
     value_head: Int32  # past the last one if v is to be zero, which TMA then supplies
     is_state_only: Boolean  # whether it only advances its state
+    adds: Boolean  # whether an earlier value head begins dq and dk
 
 
 class Work(NamedTuple):
@@ -71,7 +72,9 @@ def _pairs(sizes: Sizes, which: Int32) -> Int32:
 
 
 def _heads(sizes: Sizes, which: Int32) -> Int32:
-    return select(which == GRADIENTS, sizes.key_heads, sizes.value_heads)
+    return select(
+        (which == GRADIENTS) & (sizes.side_by_side == 0), sizes.key_heads, sizes.value_heads
+    )
 
 
 def blocks_of_pass(sizes: Sizes, which: Int32) -> Int32:
@@ -83,10 +86,15 @@ def _group(sizes: Sizes) -> Int32:
     return ptx.uniform(Uint32(sizes.value_heads) // Uint32(sizes.key_heads))
 
 
+def _heads_of_block(sizes: Sizes) -> Int32:
+    """The value heads whose gradients it takes."""
+    return select(sizes.side_by_side != 0, Int32(1), _group(sizes))
+
+
 def work_of_block(call: Call, which: Int32) -> Work:
     block, sizes = Uint32(cute.arch.block_idx()[0]), call.sizes
     heads, pairs = Uint32(_heads(sizes, which)), _pairs(sizes, which)
-    head = ptx.uniform(block % heads) * select(which == GRADIENTS, _group(sizes), 1)
+    head = ptx.uniform(block % heads) * select(which == GRADIENTS, _heads_of_block(sizes), 1)
     key_head, item = ptx.uniform(Uint32(head) // Uint32(_group(sizes))), ptx.uniform(block // heads)
     record = select(item < 2 * pairs, item >> 1, item - pairs)
     record = select(which == MAPS, Int32(Uint32(item) // FINDINGS), record)
@@ -104,7 +112,9 @@ def count_jobs(call: Call, work: Work) -> Int32:
     by_maps = select(work.is_state_only & leads_nowhere, Int32(0), 1)
     in_turn = select(is_reversed, select(is_last, task.place, 0), select(is_first, Int32(1), 0))
     jobs = select(call.sizes.in_turn != 0, in_turn, by_maps)
-    return select(task.number > 0, select(work.takes_gradients, _group(call.sizes), jobs), 0)
+    return select(
+        task.number > 0, select(work.takes_gradients, _heads_of_block(call.sizes), jobs), 0
+    )
 
 
 def load_job(call: Call, work: Work, index: Int32) -> Job:
@@ -115,4 +125,5 @@ def load_job(call: Call, work: Work, index: Int32) -> Job:
     last = load_task(call, record + more)
     task = task._replace(tokens=last.start + last.tokens - task.start)
     value_head = select(work.is_transition, call.sizes.value_heads, head)
-    return Job(task, record, head, work.key_head, value_head, work.is_state_only)
+    adds = head > work.key_head * _group(call.sizes)
+    return Job(task, record, head, work.key_head, value_head, work.is_state_only, adds)

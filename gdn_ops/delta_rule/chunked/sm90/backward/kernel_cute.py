@@ -6,7 +6,7 @@ A segment maps its entering state S to `M S + B`, and the gradient of its leavin
     MAPS        finds M, B and B' of the segments. A sequence's first and last segments start from
                 the true state and gradient instead. The chain kernel then applies the maps in turn
     REPLAY      stores the state before each chunk, and u
-    GRADIENTS   takes a key head's value heads one after another, and adds up their dq and dk
+    GRADIENTS   takes the gradients. A key head's value heads add to dq and dk in order
 
 Without maps, the replay goes through a sequence's segments *in turn*, while a second block carries
 the gradient back through them. That gives the bits of a whole sequence, and is the faster way if
@@ -108,7 +108,7 @@ def _run_consumer(variant: Constexpr, call: Call, thread: ThreadCoords, which: I
         if (index == 0) | ~job.is_state_only:  # segments in turn keep their state
             _load_state(call, rematerialize(thread), work, job, state)
         if work.is_reversed:
-            scan_backwards(variant, call, thread, job, iteration, index > 0, state)
+            scan_backwards(variant, call, thread, job, iteration, state)
         else:
             scan_forwards(variant, call, thread, job, state)
         _store_state(call, rematerialize(thread), work, job, state)

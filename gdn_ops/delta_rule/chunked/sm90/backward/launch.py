@@ -6,6 +6,7 @@ from torch import Tensor
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.cute_cache import cached_kernel
 from gdn_ops._runtime.device import Gpu
+from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
@@ -21,6 +22,7 @@ from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import (
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import HOPPER_TERMS
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
     LARGEST_GROUP,
+    PREPARING_BLOCKS,
     Addresses,
     PrepareAddresses,
     PrepareSizes,
@@ -34,12 +36,28 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
 # With more SMs than this for each value head, the maps are faster than two blocks in turn.
 MOST_SMS_IN_TURN = 5
+# Each value head waits for the one before it to add to dq and dk, which is too slow among more.
+MOST_SIDE_BY_SIDE = 4
 
 
 def suits_hopper_backward(call: DeltaRule) -> bool:
     if call.has_channel_gates:
         return False
     return int(call.v.shape[2]) <= LARGEST_GROUP * int(call.k.shape[2])
+
+
+def _blocks_of_key_head(plan: Plan, gpu: Gpu) -> int:
+    """For the gradients. Side by side, value heads share q, k, dq and dk in L2.
+
+    The bits are the same either way, but whole segments must still fill the SMs.
+    """
+    group, sms = plan.value_heads // plan.key_heads, gpu.sm_count
+    fills = sms % plan.value_heads <= sms % plan.key_heads + sms // 16
+    return group if fills and group <= MOST_SIDE_BY_SIDE else 1
+
+
+def _ahead(plan: Plan, gpu: Gpu) -> int:
+    return CHUNK * cdiv(PREPARING_BLOCKS * gpu.sm_count, plan.key_heads)
 
 
 def _dense_state(state: Tensor | None) -> Tensor | None:
@@ -52,19 +70,24 @@ def _launch_prepare(
     plan: Plan,
     chunks: Tensor,
     factors: Tensor,
+    added: Tensor,
+    gpu: Gpu,
     launch: Launch,
 ) -> Prepared:
     from gdn_ops.delta_rule.chunked.sm90.backward.prepare_cute import compile_prepare
 
     (q, k, _, g, beta), prepared = call.per_token, new_prepared(call.k, sequences, plan, launch)
     A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
+    ahead = _ahead(plan, gpu)
     gates = (g.dtype, beta.dtype, A_log, dt_bias, call.sigmoid_beta)
     launch.cute(
         cached_kernel(compile_prepare, PrepareVariant(q.dtype, call.l2norm_qk, *gates), 90),
         PrepareAddresses._make(
-            (q, k, g, beta, call.A_log, call.dt_bias, chunks, *prepared, factors)
+            (q, k, g, beta, call.A_log, call.dt_bias, chunks, *prepared, factors, added)
         ),
-        PrepareSizes(len(k), len(chunks), plan.key_heads, plan.value_heads // plan.key_heads),
+        PrepareSizes(
+            len(k), len(chunks), plan.key_heads, plan.value_heads // plan.key_heads, ahead
+        ),
         PrepareStrides(q.stride()[:2], k.stride()[:2], g.stride(0), beta.stride(0)),
         float(call.query_scale),
         float(call.beta_scale),
@@ -83,11 +106,13 @@ def launch_hopper_backward(
     plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
     call, d_output = kernel_layout(call), token_rows(d_output)
     factors = new_factors(d_v, sequences, plan, launch)
-    segments = segments_for(sequences, plan, gpu.sm_count)
+    blocks = _blocks_of_key_head(plan, gpu)
+    segments = segments_for(sequences, plan, gpu.sm_count // blocks)
     heads, max_chunks = plan.value_heads, factors.shape[1]
     chunks = launch.empty(factors, (max_chunks, CHUNK_FIELDS.value), torch.int32)
+    added = launch.empty(factors, (heads, max_chunks, 2), torch.int32)
     tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch, d_v, chunks)
-    prepared = _launch_prepare(call, sequences, plan, chunks, factors, launch)
+    prepared = _launch_prepare(call, sequences, plan, chunks, factors, added, gpu, launch)
 
     slots = sequences.state_slots(CHUNK, call.initial_state)
     snapshots = launch.empty(d_v, (heads, slots, DIM, DIM))
@@ -102,11 +127,11 @@ def launch_hopper_backward(
     rows = [with_head_stride(x) for x in (call.q, call.k, call.v, d_output)]
     tensors = (
         *(*rows, _dense_state(call.initial_state), _dense_state(d_final)),
-        *(*prepared, factors, tasks, entering, between, snapshots, terms),
+        *(*prepared, factors, added, tasks, entering, between, snapshots, terms),
         *(d_q, d_k, d_v, wide_d_initial),
     )
     chains = 0 if in_turn else min(segments // 3, sequences.number)
-    table = (len(tasks), segments, chains, int(in_turn))
+    table = (len(tasks), segments, chains, int(in_turn), int(blocks > 1))
     launch.cute(
         cached_kernel(compile_backward, Variant(call.q.dtype, call.l2norm_qk), 90),
         Addresses._make(tensors),

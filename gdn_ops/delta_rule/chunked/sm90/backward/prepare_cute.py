@@ -28,6 +28,7 @@ from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.backward import triangles_cute as triangles
 from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import CHUNK_FIELDS
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
+    PREPARING_BLOCKS,
     PrepareAddresses,
     PrepareCall,
     PrepareSizes,
@@ -42,8 +43,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import (
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import load_uniform
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
-BLOCKS_PER_SM = 3
-
 
 def _request_rows(
     thread: ThreadCoords, first: Int64, stride: Int64, tokens: Int32, matrix: Int32
@@ -56,6 +55,15 @@ def _request_rows(
         size = select(row < tokens, Int32(16), 0)
         asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], target, source, size)
         source = ptx.opaque(source + 4 * stride)
+
+
+def _prefetch_rows(call: PrepareCall, thread: ThreadCoords, key_head: Int32, top: Int32) -> None:
+    """Into L2, for the block that will about take this one's place."""
+    at, sizes, strides = call.at, call.sizes, call.strides
+    row = Int64(top) + Int64(sizes.ahead + 16 * thread.warp + (thread.lane >> 1))
+    for first, (by_token, by_head) in ((at.q, strides.q), (at.k, strides.k)):
+        offset = 2 * (row * by_token + Int64(key_head) * by_head) + Int64(DIM * (thread.lane & 1))
+        ptx.prefetch_line(first + offset, row < sizes.tokens)
 
 
 def _fetch_gates(
@@ -199,6 +207,7 @@ def _prepare(
     assign(fetched, _fetch_gates(variant, call, thread.lane, own_head, top, tokens))
     ptx.store_shared(triangles.zeros(thread), [Int32(0)] * 4, (thread.warp | thread.lane) == 0)
     ptx.cp_async_wait_all()
+    _prefetch_rows(call, thread, key_head, top)
     cute.arch.sync_threads()
 
     of_keys, of_queries, squares = _multiply(variant, thread)
@@ -215,8 +224,8 @@ def _prepare(
         head = first_head + index
         if index >= WARPS:
             assign(fetched, _fetch_gates(variant, call, thread.lane, head, top, tokens))
-        chunk, shared = Int64(head) * sizes.max_chunks + chunk_index, triangles.gates(thread, index)
-        _store_vectors(variant, call, thread, elements(fetched), head, tokens, chunk, shared)
+        flat, shared = Int64(head) * sizes.max_chunks + chunk_index, triangles.gates(thread, index)
+        _store_vectors(variant, call, thread, elements(fetched), head, tokens, flat, shared)
     cute.arch.sync_threads()
 
     for index in cutlass.range(sizes.group, unroll=1):
@@ -229,8 +238,12 @@ def _prepare(
             cute.arch.sync_threads()
         first_row_at = at.triangles + (wide_head * sizes.tokens + top) * (4 * CHUNK)
         triangles.store_triangles(here(), first_row_at, tokens, is_split)
-        flag = at.is_split + 4 * (wide_head * sizes.max_chunks + chunk_index)
-        ptx.store_global(flag, [select(is_split, Int32(1), 0)], (thread.warp | thread.lane) == 0)
+        chunk, is_leader = (
+            wide_head * sizes.max_chunks + chunk_index,
+            (thread.warp | thread.lane) == 0,
+        )
+        ptx.store_global(at.is_split + 4 * chunk, [select(is_split, Int32(1), 0)], is_leader)
+        ptx.store_global(at.added + 8 * chunk, [Int32(0)] * 2, is_leader)
 
 
 @cute.kernel
@@ -262,7 +275,7 @@ def _launch(
         block=(WARP_GROUP, 1, 1),
         smem=triangles.SMEM_BYTES,
         stream=stream,
-        min_blocks_per_mp=BLOCKS_PER_SM,
+        min_blocks_per_mp=PREPARING_BLOCKS,
         preferred_smem_carveout=100,  # per cent; left out, the DSL would ask a GPU at compile time
         use_pdl=True,
     )

@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.ptx import select
+from gdn_ops._device.cute.ptx import asm, select
 from gdn_ops._device.cute.threads import ThreadCoords
 from gdn_ops._device.cute.tiles import (
     SIDE,
@@ -21,7 +21,13 @@ from gdn_ops._device.cute.tiles import (
     tma_store,
 )
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
-from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import flat_chunk_index, tokens_from, top_of
+from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import (
+    added_flag,
+    flat_chunk_index,
+    tokens_from,
+    top_of,
+    wait_for_earlier_head,
+)
 from gdn_ops.delta_rule.chunked.sm90.backward.jobs_cute import (
     Job,
     count_jobs,
@@ -106,23 +112,29 @@ def _store_replay(
 
 @cute.jit
 def _store_gradient(
-    maps: TensorMaps, thread: ThreadCoords, job: Job, chunk: Int32, iteration: Int32, index: Int32
+    call: Call, maps: TensorMaps, thread: ThreadCoords, job: Job, chunk: Int32, iteration: Int32
 ) -> None:
-    """`index` counts the value heads that have begun dq and dk."""
-    stage, consumer = smem.reverse_stage(thread, iteration), thread.warp - 1
+    stage, side = smem.reverse_stage(thread, iteration), thread.warp - 1
     place = (top_of(job, chunk), job.key_head)
-    smem.wait_for(smem.staged(thread, consumer, iteration), (iteration >> 1) & 1)
+    smem.wait_for(smem.staged(thread, side, iteration), (iteration >> 1) & 1)
     if tokens_from(job, chunk) >= CHUNK:
-        if consumer == 0:
-            if index > 0:
+        if job.adds:
+            wait_for_earlier_head(call, job, chunk, side)
+            asm("fence.proxy.async.global;", [])
+            if side == 0:
                 _store_rows(maps.add_d_q, *place, stage.d_queries, True)
             else:
-                _store_rows(maps.d_q, *place, stage.d_queries, False)
-        elif index > 0:
-            _store_rows(maps.add_d_k, *place, stage.d_keys, True)
+                _store_rows(maps.add_d_k, *place, stage.d_keys, True)
+        elif side == 0:
+            _store_rows(maps.d_q, *place, stage.d_queries, False)
         else:
             _store_rows(maps.d_k, *place, stage.d_keys, False)
     _release(stage.empty)
+    if call.sizes.side_by_side != 0:
+        cute.arch.cp_async_bulk_wait_group(0)
+        asm("fence.proxy.async.global;", [])
+        cute.arch.sync_warp()
+        asm("st.release.gpu.global.b32 [$0], $1;", [], added_flag(call, job, chunk, side), Int32(1))
 
 
 @cute.jit
@@ -174,7 +186,7 @@ def run_producer(call: Call, maps: TensorMaps, thread: ThreadCoords, which: Int3
             elif thread.warp == 3:
                 _exchange_values(call, maps, thread, job, chunk, iteration)
             elif work.is_reversed:
-                _store_gradient(maps, thread, job, chunk, iteration, index)
+                _store_gradient(call, maps, thread, job, chunk, iteration)
             else:
                 _store_replay(call, maps, thread, job, chunk, iteration)
             iteration += 1

@@ -34,6 +34,7 @@ from gdn_ops._device.cute.tiles import (
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import (
     d_v_window,
+    is_split_of,
     load_is_split,
     load_rows_masked,
     store_rows_masked,
@@ -193,7 +194,7 @@ def scan_forwards(
     if chunks > 0:
         flag = load_is_split(call, job, Int32(0))
     for chunk in cutlass.range(chunks, unroll=1):
-        is_split, stage = ptx.is_set(flag), smem.forward_stage(thread, chunk)
+        is_split, stage = is_split_of(flag), smem.forward_stage(thread, chunk)
         flag = load_is_split(call, job, cutlass.min(chunk + 1, chunks - 1))
         smem.wait_for(stage.full, stage.phase)
         # A state-only job stages nothing, and waits for the phase before the first.
@@ -233,16 +234,17 @@ def scan_backwards(
     thread: ThreadCoords,
     job: Job,
     first_iteration: Int32,
-    adds: Boolean,
     d_state: cute.Tensor,
 ) -> None:
-    """`adds` tells whether an earlier value head has begun dq and dk."""
     chunks, flag = chunks_of(job.task.tokens), Int32(0)
     if chunks > 0:
         flag = load_is_split(call, job, chunks - 1)
     for step in cutlass.range(chunks, unroll=1):
         chunk, iteration = chunks - 1 - step, first_iteration + step
-        is_split, stage = ptx.is_set(flag), smem.reverse_stage(thread, iteration, job.is_state_only)
+        is_split, stage = (
+            is_split_of(flag),
+            smem.reverse_stage(thread, iteration, job.is_state_only),
+        )
         flag = load_is_split(call, job, cutlass.max(chunk - 1, Int32(0)))
         smem.wait_for(stage.full, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
@@ -254,4 +256,4 @@ def scan_backwards(
         if job.is_state_only:
             smem.arrive(stage.empty)
         else:
-            chunk_gradients(variant, call, thread, job, chunk, iteration, is_split, adds)
+            chunk_gradients(variant, call, thread, job, chunk, iteration, is_split)

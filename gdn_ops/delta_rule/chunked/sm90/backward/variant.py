@@ -7,6 +7,7 @@ import torch
 
 # Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
 LARGEST_GROUP = 16
+PREPARING_BLOCKS = 3  # on an SM; a fourth would spill registers
 
 # The scan kernel's passes, in order.
 MAPS, REPLAY, GRADIENTS = range(3)
@@ -41,6 +42,7 @@ class Addresses(NamedTuple):
     gains: Any
     is_split: Any
     factors: Any
+    added: Any  # int32 [HV, max_chunks, 2], zero at first: whether dq and dk have a head's share
     tasks: Any
     entering: Any  # fp32 [segments, HV, K, V]: the state before each segment
     d_leaving: Any  # likewise: the gradient of the state after it
@@ -63,6 +65,7 @@ class Sizes(NamedTuple):
     segments: Any  # how many the scratch has room for
     chains: Any  # how many sequences can have maps to chain
     in_turn: Any  # 1 if the states between segments are found without maps
+    side_by_side: Any  # 1 if each value head has a block of its own for the gradients
 
 
 class Strides(NamedTuple):
@@ -102,6 +105,7 @@ class PrepareAddresses(NamedTuple):
     gains: Any
     is_split: Any
     factors: Any
+    added: Any  # which it zeroes
 
 
 class PrepareSizes(NamedTuple):
@@ -109,6 +113,7 @@ class PrepareSizes(NamedTuple):
     max_chunks: Any
     key_heads: Any
     group: Any  # value heads to a key head
+    ahead: Any  # the tokens that the resident blocks cover
 
 
 class PrepareStrides(NamedTuple):
