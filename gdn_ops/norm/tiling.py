@@ -16,7 +16,8 @@ NARROWEST_BLOCK = 4  # one Philox call serves four columns
 WIDEST_REGISTER_PARTIAL = 8192  # columns; longer partial sums of a gradient stay in memory
 PREFETCH_BYTES = 64 * 1024  # enough to cover the memory's latency, and every card has it
 MOST_STAGES = 4
-WIDEST_HEAD, GATED_BYTES = 256, 6  # a layer's gated norm, whose tiling was measured apart
+# A layer's gated norm in 16 bits is 7% faster with two programs an SM, unless its rows are wider.
+WIDEST_HEAD, GATED_BYTES = 128, 6
 
 
 class Tiling(NamedTuple):

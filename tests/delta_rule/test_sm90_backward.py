@@ -73,13 +73,32 @@ def test_the_largest_group_of_value_heads_is_as_accurate_as_promised(target):
     checked(target, make_chunk(target.device, (1, 80), None, heads, rates=(0.1,)), 1)
 
 
+@on(SLOWLY_EMULATED, CUTE)
+def test_value_heads_side_by_side_give_the_bits_of_heads_in_turn(target):
+    arguments = make_chunk(target.device, (1, 150), (0, 140, 150), (1, 3), rates=(0.01, 0.3))
+    cotangents = draw_cotangents(arguments)
+    want = checked(target, arguments, 1, cotangents=cotangents)
+    assert_same_bits(checked(target, arguments, 3, cotangents=cotangents), want)
+
+
+@on(SLOWLY_EMULATED, CUTE)
+def test_split_chunks_are_found_all_along_a_long_task(target):
+    """A warp reads the flags of 32 chunks at a time, from either end."""
+    arguments = make_chunk(target.device, (1, 35 * 64), None, ONE_HEAD)
+    for chunk in (1, 33):
+        run_of_keys = slice(64 * chunk, 64 * chunk + 64)
+        arguments["k"][:, run_of_keys] = arguments["k"][:, :1].clone()
+        arguments["beta"][:, run_of_keys] = 2.0
+    checked(target, arguments, 1, 6e-2)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("sm_count", [1, 2], ids=["heads in turn", "side by side"])
 @pytest.mark.parametrize("seed", range(12))
-def test_no_order_of_warps_and_copies_makes_a_race(seed):
+def test_no_order_of_warps_and_copies_makes_a_race(seed, sm_count):
     arguments = make_chunk("cpu", (1, 330), (0, 256, 330), (1, 2), fused=True, rates=(1e-3, 1.0))
-    arguments["k"][:, 128:192], arguments["beta"][:, 128:192] = 1.0, 9.0  # a split chunk
     with interpreted(), emulate(seed):
-        checked(EMULATED.values[0], arguments, 1)
+        checked(EMULATED.values[0], arguments, sm_count)
 
 
 @on(SLOWLY_EMULATED, CUTE)
@@ -97,7 +116,7 @@ def test_whole_sequences_among_those_with_two_three_and_five_segments(target, st
     if stateless:
         arguments |= {"initial_state": None, "output_final_state": False}
         cotangents = (cotangents[0], None)
-    checked(target, arguments, 12, cotangents=cotangents)
+    checked(target, arguments, 24, cotangents=cotangents)
 
 
 @on(EMULATED, CUTE)

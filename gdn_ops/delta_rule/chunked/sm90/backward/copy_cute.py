@@ -22,6 +22,7 @@ from gdn_ops.delta_rule.chunked.sm90.backward.jobs_cute import Job
 from gdn_ops.delta_rule.chunked.sm90.backward.smem_cute import Stage
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import power_of_two
+from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import chunks_of
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, STATE_BYTES
 
 _ROWS_AT_ONCE = smem.THREADS // 16
@@ -79,14 +80,11 @@ def wait_for_earlier_head(call: Call, job: Job, chunk: Int32, side: Int32) -> No
         waits = ptx.is_set(asm("ld.acquire.gpu.global.b32 $0, [$1];", [Int32], flag)[0] ^ 1)
 
 
-def is_split_of(flag: Int32) -> Boolean:
-    """A plain comparison would move up to the flag's load, and wait for it there."""
-    return ptx.is_set(ptx.opaque(flag))
-
-
-def load_is_split(call: Call, job: Job, chunk: Int32) -> Int32:
-    """Load it a chunk ahead, and test it with `is_split_of`."""
-    return ptx.load_global(call.at.is_split + 4 * flat_chunk_index(call, job, chunk), Int32)[0]
+def load_split_chunks(call: Call, job: Job, chunk: Int32) -> Int32:
+    """A bit for each lane's chunk, which may lie outside the task."""
+    chunk = cutlass.min(cutlass.max(chunk, Int32(0)), chunks_of(job.task.tokens) - 1)
+    flag = ptx.load_global(call.at.is_split + 4 * flat_chunk_index(call, job, chunk), Int32)[0]
+    return Int32(cute.arch.vote_ballot_sync(flag != 0))
 
 
 def _own_pieces(thread: ThreadCoords) -> tuple[Int32, list[Int32]]:

@@ -6,7 +6,6 @@ from torch import Tensor
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.cute_cache import cached_kernel
 from gdn_ops._runtime.device import Gpu
-from gdn_ops._runtime.launch import cdiv
 from gdn_ops._runtime.replay import Launch
 from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.gate_gradients_triton import launch_gate_gradients
@@ -22,7 +21,6 @@ from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import (
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import HOPPER_TERMS
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
     LARGEST_GROUP,
-    PREPARING_BLOCKS,
     Addresses,
     PrepareAddresses,
     PrepareSizes,
@@ -56,10 +54,6 @@ def _blocks_of_key_head(plan: Plan, gpu: Gpu) -> int:
     return group if fills and group <= MOST_SIDE_BY_SIDE else 1
 
 
-def _ahead(plan: Plan, gpu: Gpu) -> int:
-    return CHUNK * cdiv(PREPARING_BLOCKS * gpu.sm_count, plan.key_heads)
-
-
 def _dense_state(state: Tensor | None) -> Tensor | None:
     return None if state is None else state.float().contiguous()
 
@@ -71,23 +65,19 @@ def _launch_prepare(
     chunks: Tensor,
     factors: Tensor,
     added: Tensor,
-    gpu: Gpu,
     launch: Launch,
 ) -> Prepared:
     from gdn_ops.delta_rule.chunked.sm90.backward.prepare_cute import compile_prepare
 
     (q, k, _, g, beta), prepared = call.per_token, new_prepared(call.k, sequences, plan, launch)
     A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
-    ahead = _ahead(plan, gpu)
     gates = (g.dtype, beta.dtype, A_log, dt_bias, call.sigmoid_beta)
     launch.cute(
         cached_kernel(compile_prepare, PrepareVariant(q.dtype, call.l2norm_qk, *gates), 90),
         PrepareAddresses._make(
             (q, k, g, beta, call.A_log, call.dt_bias, chunks, *prepared, factors, added)
         ),
-        PrepareSizes(
-            len(k), len(chunks), plan.key_heads, plan.value_heads // plan.key_heads, ahead
-        ),
+        PrepareSizes(len(k), len(chunks), plan.key_heads, plan.value_heads // plan.key_heads),
         PrepareStrides(q.stride()[:2], k.stride()[:2], g.stride(0), beta.stride(0)),
         float(call.query_scale),
         float(call.beta_scale),
@@ -112,7 +102,7 @@ def launch_hopper_backward(
     chunks = launch.empty(factors, (max_chunks, CHUNK_FIELDS.value), torch.int32)
     added = launch.empty(factors, (heads, max_chunks, 2), torch.int32)
     tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch, d_v, chunks)
-    prepared = _launch_prepare(call, sequences, plan, chunks, factors, added, gpu, launch)
+    prepared = _launch_prepare(call, sequences, plan, chunks, factors, added, launch)
 
     slots = sequences.state_slots(CHUNK, call.initial_state)
     snapshots = launch.empty(d_v, (heads, slots, DIM, DIM))

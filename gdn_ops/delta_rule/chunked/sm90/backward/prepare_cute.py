@@ -28,7 +28,6 @@ from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.backward import triangles_cute as triangles
 from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import CHUNK_FIELDS
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
-    PREPARING_BLOCKS,
     PrepareAddresses,
     PrepareCall,
     PrepareSizes,
@@ -43,6 +42,8 @@ from gdn_ops.delta_rule.chunked.sm90.forward.gates_cute import (
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import load_uniform
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
+BLOCKS_PER_SM = 3  # a fourth would spill registers
+
 
 def _request_rows(
     thread: ThreadCoords, first: Int64, stride: Int64, tokens: Int32, matrix: Int32
@@ -55,15 +56,6 @@ def _request_rows(
         size = select(row < tokens, Int32(16), 0)
         asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], target, source, size)
         source = ptx.opaque(source + 4 * stride)
-
-
-def _prefetch_rows(call: PrepareCall, thread: ThreadCoords, key_head: Int32, top: Int32) -> None:
-    """Into L2, for the block that will about take this one's place."""
-    at, sizes, strides = call.at, call.sizes, call.strides
-    row = Int64(top) + Int64(sizes.ahead + 16 * thread.warp + (thread.lane >> 1))
-    for first, (by_token, by_head) in ((at.q, strides.q), (at.k, strides.k)):
-        offset = 2 * (row * by_token + Int64(key_head) * by_head) + Int64(DIM * (thread.lane & 1))
-        ptx.prefetch_line(first + offset, row < sizes.tokens)
 
 
 def _fetch_gates(
@@ -207,7 +199,6 @@ def _prepare(
     assign(fetched, _fetch_gates(variant, call, thread.lane, own_head, top, tokens))
     ptx.store_shared(triangles.zeros(thread), [Int32(0)] * 4, (thread.warp | thread.lane) == 0)
     ptx.cp_async_wait_all()
-    _prefetch_rows(call, thread, key_head, top)
     cute.arch.sync_threads()
 
     of_keys, of_queries, squares = _multiply(variant, thread)
@@ -275,7 +266,7 @@ def _launch(
         block=(WARP_GROUP, 1, 1),
         smem=triangles.SMEM_BYTES,
         stream=stream,
-        min_blocks_per_mp=PREPARING_BLOCKS,
+        min_blocks_per_mp=BLOCKS_PER_SM,
         preferred_smem_carveout=100,  # per cent; left out, the DSL would ask a GPU at compile time
         use_pdl=True,
     )

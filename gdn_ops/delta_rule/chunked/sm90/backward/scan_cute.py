@@ -22,7 +22,7 @@ from gdn_ops._device.cute.fragments import (
     times,
     transposed_matrix_address,
 )
-from gdn_ops._device.cute.ptx import ELEMENT_TYPES, Parts, pack, select, split, unpack
+from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, Parts, pack, select, split, unpack
 from gdn_ops._device.cute.threads import ThreadCoords, rematerialize
 from gdn_ops._device.cute.tiles import (
     TILE_BYTES,
@@ -34,9 +34,8 @@ from gdn_ops._device.cute.tiles import (
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.backward.copy_cute import (
     d_v_window,
-    is_split_of,
-    load_is_split,
     load_rows_masked,
+    load_split_chunks,
     store_rows_masked,
     tokens_from,
     unpack_split_chunk,
@@ -190,12 +189,12 @@ def scan_forwards(
     variant: Constexpr, call: Call, thread: ThreadCoords, job: Job, state: cute.Tensor
 ) -> None:
     """It is its block's only job."""
-    chunks, flag = chunks_of(job.task.tokens), Int32(0)
-    if chunks > 0:
-        flag = load_is_split(call, job, Int32(0))
+    chunks, splits = chunks_of(job.task.tokens), Int32(0)
     for chunk in cutlass.range(chunks, unroll=1):
-        is_split, stage = is_split_of(flag), smem.forward_stage(thread, chunk)
-        flag = load_is_split(call, job, cutlass.min(chunk + 1, chunks - 1))
+        if chunk & (WARP - 1) == 0:
+            splits = load_split_chunks(call, job, chunk + rematerialize(thread).lane)
+        is_split, stage = ptx.is_set(splits & 1), smem.forward_stage(thread, chunk)
+        splits >>= 1
         smem.wait_for(stage.full, stage.phase)
         # A state-only job stages nothing, and waits for the phase before the first.
         lap = select(job.is_state_only, Int32(0), chunk >> 1)
@@ -236,16 +235,14 @@ def scan_backwards(
     first_iteration: Int32,
     d_state: cute.Tensor,
 ) -> None:
-    chunks, flag = chunks_of(job.task.tokens), Int32(0)
-    if chunks > 0:
-        flag = load_is_split(call, job, chunks - 1)
+    chunks, splits = chunks_of(job.task.tokens), Int32(0)
     for step in cutlass.range(chunks, unroll=1):
         chunk, iteration = chunks - 1 - step, first_iteration + step
-        is_split, stage = (
-            is_split_of(flag),
-            smem.reverse_stage(thread, iteration, job.is_state_only),
-        )
-        flag = load_is_split(call, job, cutlass.max(chunk - 1, Int32(0)))
+        if step & (WARP - 1) == 0:
+            splits = load_split_chunks(call, job, chunk - rematerialize(thread).lane)
+        is_split = ptx.is_set(splits & 1)
+        stage = smem.reverse_stage(thread, iteration, job.is_state_only)
+        splits >>= 1
         smem.wait_for(stage.full, stage.phase)
         if tokens_from(job, chunk) < CHUNK:
             _mask_last_chunk(call, rematerialize(thread), job, chunk, stage)

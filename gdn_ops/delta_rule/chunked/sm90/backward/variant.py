@@ -7,7 +7,6 @@ import torch
 
 # Value heads to a key head. dq and dk are rounded after each one's share, and that error grows.
 LARGEST_GROUP = 16
-PREPARING_BLOCKS = 3  # on an SM; a fourth would spill registers
 
 # The scan kernel's passes, in order.
 MAPS, REPLAY, GRADIENTS = range(3)
@@ -113,7 +112,6 @@ class PrepareSizes(NamedTuple):
     max_chunks: Any
     key_heads: Any
     group: Any  # value heads to a key head
-    ahead: Any  # the tokens that the resident blocks cover
 
 
 class PrepareStrides(NamedTuple):
