@@ -175,10 +175,14 @@ def test_tasks_cover_each_sequence_once_and_segments_fit_their_scratch(target, l
     edges = [0, *itertools.accumulate(lengths)]
     cu_seqlens = torch.tensor(edges, device=target.device)
     sequences = Sequences(cu_seqlens, len(lengths), edges[-1])
-    plan = SimpleNamespace(chunk=64, key_heads=1, key_dim=16)
+    plan = SimpleNamespace(chunk=64, key_heads=1, key_dim=16, value_heads=1, value_dim=16)
     segments = segments_for(sequences, plan, sm_count)
     rows = torch.zeros(edges[-1] + 1, 16, device=target.device)
-    tasks = launch_plan(sequences, plan, segments, rows, rows, UNRECORDED)[:, :6].tolist()
+    tasks, chunks = launch_plan(sequences, plan, segments, [rows] * 3, UNRECORDED)
+    spans = itertools.pairwise(edges)
+    tops = [[top, end - top] for start, end in spans for top in range(start, end, 64)]
+    assert [chunk for chunk in chunks.tolist() if chunk[1] > 0] == tops
+    tasks = tasks[:, :6].tolist()
     used = [task for task in tasks if task[5] > 0]
     assert used == tasks[: len(used)] and all(task[5] == 1 for task in used[segments:])
     reached = []

@@ -246,7 +246,6 @@ def launch_prepare(
     output: Tensor,
     factors: Tensor | None = None,
     skipped: Tensor | None = None,
-    launch: Launch = UNRECORDED,
 ) -> Prepared:
     """Also zeroes the rows of `output`, the coming scan's, that no sequence owns.
 
@@ -255,8 +254,8 @@ def launch_prepare(
     """
     q, k, g, beta = call.q, call.k, call.g, call.beta
     heads, tokens, max_chunks = plan.value_heads, k.shape[0], sequences.max_chunks(plan.chunk)
-    prepared = new_prepared(k, sequences, plan, launch)
-    launch.triton(
+    prepared = new_prepared(k, sequences, plan, UNRECORDED)
+    UNRECORDED.triton(
         prepare_kernel,
         (max_chunks * heads,),
         q,

@@ -13,11 +13,7 @@ from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_he
 from gdn_ops.delta_rule.chunked.plan import Plan, make_plan
 from gdn_ops.delta_rule.chunked.prepare_triton import Prepared, new_factors, new_prepared
 from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import launch_repeated_key_gradients
-from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import (
-    CHUNK_FIELDS,
-    launch_plan,
-    segments_for,
-)
+from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import HOPPER_TERMS
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import (
     LARGEST_GROUP,
@@ -99,9 +95,8 @@ def launch_hopper_backward(
     blocks = _blocks_of_key_head(plan, gpu)
     segments = segments_for(sequences, plan, gpu.sm_count // blocks)
     heads, max_chunks = plan.value_heads, factors.shape[1]
-    chunks = launch.empty(factors, (max_chunks, CHUNK_FIELDS.value), torch.int32)
     added = launch.empty(factors, (heads, max_chunks, 2), torch.int32)
-    tasks = launch_plan(sequences, plan, segments, d_q, d_k, launch, d_v, chunks)
+    tasks, chunks = launch_plan(sequences, plan, segments, [d_q, d_k, d_v], launch)
     prepared = _launch_prepare(call, sequences, plan, chunks, factors, added, launch)
 
     slots = sequences.state_slots(CHUNK, call.initial_state)

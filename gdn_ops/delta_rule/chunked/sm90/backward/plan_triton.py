@@ -79,14 +79,10 @@ def plan_backward_kernel(
         if any_unowned:
             zero_rows(d_q + rows * WIDTH, unowned, WIDTH)
             zero_rows(d_k + rows * WIDTH, unowned, WIDTH)
-            if d_v is not None:
-                zero_rows(d_v + rows * VALUE_WIDTH, unowned, VALUE_WIDTH)
-    if places is not None:
-        _owner, origin, seqlen, position = locate_chunk(
-            cu_seqlens, sequence, sequences, length, CHUNK
-        )
-        tl.store(places + sequence * CHUNK_FIELDS, origin + position)
-        tl.store(places + sequence * CHUNK_FIELDS + 1, seqlen - position)
+            zero_rows(d_v + rows * VALUE_WIDTH, unowned, VALUE_WIDTH)
+    _owner, origin, seqlen, position = locate_chunk(cu_seqlens, sequence, sequences, length, CHUNK)
+    tl.store(places + sequence * CHUNK_FIELDS, origin + position)
+    tl.store(places + sequence * CHUNK_FIELDS + 1, seqlen - position)
     if sequence >= sequences:
         return
     total = tl.cast(0, tl.int64)
@@ -127,35 +123,28 @@ def segments_for(sequences: Sequences, plan: Plan, sm_count: int) -> int:
 
 
 def launch_plan(
-    sequences: Sequences,
-    plan: Plan,
-    segments: int,
-    d_q: Tensor,
-    d_k: Tensor,
-    launch: Launch,
-    d_v: Tensor | None = None,
-    chunks: Tensor | None = None,
-) -> Tensor:
-    """Return the table of tasks. Also zeroes the gradients' rows that no sequence owns.
+    sequences: Sequences, plan: Plan, segments: int, gradients: list[Tensor], launch: Launch
+) -> tuple[Tensor, Tensor]:
+    """Return the tables of tasks and of chunks.
 
-    `chunks`, int32 `[max_chunks, CHUNK_FIELDS]`, is filled for the prepare kernel.
+    `gradients` are dq, dk and dv, whose rows that no sequence owns are zeroed.
     """
-    tasks = launch.empty(d_q, (sequences.number + segments, TASK_FIELDS.value), torch.int32)
-    by_chunk = sequences.cu_seqlens is not None or chunks is not None
-    programs = sequences.max_chunks(plan.chunk) if by_chunk else sequences.number
+    max_chunks = sequences.max_chunks(plan.chunk)
+    tasks = launch.empty(
+        gradients[0], (sequences.number + segments, TASK_FIELDS.value), torch.int32
+    )
+    chunks = launch.empty(tasks, (max_chunks, CHUNK_FIELDS.value))
     launch.triton(
         plan_backward_kernel,
-        (programs,),
+        (max_chunks,),
         tasks,
-        d_q,
-        d_k,
-        d_v,
+        *gradients,
         chunks,
         *sequences,
         segments,
         WIDTH=plan.key_heads * plan.key_dim,
-        VALUE_WIDTH=0 if d_v is None else plan.value_heads * plan.value_dim,
+        VALUE_WIDTH=plan.value_heads * plan.value_dim,
         CHUNK=plan.chunk,
         num_warps=4,
     )
-    return tasks
+    return tasks, chunks
