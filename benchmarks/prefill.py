@@ -1,10 +1,11 @@
-"""The chunked delta rule's forward: bf16, heads of 128, packed, fp32 initial and final state."""
+"""The chunked delta rule's forward: bf16, heads of 128 or OLMo's, packed, with fp32 states."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import gdn_ops
@@ -150,4 +151,27 @@ def _row(shape: Shape) -> Row:
     )
 
 
-ROWS = [_row(shape) for shape in SHAPES]
+OLMO, OLMO_K, OLMO_V = Shape(30, 30, (8192,), "beta to 2"), 96, 192
+
+
+def draw_olmo() -> Inputs:
+    q, k, v, g, beta, _, edges = draw_inputs(OLMO)
+    q, k = (F.normalize(x[..., :OLMO_K].float(), dim=-1).bfloat16() for x in (q, k))
+    v = torch.cat([v, v.roll(1, 2)[..., : OLMO_V - D]], -1)
+    state = torch.randn(1, OLMO.value_heads, OLMO_K, OLMO_V, device=v.device)
+    return Inputs(q, k, v, g, beta, state, edges)
+
+
+def _olmo_call(contender: str) -> Call:
+    return CONTENDERS[contender](draw_olmo())
+
+
+def _olmo_row() -> Row:
+    """Of the peers, only fla is measured on these heads."""
+    (tokens,), heads = OLMO.lengths, OLMO.value_heads
+    traffic = tokens * heads * (OLMO_K + OLMO_V) * 4 + 2 * heads * OLMO_K * OLMO_V * 4
+    calls = {x: functools.partial(_olmo_call, x) for x in (OURS, f"{OURS} Triton", "fla")}
+    return Row("prefill", f"{heads} of {OLMO_K}x{OLMO_V} 1x{tokens}", traffic, {**calls})
+
+
+ROWS = [*map(_row, SHAPES), _olmo_row()]

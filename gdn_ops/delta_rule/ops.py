@@ -18,6 +18,7 @@ from gdn_ops.delta_rule.chunked.sm90.backward.launch import (
     suits_hopper_backward,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.launch import launch_hopper_forward, unsupported_reason
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
 from gdn_ops.delta_rule.recurrent.recurrence_triton import launch_recurrence
 from gdn_ops.delta_rule.recurrent.reference import recurrent_reference
 from gdn_ops.delta_rule.recurrent.steps import Options, Steps
@@ -90,6 +91,8 @@ def recurrent_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor,
 
 def _choose_backward(call: DeltaRuleBackward) -> str:
     chosen = _choose(call.forward)
+    if chosen == "cute" and int(call.forward.v.shape[-1]) != DIM:  # only the forward has slabs
+        return "triton"
     return "triton" if chosen == "cute" and not suits_hopper_backward(call.forward) else chosen
 
 

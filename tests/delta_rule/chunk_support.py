@@ -89,8 +89,9 @@ def in_fp64(q, k, v, g, beta, initial_state=None, cu_seqlens=None, A_log=None, *
 
 def run(target, arguments):
     q, v = arguments["q"], arguments["v"]
-    if target.backend == "cute" and (q.itemsize, q.shape[-1], v.shape[-1]) != (2, 128, 128):
-        pytest.skip("the Hopper kernels take 16-bit heads of 128")
+    heads = [(128, 128)] if arguments["g"].dim() == 4 else [(128, 128), (96, 192)]
+    if target.backend == "cute" and (q.itemsize != 2 or (q.shape[-1], v.shape[-1]) not in heads):
+        pytest.skip("the Hopper kernels take 16-bit heads of 128, or OLMo's")
     return gdn_ops.chunk_gated_delta_rule(**arguments, backend=target.backend)
 
 

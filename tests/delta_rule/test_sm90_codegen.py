@@ -49,8 +49,12 @@ def checked_sass(build, variant, kernels, folder, spilling=()):
             Variant(FP16, FP16, FP16, FP16, FP16, True, True, FP16, "strided"),
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            Variant(BF16, BF16, BF16, FP32, FP32, True, True, FP32, "V", K=96, V=192),
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["layer", "plain", "fp16", "pooled", "pooled bf16", "pooled fp16"],
+    ids=["layer", "plain", "fp16", "pooled", "pooled bf16", "pooled fp16", "OLMo"],
 )
 def test_nothing_spills_and_products_overlap(variant, tmp_path):
     sass = checked_sass(compile_forward, variant, 3, tmp_path)

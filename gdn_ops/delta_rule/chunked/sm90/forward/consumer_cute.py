@@ -33,26 +33,29 @@ from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     chunks_of,
     leg_of,
     legs_of,
+    locate_slab,
     sync_with_other_part,
-    task_of_wave,
+    task_within_head,
+    value_heads,
     waves_of_block,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import TensorMaps
 from gdn_ops.delta_rule.chunked.sm90.forward.states_cute import load_state, store_state
 from gdn_ops.delta_rule.chunked.sm90.forward.step_cute import Step, fp16_halvings, times_power
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, Call, Variant
 
 
 class Position(NamedTuple):
     top: Int32  # the chunk's first token
     tokens: Int32  # from there to the task's end
     head: Int32  # past the last one for a task whose v is zero, which TMA then supplies
+    column: Int32  # the slab's first
     step: Int32  # how many chunks this consumer has scanned before
 
 
 def _later(position: Position, chunks: Int32 | int) -> Position:
-    top, tokens, head, step = position
-    return Position(top + chunks * CHUNK, tokens - chunks * CHUNK, head, step + chunks)
+    top, tokens, head, column, step = position
+    return Position(top + chunks * CHUNK, tokens - chunks * CHUNK, head, column, step + chunks)
 
 
 @cute.jit
@@ -61,7 +64,7 @@ def _request_values(maps: TensorMaps, thread: ThreadCoords, position: Position) 
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # an output may still be leaving the tile
         barrier = smem.v_full(thread, position.step)
         ptx.arrive_expect_tx(barrier, Int32(TILE_BYTES))
-        coord = (position.top, position.head, thread.warp_group * SIDE)
+        coord = (position.top, position.head, position.column + thread.warp_group * SIDE)
         tma_load(maps.v, coord, smem.values(thread, position.step), barrier)
 
 
@@ -85,18 +88,21 @@ def _fence_and_sync(thread: ThreadCoords) -> None:
 def _store_whole_output(maps: TensorMaps, thread: ThreadCoords, position: Position) -> None:
     _fence_and_sync(thread)
     if (thread.warp == 0) & (position.tokens >= CHUNK):
-        coord = (position.top, position.head, thread.warp_group * SIDE)
+        coord = (position.top, position.head, position.column + thread.warp_group * SIDE)
         tma_store(maps.output, coord, smem.values(thread, position.step))
 
 
-def _store_partial_output(call: Call, thread: ThreadCoords, position: Position) -> None:
+def _store_partial_output(
+    variant: Variant, call: Call, thread: ThreadCoords, position: Position
+) -> None:
     """TMA would write over the next sequence's rows."""
     first, piece = 4 * thread.warp + (thread.lane >> 3), thread.lane & 7
     for token in (first + more for more in range(0, CHUNK, WARP_GROUP // 8)):
         source = smem.values(thread, position.step) + swizzled_offset(token, piece)
         words = ptx.load_shared(source, Int32, 4)
-        row = Int64(position.top + token) * call.sizes.value_heads + position.head
-        address = call.at.output + 2 * (row * DIM + thread.warp_group * SIDE + 8 * piece)
+        row = Int64(position.top + token) * value_heads(variant, call) + position.head
+        column = position.column + thread.warp_group * SIDE + 8 * piece
+        address = call.at.output + 2 * (row * variant.V + column)
         ptx.store_global(address, words, only_if=token < position.tokens)
     _fence_and_sync(thread)
 
@@ -159,20 +165,21 @@ def _scan_task(
     maps: TensorMaps,
     thread: ThreadCoords,
     task: Task,
-    head: Int32,
+    slab: Int32,
     first_iteration: Int32,
     first_step: Int32,
 ) -> Int32:
     """Return how many chunks it took."""
-    dtype, state, done = ELEMENT_TYPES[variant.dtype], make_accumulator(DIM), Int32(0)
-    value_head = select(task.source == IDENTITY, call.sizes.value_heads, head)
-    load_state(variant, call, rematerialize(thread), task.source, head, state)
+    dtype, state, done = ELEMENT_TYPES[variant.dtype], make_accumulator(variant.K), Int32(0)
+    head, column = locate_slab(variant, slab)
+    head = select(task.source == IDENTITY, call.sizes.value_heads, head)
+    load_state(variant, call, rematerialize(thread), task.source, slab, state)
     if cutlass.const_expr(variant.pool is not None):
         sync_with_other_part(call, task, WARPS * thread.warp_group + thread.warp)
     for index in cutlass.range(legs_of(variant, task), unroll=1):
         leg = leg_of(variant, call, task, index)
         iteration, chunks = first_iteration + done, chunks_of(leg.tokens)
-        first = Position(leg.start, leg.tokens, value_head, first_step + done)
+        first = Position(leg.start, leg.tokens, head, column, first_step + done)
         _request_values(maps, thread, first)
         halvings = Int32(0)
         if cutlass.const_expr(dtype is cutlass.Float16):
@@ -183,9 +190,9 @@ def _scan_task(
         scan(leg.state_only, chunks, state, True, halvings)
         if cutlass.const_expr(dtype is cutlass.Float16):
             assign(state, times_power(elements(state), halvings, 1))
-        store_state(variant, call, rematerialize(thread), leg.target, head, state)
+        store_state(variant, call, rematerialize(thread), leg.target, slab, state)
         if (leg.tokens & (CHUNK - 1) != 0) & (leg.state_only < chunks):
-            _store_partial_output(call, rematerialize(thread), _later(first, chunks - 1))
+            _store_partial_output(variant, call, rematerialize(thread), _later(first, chunks - 1))
         done += chunks
     return done
 
@@ -210,10 +217,10 @@ def run_consumer(
 ) -> None:
     first_iteration, first_step = Int32(0), Int32(0)
     for wave in cutlass.range(waves_of_block(call, table), unroll=1):
-        task, head = task_of_wave(call, table, wave)
+        task, slab = task_within_head(variant, call, table, wave)
         if (task.halves >> thread.warp_group) & 1 != 0:
             chunks = _scan_task(
-                variant, call, maps, thread, task, head, first_iteration, first_step
+                variant, call, maps, thread, task, slab, first_iteration, first_step
             )
             first_iteration += chunks
             first_step += chunks

@@ -100,10 +100,10 @@ def chunk_gates(
     return Gates(g_cumsum, from_start, to_end, betas, ptx.exp2(all_coarse + all_fine))
 
 
-def _inverse_norms(thread: ThreadCoords, matrix: Int32, dtype: Any) -> list[Float32]:
+def _inverse_norms(thread: ThreadCoords, matrix: Int32, dtype: Any, K: int) -> list[Float32]:
     """Not on tensor cores, where every dependent MMA queues behind the consumers'."""
     squares = [Float32(0.0)] * 4
-    for step in range(DIM // 16):
+    for step in range(K // 16):
         for i, x in enumerate(load_fragment(thread, matrix, step, dtype)):
             squares[i % 4] += x * x
     sums = quad_reduce([squares[0] + squares[1], squares[2] + squares[3]])
@@ -158,7 +158,7 @@ def l2norm_factors(
     first, second = Float32(1.0), Float32(1.0)
     if cutlass.const_expr(variant.l2norm_qk):
         dtype = ELEMENT_TYPES[variant.dtype]
-        first, second = _inverse_norms(thread, matrix, dtype)
+        first, second = _inverse_norms(thread, matrix, dtype, variant.K)
         if cutlass.const_expr(rescales_rows(variant)):
             powers = [power_of_two(first), power_of_two(second)]
             if cute.arch.vote_any_sync((powers[0] != 1.0) | (powers[1] != 1.0)):

@@ -17,6 +17,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.chain_cute import chain_kernel, lau
 from gdn_ops.delta_rule.chunked.sm90.forward.consumer_cute import run_consumer
 from gdn_ops.delta_rule.chunked.sm90.forward.plan_cute import PLAN_THREADS, plan_kernel
 from gdn_ops.delta_rule.chunked.sm90.forward.producer_cute import run_producer
+from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import value_heads
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import (
     CONSUMERS,
     SMEM_BYTES,
@@ -25,7 +26,6 @@ from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import (
     init_barriers,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
-    DIM,
     FEWEST_SEGMENTS,
     Addresses,
     Call,
@@ -59,15 +59,15 @@ def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64)
 
 
 def _tensor_maps(variant: Variant, call: Call) -> TensorMaps:
-    def of(address: Int64, heads: Int32, strides: Any, store: bool = False) -> Any:
-        return tensor_map(variant.dtype, address, (call.sizes.tokens, heads, DIM), strides, store)
+    def of(address: Int64, heads: Int32, dim: int, strides: Any, store: bool = False) -> Any:
+        return tensor_map(variant.dtype, address, (call.sizes.tokens, heads, dim), strides, store)
 
-    at, sizes, strides = call.at, call.sizes, call.strides
+    at, strides, heads, V = call.at, call.strides, value_heads(variant, call), variant.V
     return TensorMaps(
-        of(at.q, sizes.key_heads, strides.q),
-        of(at.k, sizes.key_heads, strides.k),
-        of(at.v, sizes.value_heads, strides.v),
-        of(at.output, sizes.value_heads, (sizes.value_heads * DIM, DIM), store=True),
+        of(at.q, call.sizes.key_heads, variant.K, strides.q),
+        of(at.k, call.sizes.key_heads, variant.K, strides.k),
+        of(at.v, heads, V, strides.v),
+        of(at.output, heads, V, (heads * V, V), store=True),
     )
 
 

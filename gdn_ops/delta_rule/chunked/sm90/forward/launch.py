@@ -25,6 +25,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHUNK,
     DIM,
     FLAG_BYTES,
+    OTHER_HEADS,
     RECORD_BYTES,
     SHORTEST_IN_SEGMENTS,
     STATE_BYTES,
@@ -33,6 +34,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     Strides,
     Variant,
     Widths,
+    slabs_of,
 )
 from gdn_ops.delta_rule.recurrent.pooled_steps_triton import launch_pooled_steps
 
@@ -54,8 +56,9 @@ def unsupported_reason(
         return f"with a gate for each channel it needs q, k and v in bf16, got {dtype}"
     if dtype == torch.float32:
         return "it needs q, k and v in bf16 or fp16, got torch.float32"
-    if (K, V) != (DIM, DIM):
-        return f"it needs K = V = {DIM}, got K = {K} and V = {V}"
+    if (K, V) != (DIM, DIM) and (by_channel or (K, V) != OTHER_HEADS):
+        others = "" if by_channel else "K = {} and V = {}, or ".format(*OTHER_HEADS)
+        return f"it needs {others}K = V = {DIM}, got K = {K} and V = {V}"
     return None
 
 
@@ -110,7 +113,8 @@ def _readable(call: DeltaRule) -> DeltaRule:
 
 
 def _sizes(call: DeltaRule, gpu: Gpu) -> Sizes:
-    (sequences, heads, _, _), (batch, length, key_heads, _) = call.state_shape, call.k.shape
+    (sequences, heads, _, V), (batch, length, key_heads, _) = call.state_shape, call.k.shape
+    heads *= slabs_of(V)
     blocks_per_head = gpu.sm_count // heads
     kind = ChannelVariant if call.has_channel_gates else Variant
     may_segment = (
@@ -127,8 +131,9 @@ def _load_kernel(call: DeltaRule, pooled: _Pooled | None) -> Kernel:
     from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward
 
     A_log, dt_bias = (None if x is None else x.dtype for x in (call.A_log, call.dt_bias))
+    K, V = call.k.shape[-1], call.v.shape[-1]
     dtypes = (call.q.dtype, call.g.dtype, call.beta.dtype, A_log, dt_bias)
-    variant = Variant(*dtypes, call.l2norm_qk, call.sigmoid_beta)
+    variant = Variant(*dtypes, call.l2norm_qk, call.sigmoid_beta, K=K, V=V)
     if pooled is not None:
         is_aligned = pooled.pool.data_ptr() % VECTOR_BYTES == 0
         layout = state_layout(PoolView.of(pooled.pool)) if is_aligned else "strided"

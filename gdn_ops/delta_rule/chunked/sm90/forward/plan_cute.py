@@ -47,11 +47,11 @@ from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     record_address,
     scratch_state,
     span_of,
+    value_heads,
     write_task,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHUNK,
-    DIM,
     FLAG_BYTES,
     SHORTEST_IN_SEGMENTS,
     SHORTEST_SEGMENT,
@@ -287,12 +287,14 @@ def _plan(variant: Constexpr, call: Call, tidx: Int32, counters: Int32) -> None:
 
 
 @cute.jit
-def _zero_unowned_rows(call: Call, tidx: Int32, block: Int32, blocks: Int32) -> None:
+def _zero_unowned_rows(
+    variant: Constexpr, call: Call, tidx: Int32, block: Int32, blocks: Int32
+) -> None:
     """The blocks take turns at the output's rows before the first sequence and after the last."""
     sizes = call.sizes
     first = load_cu_seqlen(call, Int32(0))
     owned = cutlass.max(load_cu_seqlen(call, sizes.sequences) - first, Int32(0))
-    row_bytes = 2 * DIM * sizes.value_heads
+    row_bytes = 2 * variant.V * value_heads(variant, call)
     for index in cutlass.range(block, sizes.length - owned, blocks, unroll=1):
         row = call.at.output + Int64(select(index < first, index, index + owned)) * row_bytes
         for offset in cutlass.range(16 * tidx, row_bytes, 16 * PLAN_THREADS, unroll=1):
@@ -327,4 +329,4 @@ def plan_kernel(variant: Constexpr, call: Call) -> None:
         others = Int32(cute.arch.grid_dim()[0]) - 1
         _assert_indices(variant, call, tidx, block - 1, others)
         if call.at.cu_seqlens != 0:
-            _zero_unowned_rows(call, tidx, block - 1, others)
+            _zero_unowned_rows(variant, call, tidx, block - 1, others)

@@ -43,7 +43,8 @@ from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     chunks_of,
     leg_of,
     legs_of,
-    task_of_wave,
+    locate_slab,
+    task_within_head,
     waves_of_block,
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import PRODUCERS, TensorMaps
@@ -63,7 +64,7 @@ class Job(NamedTuple):
     start: Any
     end: Any
     state_only: Any
-    prefetches: Any  # whether this warp fetches a half of v
+    prefetches: Any  # the first column of the half of v that this warp fetches, or -1
     head: Any
     key_head: Any
 
@@ -97,8 +98,8 @@ def _request_tiles(
             if has_output:
                 tma_load(maps.q, coord, smem.queries(thread, iteration) + offset, barrier)
     # The consumers have room to request v only one chunk ahead, so it should wait in L2.
-    if (top < end) & (prefetches != 0):
-        tma_prefetch(maps.v, (top, *_from_lanes(job_lanes, "head"), (thread.warp - 1) * SIDE))
+    if (top < end) & (prefetches >= 0):
+        tma_prefetch(maps.v, (top, *_from_lanes(job_lanes, "head"), prefetches))
 
 
 def _request_gates(
@@ -143,14 +144,15 @@ def _wait_for_qk(
 
 @cute.jit
 def _split_triangles(
-    dtype: Constexpr,
+    variant: Constexpr,
     thread: ThreadCoords,
     iteration: Int32,
     scale: Float32,
     has_output: cutlass.Boolean,
 ) -> None:
     """Start afresh, and keep two parts of everything. The warp group must have synchronised."""
-    acc = mma_with_keys(thread, iteration, smem.keys(thread, iteration), dtype)
+    dtype = ELEMENT_TYPES[variant.dtype]
+    acc = mma_with_keys(variant, thread, iteration, smem.keys(thread, iteration))
     store_lower(thread, iteration, acc, 2)
     invert_diagonal_block(thread, smem.lower(thread, iteration))
     sync_warp_group(thread)
@@ -158,7 +160,7 @@ def _split_triangles(
     store_inverse(thread, iteration, dtype, 2)
     if has_output:
         sync_warp_group(thread)  # the inverse borrowed their room
-        scores = mma_with_keys(thread, iteration, smem.queries(thread, iteration), dtype)
+        scores = mma_with_keys(variant, thread, iteration, smem.queries(thread, iteration))
         store_scores(thread, iteration, scores, scale, dtype, 2)
 
 
@@ -176,7 +178,7 @@ def _look_ahead(
     """Store the scores, and request this producer's next chunk while their MMA runs."""
     dtype, later = ELEMENT_TYPES[variant.dtype], chunk + PRODUCERS
     if has_output:
-        acc = mma_with_keys(thread, iteration, smem.queries(thread, iteration), dtype)
+        acc = mma_with_keys(variant, thread, iteration, smem.queries(thread, iteration))
     assign(fetched, _request_gates(variant, call, thread.lane, job_lanes, later))
     sync_warp_group(thread)  # the diagonal blocks are inverted
     smem.wait_chunk_empty(thread, iteration - PRODUCERS)  # frees the triangles and the other stage
@@ -193,13 +195,14 @@ def _prepare_leg(
     thread: ThreadCoords,
     task: Task,
     leg: Leg,
-    head: Int32,
+    slab: Int32,
     first_iteration: Int32,
 ) -> None:
-    dtype, sizes = ELEMENT_TYPES[variant.dtype], call.sizes
-    key_head = Uint32(head * sizes.key_heads) // Uint32(sizes.value_heads)
+    dtype, (head, column) = ELEMENT_TYPES[variant.dtype], locate_slab(variant, slab)
+    key_head = Uint32(slab * call.sizes.key_heads) // Uint32(call.sizes.value_heads)
     halves = select(task.source != IDENTITY, task.halves & BOTH_HALVES, 0)
-    prefetches = (halves << 1 >> thread.warp) & 1
+    has_half = (halves << 1 >> thread.warp) & 1 != 0
+    prefetches = select(has_half, column + (thread.warp - 1) * SIDE, -1)
     job = Job(leg.start, leg.start + leg.tokens, leg.state_only, prefetches, head, key_head)
     job_lanes = _to_lanes(job, thread.lane)
     first, fetched = (thread.warp_group - first_iteration) & 1, cute.make_rmem_tensor(4, Int32)
@@ -213,7 +216,7 @@ def _prepare_leg(
         here, (state_only,) = rematerialize(thread), _from_lanes(job_lanes, "state_only")
         has_output = chunk >= state_only
         key_factors, query_factors = _wait_for_qk(variant, here, iteration, tokens, has_output)
-        acc = mma_with_keys(here, iteration, smem.keys(here, iteration), dtype)
+        acc = mma_with_keys(variant, here, iteration, smem.keys(here, iteration))
         gates = chunk_gates(
             variant, call, here.lane, elements(fetched), elements(parameters), tokens
         )
@@ -240,7 +243,7 @@ def _prepare_leg(
             smem.vectors(here, iteration) + smem.IS_SPLIT, flag, only_if=smem.is_leader(here)
         )
         if is_split:
-            _split_triangles(dtype, here, iteration, call.scale, has_output)
+            _split_triangles(variant, here, iteration, call.scale, has_output)
             # Again, so that they need no registers meanwhile.
             assign(fetched, _request_gates(variant, call, here.lane, job_lanes, chunk + PRODUCERS))
             assign(parameters, head_parameters(variant, call, *_from_lanes(job_lanes, "head")))
@@ -254,12 +257,14 @@ def run_producer(
 ) -> None:
     first_iteration = Int32(0)
     for wave in cutlass.range(waves_of_block(call, table), unroll=1):
-        task, head = task_of_wave(call, table, wave)
-        prefetch_state(variant, call, rematerialize(thread), task.source, head)
+        task, slab = task_within_head(variant, call, table, wave)
+        prefetch_state(
+            variant, call, rematerialize(thread), task.source, locate_slab(variant, slab)[0]
+        )
         for index in cutlass.range(legs_of(variant, task), unroll=1):
             leg = leg_of(variant, call, task, index)
             if leg.tokens > 0:
                 _prepare_leg(
-                    variant, call, maps, rematerialize(thread), task, leg, head, first_iteration
+                    variant, call, maps, rematerialize(thread), task, leg, slab, first_iteration
                 )
             first_iteration += chunks_of(leg.tokens)

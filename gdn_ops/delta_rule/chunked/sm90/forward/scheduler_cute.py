@@ -11,6 +11,7 @@ from cutlass import Boolean, Int32, Int64, Uint32
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import WARP, asm, select
+from gdn_ops._device.cute.tiles import SIDE
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHECKPOINT_BYTES,
     CHUNK,
@@ -168,3 +169,25 @@ def task_of_wave(call: Call, table: Int64, wave: Int32) -> tuple[Task, Int32]:
     record = record_address(table, Int32(work_index // heads))
     task = Task(*load_uniform(record, 4), *load_uniform(record + 16, 4))
     return task, ptx.uniform(work_index % heads)
+
+
+def value_heads(variant: Variant, call: Call) -> Int32:
+    return Int32(Uint32(call.sizes.value_heads) // variant.slabs)
+
+
+def locate_slab(variant: Variant, slab: Int32) -> tuple[Int32, Int32]:
+    """Its value head, and its first column."""
+    return Int32(Uint32(slab) // variant.slabs), Int32(Uint32(slab) % variant.slabs) * DIM
+
+
+def task_within_head(variant: Variant, call: Call, table: Int64, wave: Int32) -> tuple[Task, Int32]:
+    """As `task_of_wave`, with a slab for the head. A half that lies beyond V is left out."""
+    task, slab = task_of_wave(call, table, wave)
+    if variant.V % DIM == 0:
+        return task, slab
+    is_narrow = (locate_slab(variant, slab)[1] + SIDE >= variant.V) & (task.source != IDENTITY)
+    halves = select(is_narrow, task.halves & ~0b10, task.halves)
+    tokens, checkpoints = (
+        select(halves & BOTH_HALVES != 0, Int32(x), 0) for x in (task.tokens, task.checkpoints)
+    )
+    return task._replace(halves=halves, tokens=tokens, checkpoints=checkpoints), slab

@@ -16,15 +16,16 @@ from gdn_ops._pools.rounding_cute import dither, dither_words
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
     IDENTITY,
     NO_STATE,
+    locate_slab,
     scratch_address,
     scratch_offset,
     scratch_state,
+    value_heads,
 )
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, STATE_BYTES, Call, Variant
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM, Call, Variant
 
 # The key and the column of each of a thread's entries, from those of its first.
 _ENTRIES = [(8 * (i // 4) + i % 2, 8 * (i // 2 % 2)) for i in range(DIM // 2)]
-_DENSE_STRIDES = {"V": (DIM, 1), "K": (1, DIM)}
 _LINE_BYTES = 128
 # Moving its states is half the time of a one-chunk sequence, and none is read again.
 _STREAMING = ".cs"
@@ -40,10 +41,11 @@ def _addresses(
     by_key: Int64 | int,
     by_column: Int64 | int,
     itemsize: int = 4,
+    K: int = DIM,
 ) -> Iterator[Int64]:
     key, column = first_entry(thread)
     first = matrix + itemsize * (Int64(key) * by_key + Int64(column) * by_column)
-    for index, (key, column) in enumerate(_ENTRIES):
+    for index, (key, column) in enumerate(_ENTRIES[: K // 2]):
         if index > 0 and index % 4 == 0:
             first += itemsize * 8 * by_key
             if not isinstance(by_key, int):  # or 64 offsets would crowd the uniform registers
@@ -51,10 +53,11 @@ def _addresses(
         yield first + itemsize * (key % 8 * by_key + column * by_column)
 
 
-def _given(call: Call, index: Int32, head: Int32, itemsize: int) -> Int64:
-    """A matrix of the initial states, or of the pool."""
-    by_index, by_head = call.strides.initial_state[:2]
-    return call.at.initial_state + itemsize * (index * by_index + head * by_head)
+def _given(variant: Variant, call: Call, index: Int32, head: Int32, column: Int32 | int) -> Int64:
+    """A matrix of the initial states, or of the pool, from this column on."""
+    by_index, by_head, _, by_column = call.strides.initial_state
+    offset = index * by_index + head * by_head + column * by_column
+    return call.at.initial_state + variant.state_dtype.itemsize * offset
 
 
 def _scratch_addresses(thread: ThreadCoords, matrix: Int64) -> list[Int64]:
@@ -65,7 +68,7 @@ def _scratch_addresses(thread: ThreadCoords, matrix: Int64) -> list[Int64]:
 
 
 def _given_addresses(
-    call: Call, thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str
+    variant: Variant, call: Call, thread: ThreadCoords, matrix: Int64, layout: str
 ) -> list[Int64]:
     """Of each entry, or of each pair if the matrix is K-contiguous.
 
@@ -73,16 +76,17 @@ def _given_addresses(
     opaque, or their multiples would be held in registers through every task. Pairing neighbours
     along V through shuffles is slower, since each half of a warp would then move half sectors.
     """
-    strides = _DENSE_STRIDES.get(layout) or map(ptx.opaque, call.strides.initial_state[2:])
-    by_key, by_column = strides
-    addresses = list(_addresses(thread, matrix, by_key, by_column, dtype.itemsize))
+    dense = {"V": (variant.V, 1), "K": (1, variant.K)}
+    by_key, by_column = dense.get(layout) or map(ptx.opaque, call.strides.initial_state[2:])
+    itemsize = variant.state_dtype.itemsize
+    addresses = list(_addresses(thread, matrix, by_key, by_column, itemsize, variant.K))
     return addresses[::2] if layout == "K" else addresses
 
 
 def _load_given(
-    call: Call, thread: ThreadCoords, matrix: Int64, dtype: torch.dtype, layout: str
+    variant: Variant, call: Call, thread: ThreadCoords, matrix: Int64, layout: str
 ) -> list[Float32]:
-    addresses = _given_addresses(call, thread, matrix, dtype, layout)
+    dtype, addresses = variant.state_dtype, _given_addresses(variant, call, thread, matrix, layout)
     if layout != "K":
         loaded = [ptx.load_bits(address, dtype, _STREAMING) for address in addresses]
         return [ptx.widen(bits, dtype) for bits in loaded]
@@ -95,27 +99,28 @@ def prefetch_state(
     variant: Variant, call: Call, thread: ThreadCoords, source: Int32, head: Int32
 ) -> None:
     """Both producers call this, some chunks before the consumers load a dense given state."""
-    itemsize = variant.state_dtype.itemsize
-    by_key, by_column = call.strides.initial_state[2:]
+    K, V, (by_key, by_column) = variant.K, variant.V, call.strides.initial_state[2:]
     tidx = ((thread.warp_group & 1) * WARPS + thread.warp) * WARP + thread.lane
-    first = _given(call, source, head, itemsize) + Int64(tidx * _LINE_BYTES)
-    is_wanted = (source >= 0) & (by_key * by_column == DIM) & (by_key + by_column == DIM + 1)
-    for offset in range(0, DIM * DIM * itemsize, 2 * WARP_GROUP * _LINE_BYTES):
-        ptx.prefetch_line(first + offset, is_wanted)
+    first = _given(variant, call, source, head, 0) + Int64(tidx * _LINE_BYTES)
+    is_dense = (by_key == V) & (by_column == 1) | (by_key == 1) & (by_column == K)
+    lines = K * V * variant.state_dtype.itemsize // _LINE_BYTES
+    for line in range(0, lines, 2 * WARP_GROUP):
+        is_wanted = (source >= 0) & is_dense & (tidx < lines - line)
+        ptx.prefetch_line(first + line * _LINE_BYTES, is_wanted)
 
 
 def load_dense(thread: ThreadCoords, matrix: Int64) -> list[Float32]:
     return [ptx.load_global(address, Float32)[0] for address in _addresses(thread, matrix, DIM, 1)]
 
 
-def load_scratch(thread: ThreadCoords, matrix: Int64) -> list[Float32]:
-    addresses = _scratch_addresses(thread, matrix)
+def load_scratch(thread: ThreadCoords, matrix: Int64, K: int = DIM) -> list[Float32]:
+    addresses = _scratch_addresses(thread, matrix)[: K // 8]
     return [x for address in addresses for x in ptx.load_global(address, Float32, 4)]
 
 
-def identity_times(thread: ThreadCoords, factor: Float32) -> list[Float32]:
+def identity_times(thread: ThreadCoords, factor: Float32, K: int = DIM) -> list[Float32]:
     key, column = first_entry(thread)
-    return [select(column - key == i - j, factor, 0.0) for i, j in _ENTRIES]
+    return [select(column - key == i - j, factor, 0.0) for i, j in _ENTRIES[: K // 2]]
 
 
 @cute.jit
@@ -124,21 +129,21 @@ def load_state(
     call: Call,
     thread: ThreadCoords,
     source: Int32,
-    head: Int32,
+    slab: Int32,
     state: cute.Tensor,
 ) -> None:
-    dtype, (by_key, by_column) = variant.state_dtype, call.strides.initial_state[2:]
-    matrix = _given(call, source, head, dtype.itemsize)
+    K, (by_key, by_column) = variant.K, call.strides.initial_state[2:]
+    matrix = _given(variant, call, source, *locate_slab(variant, slab))
     if source < IDENTITY:
-        assign(state, load_scratch(thread, scratch_address(call, scratch_state(source), head)))
+        assign(state, load_scratch(thread, scratch_address(call, scratch_state(source), slab), K))
     elif source < 0:
-        assign(state, identity_times(thread, select(source == IDENTITY, Float32(1.0), 0.0)))
+        assign(state, identity_times(thread, select(source == IDENTITY, Float32(1.0), 0.0), K))
     elif cutlass.const_expr(variant.pool is not None):
-        assign(state, _load_given(call, thread, matrix, dtype, variant.pool_layout))
-    elif (by_key == DIM) & (by_column == 1):
-        assign(state, _load_given(call, thread, matrix, dtype, "V"))
+        assign(state, _load_given(variant, call, thread, matrix, variant.pool_layout))
+    elif (by_key == variant.V) & (by_column == 1):
+        assign(state, _load_given(variant, call, thread, matrix, "V"))
     else:
-        assign(state, _load_given(call, thread, matrix, dtype, "strided"))
+        assign(state, _load_given(variant, call, thread, matrix, "strided"))
 
 
 def _store_final(
@@ -146,15 +151,16 @@ def _store_final(
     call: Call,
     thread: ThreadCoords,
     target: Int32,
-    head: Int32,
+    slab: Int32,
     state: cute.Tensor,
 ) -> None:
-    dtype = variant.state_dtype
+    dtype, (head, column) = variant.state_dtype, locate_slab(variant, slab)
     if variant.pool is None:
-        matrix = call.at.final_state + (Int64(target) * call.sizes.value_heads + head) * STATE_BYTES
+        index = Int64(target) * value_heads(variant, call) + head
+        matrix = call.at.final_state + 4 * (index * (variant.K * variant.V) + column)
     else:
-        matrix = _given(call, target, head, dtype.itemsize)
-    addresses = _given_addresses(call, thread, matrix, dtype, variant.pool_layout)
+        matrix = _given(variant, call, target, head, column)
+    addresses = _given_addresses(variant, call, thread, matrix, variant.pool_layout)
     if variant.pool_layout == "K":
         words = dither_words(elements(state), dtype)
         for address in addresses:
@@ -170,8 +176,10 @@ def store_dense(thread: ThreadCoords, matrix: Int64, state: cute.Tensor) -> None
 
 
 def store_scratch(thread: ThreadCoords, matrix: Int64, state: cute.Tensor) -> None:
+    """The chain reads DIM keys, so any that the state lacks are zero."""
+    entries = elements(state) + [Float32(0.0)] * (DIM // 2 - cute.size(state))
     for i, address in enumerate(_scratch_addresses(thread, matrix)):
-        ptx.store_global(address, elements(state, 4 * i, 4))
+        ptx.store_global(address, entries[4 * i : 4 * i + 4])
 
 
 @cute.jit
@@ -180,10 +188,10 @@ def store_state(
     call: Call,
     thread: ThreadCoords,
     target: Int32,
-    head: Int32,
+    slab: Int32,
     state: cute.Tensor,
 ) -> None:
     if target >= 0:
-        _store_final(variant, call, thread, target, head, state)
+        _store_final(variant, call, thread, target, slab, state)
     elif target != NO_STATE:
-        store_scratch(thread, scratch_address(call, scratch_state(target), head), state)
+        store_scratch(thread, scratch_address(call, scratch_state(target), slab), state)

@@ -24,7 +24,6 @@ from gdn_ops._device.cute.ptx import Parts, pack, split, unpack
 from gdn_ops._device.cute.threads import ThreadCoords
 from gdn_ops._device.cute.tiles import assign, elements, make_accumulator, wgmma
 from gdn_ops.delta_rule.chunked.sm90.forward import smem_cute as smem
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
 from gdn_ops.delta_rule.chunked.steps_triton import LARGEST_EXPONENT, MOST_HALVINGS
 
 
@@ -148,7 +147,7 @@ class Step:
     ) -> None:
         """Issue the state's MMAs, rounding one piece of it while another is multiplied."""
         blocks = pieces = 2 // parts  # of 16 keys in a piece, and pieces in registers at once
-        for block in range(0, DIM // 16, blocks):
+        for block in range(0, cute.size(state) // 8, blocks):
             if block >= pieces * blocks:
                 warpgroup.wait_group(pieces - 1)
             operands = self._operands(elements(state, 8 * block, 8 * blocks), parts)
@@ -161,7 +160,6 @@ class Step:
                         a,
                         matrix,
                         self.dtype,
-                        columns=DIM,
                         accumulate=accumulate,
                         first_k_step=block,
                     )
@@ -190,7 +188,8 @@ class Step:
 
     def _mma_update(self, state: cute.Tensor, operands: Parts, first_block: int = 0) -> None:
         keys = smem.keys(self.thread, self.iteration)
-        options: dict[str, Any] = {"columns": DIM, "transposed": False, "accumulate": True}
+        K = 2 * cute.size(state)
+        options: dict[str, Any] = {"columns": K, "transposed": False, "accumulate": True}
         warpgroup.fence()
         for a in operands:
             wgmma(state, a, keys, self.dtype, first_k_step=first_block, **options)

@@ -16,16 +16,18 @@ from gdn_ops._device.cute.tiles import elements, make_accumulator, swizzled_offs
 from gdn_ops.delta_rule.chunked import prepare_triton
 from gdn_ops.delta_rule.chunked.sm90.forward import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.forward.inverse_cute import block_address, substitute
-from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import Variant
 
 _BOTH_SIGNS = -0x7FFF8000  # of a word
 
 
-def mma_with_keys(thread: ThreadCoords, iteration: Int32, a: Int32, dtype: Any) -> cute.Tensor:
+def mma_with_keys(
+    variant: Variant, thread: ThreadCoords, iteration: Int32, a: Int32
+) -> cute.Tensor:
     """Issue `a @ k.T`; the caller waits. A producer has registers for one accumulator."""
-    acc = make_accumulator()
+    acc, dtype = make_accumulator(), ptx.ELEMENT_TYPES[variant.dtype]
     warpgroup.fence()
-    wgmma(acc, ptx.opaque(a), ptx.opaque(smem.keys(thread, iteration)), dtype, columns=DIM)
+    wgmma(acc, ptx.opaque(a), ptx.opaque(smem.keys(thread, iteration)), dtype, columns=variant.K)
     warpgroup.commit_group()
     return acc
 

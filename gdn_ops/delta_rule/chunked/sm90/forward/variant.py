@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 CHUNK = 64
-DIM = 128  # K and V
+DIM = 128  # the keys and the columns of the state that a block has room for
 STATE_BYTES = DIM * DIM * 4
+OTHER_HEADS = (96, 192)  # K and V, as in OLMo
 
 # A table starts with a record that holds the number of records after it.
 RECORD_BYTES = 32
@@ -18,6 +19,11 @@ FLAG_BYTES = 4 * 8  # for each block: a word for each warp that holds state
 FEWEST_SEGMENTS = 3
 SHORTEST_SEGMENT = 8  # chunks
 SHORTEST_IN_SEGMENTS = 64  # chunks of a sequence
+
+
+def slabs_of(V: int) -> int:
+    """A *slab* is up to DIM columns of a value head. The plan takes each for a head of its own."""
+    return -(-V // DIM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Variant:
     sigmoid_beta: bool
     pool: torch.dtype | None = None  # with one, states come from and go to its slots
     pool_layout: str = "V"  # as `gdn_ops._pools.layout.state_layout` names it
+    K: int = DIM
+    V: int = DIM
 
     # How `plan_cute` may divide a sequence, and the SMs that each of its heads must have for that.
     sms_for_segments: ClassVar[int] = FEWEST_SEGMENTS
@@ -40,6 +48,10 @@ class Variant:
     @property
     def state_dtype(self) -> torch.dtype:
         return self.pool or torch.float32
+
+    @property
+    def slabs(self) -> int:
+        return slabs_of(self.V)
 
 
 class Addresses(NamedTuple):
@@ -75,7 +87,7 @@ class Sizes(NamedTuple):
     length: Any  # of each sequence if dense, of all together if packed
     tokens: Any
     key_heads: Any
-    value_heads: Any
+    value_heads: Any  # times their slabs
     blocks: Any
     segments: Any  # how many the scratch has room for; 0 forbids them
     slots: Any  # of the pool
