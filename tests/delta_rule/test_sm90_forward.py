@@ -60,8 +60,16 @@ def test_split_chunks_among_plain_ones(target):
 
 
 @on(EMULATED, CUTE)
-def test_negative_and_zero_factors_keep_their_sign(target):
-    arguments = make_chunk(target.device, (1, 128), (0, 128), ONE_HEAD) | {"scale": -0.3}
+def test_a_split_chunk_without_output_leaves_nothing_in_later_scores(target):
+    arguments = make_chunk(target.device, (1, 512), (0, 512), ONE_HEAD)
+    arguments["beta"][:, 256:384] *= -0.1
+    assert_same_bits(checked(target, arguments, 4), checked(target, arguments, 1))
+
+
+@on(EMULATED, CUTE)
+@pytest.mark.parametrize("scale", [-0.3, 0.3])
+def test_negative_and_zero_factors_keep_their_sign(target, scale):
+    arguments = make_chunk(target.device, (1, 128), (0, 128), ONE_HEAD) | {"scale": scale}
     arguments["beta"][:, 5:9] = 0
     arguments["beta"][:, 70:100] *= -0.5
     checked(target, arguments, 1)

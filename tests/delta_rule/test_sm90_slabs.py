@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import gdn_ops
 from tests.delta_rule.chunk_support import make_chunk
 from tests.delta_rule.prefill_support import assert_prefill_is_right, make_delta_rule
 from tests.delta_rule.test_sm90_forward import LONG, checked
@@ -28,6 +29,16 @@ def test_ragged_sequences_with_shared_keys_and_transposed_states(target):
     arguments["k"][:, 80:200] = arguments["k"][:, 80:81].clone()
     arguments["beta"][:, 80:200] = 9.0  # beta is 2, so these chunks are split
     checked(target, arguments, 3, 1e-2)
+
+
+@on(CUTE)
+def test_the_backward_is_the_portable_one(target):
+    arguments = make_chunk(target.device, dims=DIMS, fused=True)
+    k = arguments["k"].requires_grad_()
+    outputs = [
+        gdn_ops.chunk_gated_delta_rule(**arguments, backend=x)[0] for x in ("cute", "triton")
+    ]
+    assert_same_bits(*(torch.autograd.grad(output.sum(), k) for output in outputs))
 
 
 @on(SLOWLY_EMULATED, CUTE)

@@ -55,7 +55,7 @@ def test_a_very_large_group_of_value_heads_gets_the_portable_backward():
     [
         (80, {}, r"a Hopper GPU \(sm_90\), got sm_80"),
         (90, {"dtype": torch.float32}, "q, k and v in bf16 or fp16, got torch.float32"),
-        (90, {"dims": (128, 64)}, "K = V = 128, got K = 128 and V = 64"),
+        (90, {"dims": (128, 64)}, "K = 96 and V = 192, or K = V = 128, got K = 128 and V = 64"),
     ],
 )
 def test_it_says_why_it_cannot_run(arch, changes, reason):

@@ -314,6 +314,11 @@ def arrive_expect_tx(barrier: cute.Pointer, count: Int32) -> None:
     _elect_one(text, Int32(barrier.toint()), count)
 
 
+def expect_tx(barrier: cute.Pointer, count: Int32) -> None:
+    """One warp calls this, before it arrives."""
+    _elect_one("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", Int32(barrier.toint()), count)
+
+
 def cp_async(target: Int32, source: Int64, only_if: Boolean | None = None) -> None:
     """Start to copy 16 bytes, without registers. `cp_async_wait_all` waits for the thread's own."""
     _run("cp.async.cg.shared.global [$0], [$1], 16;", [Int32(target), Int64(source)], only_if)

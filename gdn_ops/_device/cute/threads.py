@@ -37,6 +37,13 @@ def rematerialize(thread: ThreadCoords) -> ThreadCoords:
     return ThreadCoords(thread.smem, warp_group, warp, asm("mov.u32 $0, %laneid;", [Int32])[0])
 
 
+@cute.jit
+def run_if(condition: cutlass.Boolean, work: cutlass.Constexpr) -> None:
+    """For a condition that all lanes share. Without the vote, ptxas would take them to part."""
+    if cute.arch.vote_any_sync(condition):
+        work()
+
+
 def warp_group_barrier(thread: ThreadCoords) -> Int32:
     return thread.warp_group + 1  # 0 is the whole block's
 

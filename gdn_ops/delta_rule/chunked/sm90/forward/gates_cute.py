@@ -1,7 +1,7 @@
 """A chunk's vectors: its gates and the l2norm's factors, as the triangles and the scan use them.
 
-Every warp works out all the gates, lane l those of tokens 2 l and 2 l + 1, so that no warp waits
-for another's sums. It then stores the vectors of its own 16 tokens.
+One warp works out the gates and stores the vectors, lane l those of tokens 2 l and 2 l + 1. Each
+warp later folds the l2norm's factors into the entries of its own 16 tokens.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.fragments import load_fragment, matrix_address, times
+from gdn_ops._device.cute.fragments import first_row, load_fragment, matrix_address, times
 from gdn_ops._device.cute.gates import LOG2_E, exp, inverse_norm, log1p_exp, sigmoid
 from gdn_ops._device.cute.ptx import ELEMENT_TYPES, WARP, asm, pack, select
 from gdn_ops._device.cute.threads import WARPS, ThreadCoords, quad_reduce
@@ -111,7 +111,7 @@ def _inverse_norms(thread: ThreadCoords, matrix: Int32, dtype: Any, K: int) -> l
 
 
 def key_factors_from(thread: ThreadCoords, acc: cute.Tensor) -> tuple[Float32, Float32]:
-    """Wait for `k k.T`, and read them off its diagonal. Only its lanes get them right."""
+    """Wait for `k k.T`, and read them off its diagonal."""
     warpgroup.wait_group(0)
     squares = [elements(acc, 6 * half, 2) for half in range(2)]
     for warp in range(1, WARPS):
@@ -120,7 +120,9 @@ def key_factors_from(thread: ThreadCoords, acc: cute.Tensor) -> tuple[Float32, F
             pair[:] = [
                 select(thread.warp == warp, *both) for both in zip(others, pair, strict=True)
             ]
-    first, second = (inverse_norm(select((thread.lane & 4) == 0, *pair)) for pair in squares)
+    own = [select((thread.lane & 4) == 0, *pair) for pair in squares]
+    on_diagonal = (thread.lane & ~3) + (thread.lane >> 3)
+    first, second = (inverse_norm(cute.arch.shuffle_sync(x, on_diagonal)) for x in own)
     return first, second
 
 
@@ -167,48 +169,54 @@ def l2norm_factors(
     return first, second
 
 
-def _by_token(variant: Variant, factors: tuple[Float32, Float32], lane: Int32) -> list[Float32]:
-    """Row factors, moved to the lanes that hold their tokens' gates."""
-    if not variant.l2norm_qk:
-        return list(factors)
-    pairs = [
-        [Float32(cute.arch.shuffle_sync(x, 9 * (lane & 3) + 4 * i)) for x in factors]
-        for i in range(2)
-    ]
-    return [select((lane & 4) == 0, *pair) for pair in pairs]
-
-
-def store_vectors(
-    variant: Variant,
-    thread: ThreadCoords,
-    vectors: Int32,
-    gates: Gates,
-    key_factors: tuple[Float32, Float32],
-    query_factors: tuple[Float32, Float32],
-    scale: Float32,
-) -> None:
-    """The exponents hold magnitudes. The triangles restore the signs of beta and the scale."""
-    lane = thread.lane
-    keys, queries = _by_token(variant, key_factors, lane), _by_token(variant, query_factors, lane)
-    writes, queries = times(keys, gates.beta), times(queries, [scale] * 2)
-
-    def exponents(factors: list[Float32], sign: float) -> list[Float32]:
-        return [
-            x + sign * ptx.log2(factor) for x, factor in zip(gates.g_cumsum, factors, strict=True)
-        ]
-
+def store_vectors(lane: Int32, vectors: Int32, gates: Gates, scale: Float32) -> None:
+    """The exponents hold magnitudes. Only a split chunk restores the signs of beta and scale."""
     pairs = {
-        smem.KEY_GAIN: times(keys, gates.from_start),
-        smem.QUERY_GAIN: times(queries, gates.from_start),
-        smem.CARRY_GAIN: times(writes, gates.to_end),
-        smem.COLUMN_EXPONENT: exponents(writes, -1.0),
-        smem.KEY_EXPONENT: exponents(keys, 1.0) if variant.l2norm_qk else gates.g_cumsum,
-        smem.QUERY_EXPONENT: exponents(queries, 1.0),
+        smem.KEY_GAIN: gates.from_start,
+        smem.QUERY_GAIN: [x * scale for x in gates.from_start],
+        smem.CARRY_GAIN: times(gates.beta, gates.to_end),
+        smem.KEY_EXPONENT: gates.g_cumsum,
+        smem.QUERY_EXPONENT: [x + ptx.log2(scale) for x in gates.g_cumsum],
+        smem.COLUMN_EXPONENT: [
+            x - ptx.log2(beta) for x, beta in zip(gates.g_cumsum, gates.beta, strict=True)
+        ],
     }
-    # Predicated stores would get a branch each, so the lanes of other warps' tokens store aside.
-    is_own = lane >> 3 == thread.warp
-    first = select(is_own, vectors + smem.token_offset(2 * lane), smem.spare_pair(thread))
-    step = ptx.opaque(select(is_own, Int32(1), 0))
     for vector, pair in pairs.items():
-        ptx.store_shared(first + step * vector, pair)
-    ptx.store_shared(vectors + smem.STATE_GAIN, [gates.chunk_decay], only_if=smem.is_leader(thread))
+        ptx.store_shared(vectors + vector + smem.token_offset(2 * lane), pair)
+    is_negative = cute.arch.vote_any_sync((cute.arch.fmin(*gates.beta) < 0.0) | (scale < 0.0))
+    ptx.store_shared(
+        vectors + smem.STATE_GAIN, [gates.chunk_decay, select(is_negative, Int32(1), 0)]
+    )
+
+
+class Entries(NamedTuple):
+    """Of the vectors that take k's factors, or q's. A row's four lanes share them out."""
+
+    address: Int32
+    values: list[Float32]  # at the thread's two accumulator rows
+    is_gain: Boolean
+    sign: Float32  # of the factor's logarithm, in an exponent
+
+
+def _load_entries(thread: ThreadCoords, vector: Int32, is_gain: Boolean, sign: Float32) -> Entries:
+    address = vector + smem.token_offset(first_row(thread))
+    values = [ptx.load_shared(address + 8 * half, Float32)[0] for half in range(2)]
+    return Entries(address, values, is_gain, sign)
+
+
+def key_entries(thread: ThreadCoords, vectors: Int32) -> Entries:
+    offset = smem.KEY_GAIN + smem.VECTOR_STEP * (thread.lane & 3)
+    sign = select(offset == smem.COLUMN_EXPONENT, Float32(-1.0), 1.0)
+    return _load_entries(thread, vectors + offset, offset < smem.KEY_EXPONENT, sign)
+
+
+def query_entries(thread: ThreadCoords, vectors: Int32) -> Entries:
+    offset = smem.QUERY_GAIN + smem.VECTOR_STEP * (thread.lane & 1)
+    return _load_entries(thread, vectors + offset, offset == smem.QUERY_GAIN, Float32(1.0))
+
+
+def fold_factors(entries: Entries, factors: tuple[Float32, Float32]) -> None:
+    cute.arch.sync_warp()  # two lanes may have the same entry
+    for half, (x, factor) in enumerate(zip(entries.values, factors, strict=True)):
+        folded = select(entries.is_gain, x * factor, x + entries.sign * ptx.log2(factor))
+        ptx.store_shared(entries.address + 8 * half, [folded])

@@ -9,14 +9,15 @@ order of an A operand: top left, bottom left, top right, bottom right.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Float16, Float32, Int32
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.ptx import Parts, select, split, unpack
-from gdn_ops._device.cute.threads import ThreadCoords
+from gdn_ops._device.cute.threads import WARPS, ThreadCoords, run_if
 from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import BLOCK_BYTES
 
 
@@ -109,3 +110,51 @@ def substitute(
         acc = times_block(split(acc, Float16, len(triangles)), column, column, zeros)
         found[column], latest = split(acc, Float16, len(triangles)), (column, acc)
     yield latest
+
+
+def substitute_in_turn(
+    thread: ThreadCoords, triangles: list[Int32], store: Callable[[int, list[Float32], Parts], None]
+) -> None:
+    """As `substitute`, in less code: all warps run the last row's, and stop at the first column.
+
+    `store` gets a block's distance from the diagonal, its entries, and those as an operand.
+    """
+    parts, zeros = len(triangles), [Float32(0.0)] * 8
+
+    def load_column(distance: int) -> Callable[[int], Parts]:
+        """By the rows below the diagonal. A warp that has no such column loads the first."""
+        column = Int32(cutlass.max(thread.warp - distance, Int32(0)))
+        first = [block_address(thread, x, column, column) for x in triangles]
+
+        @functools.cache
+        def load(below: int) -> Parts:
+            offset = (below * column + below * (below + 1) // 2) * BLOCK_BYTES
+            return [ptx.ldmatrix(x + offset, True) for x in first]
+
+        for below in range(distance, -1, -1) if parts == 1 else ():  # two parts have no room
+            load(below)
+        return load
+
+    def times_block(a: Parts, b: Parts, acc: list[Float32]) -> list[Float32]:
+        left = _mma(a, [part[:2] for part in b], acc[:4])
+        return left + _mma(a, [part[2:] for part in b], acc[4:])
+
+    def store_and_go_on(found: list[Parts], entries: list[Float32]) -> None:
+        distance = len(found)
+        if distance < WARPS:
+            load = load_column(distance)
+        store(distance - 1, entries, found[-1])
+
+        def find_next() -> None:
+            acc = zeros
+            for index, block in enumerate(found):
+                acc = times_block(block, load(distance - index), acc)
+            acc = times_block(split(acc, Float16, parts), load(0), zeros)
+            store_and_go_on([*found, split(acc, Float16, parts)], acc)
+
+        if distance < WARPS:
+            run_if(thread.warp >= distance, find_next)
+
+    diagonal = [ptx.ldmatrix(block_address(thread, x, thread.warp, thread.warp)) for x in triangles]
+    both = zip(*(unpack(words, Float16) for words in diagonal), strict=True)
+    store_and_go_on([diagonal], [sum(entries[1:], entries[0]) for entries in both])

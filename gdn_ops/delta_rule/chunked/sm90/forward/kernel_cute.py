@@ -43,6 +43,7 @@ PRODUCER_REGISTERS = 256 - CONSUMER_REGISTERS
 @cute.kernel
 def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64) -> None:
     thread, tidx, warp = thread_coords()
+    thread = thread._replace(smem=ptx.uniform(thread.smem))  # or ptxas reads it anew for each use
     if tidx == 0:
         init_barriers(thread.smem)
     if warp == 1:
@@ -52,7 +53,7 @@ def _scan_kernel(variant: Constexpr, call: Call, maps: TensorMaps, table: Int64)
     ptx.wait_for_previous_grid()
     if thread.warp_group < CONSUMERS:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-        run_consumer(variant, call, maps, table, thread)
+        run_consumer(variant, call, table, thread)
     else:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         run_producer(variant, call, maps, table, thread)

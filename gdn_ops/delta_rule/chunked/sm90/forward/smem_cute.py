@@ -10,8 +10,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.ptx import WARP
-from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, ThreadCoords
+from gdn_ops._device.cute.threads import WARP_GROUP, ThreadCoords
 from gdn_ops._device.cute.tiles import TILE_BYTES, TensorMap
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK
 
@@ -23,8 +22,9 @@ LOWER_BYTES = 10 * BLOCK_BYTES  # the blocks of a chunk's triangle
 
 # The vectors of a stage, in fp32. The gains are those of `prepare_triton`. An entry
 # of a triangle is a dot product of rows times exp2(its row's exponent - its column's).
-KEY_GAIN, QUERY_GAIN, CARRY_GAIN, COLUMN_EXPONENT, KEY_EXPONENT, QUERY_EXPONENT, STATE_GAIN = (
-    4 * CHUNK * i for i in range(7)
+VECTOR_STEP = 4 * CHUNK
+KEY_GAIN, CARRY_GAIN, KEY_EXPONENT, COLUMN_EXPONENT, QUERY_GAIN, QUERY_EXPONENT, STATE_GAIN = (
+    VECTOR_STEP * i for i in range(7)
 )
 IS_SPLIT = STATE_GAIN + 4  # 0 or 1
 _VECTOR_BYTES = STATE_GAIN + 16
@@ -36,12 +36,12 @@ _TRIANGLES = _VALUES + CONSUMERS * 2 * TILE_BYTES
 _LOW_TRIANGLES = _TRIANGLES + PRODUCERS * 2 * TILE_BYTES
 _LOWER = _LOW_TRIANGLES + 2 * TILE_BYTES
 _VECTORS = _LOWER + PRODUCERS * LOWER_BYTES
-_SPARE = _VECTORS + STAGES * _VECTOR_BYTES
-_QK_FULL = _SPARE + PRODUCERS * WARP_GROUP * 8
-_V_FULL = _QK_FULL + STAGES * 8
-_CHUNK_FULL = _V_FULL + CONSUMERS * 2 * 8
+_OUTPUT_PLACES = _VECTORS + STAGES * _VECTOR_BYTES
+_QK_FULL = _OUTPUT_PLACES + PRODUCERS * 16
+_CHUNK_FULL = _QK_FULL + STAGES * 8
 _CHUNK_EMPTY = _CHUNK_FULL + PRODUCERS * 8
 SMEM_BYTES = _CHUNK_EMPTY + PRODUCERS * 8
+_TURNS = 1 + CONSUMERS + PRODUCERS  # named barriers, after the block's and the warp groups'
 
 
 class TensorMaps(NamedTuple):
@@ -65,12 +65,6 @@ def queries(thread: ThreadCoords, iteration: Int32) -> Int32:
 
 def vectors(thread: ThreadCoords, iteration: Int32) -> Int32:
     return thread.smem + _VECTORS + (iteration & 3) * _VECTOR_BYTES
-
-
-def spare_pair(thread: ThreadCoords) -> Int32:
-    """A producer thread's own 8 bytes, which nothing reads."""
-    first = thread.smem + _SPARE
-    return first + 8 * (((thread.warp_group & 1) * WARPS + thread.warp) * WARP + thread.lane)
 
 
 def token_offset(token: Int32) -> Int32:
@@ -99,17 +93,18 @@ def lower(thread: ThreadCoords, iteration: Int32) -> list[Int32]:
     return [thread.smem + _LOWER + (iteration & 1) * LOWER_BYTES, scores(thread, iteration)[0]]
 
 
-def values(thread: ThreadCoords, step: Int32) -> Int32:
-    """A consumer's half of v, which its output replaces. `step` counts its own chunks."""
-    return thread.smem + _VALUES + (thread.warp_group * 2 + (step & 1)) * TILE_BYTES
+def values(thread: ThreadCoords, iteration: Int32, half: Int32 | int) -> Int32:
+    """A half of v, which its output replaces."""
+    return thread.smem + _VALUES + ((iteration & 1) * CONSUMERS + half) * TILE_BYTES
+
+
+def output_place(thread: ThreadCoords) -> Int32:
+    """Four words, in which a producer notes where the output of its latest chunk belongs."""
+    return thread.smem + _OUTPUT_PLACES + (thread.warp_group & 1) * 16
 
 
 def qk_full(thread: ThreadCoords, iteration: Int32) -> cute.Pointer:
     return ptx.mbarrier(thread.smem + _QK_FULL + (iteration & 3) * 8)
-
-
-def v_full(thread: ThreadCoords, step: Int32) -> cute.Pointer:
-    return ptx.mbarrier(thread.smem + _V_FULL + (thread.warp_group * 2 + (step & 1)) * 8)
 
 
 def chunk_full(thread: ThreadCoords, iteration: Int32) -> cute.Pointer:
@@ -124,10 +119,6 @@ def wait_qk_full(thread: ThreadCoords, iteration: Int32) -> None:
     cute.arch.mbarrier_wait(qk_full(thread, iteration), (iteration >> 2) & 1)
 
 
-def wait_v_full(thread: ThreadCoords, step: Int32) -> None:
-    cute.arch.mbarrier_wait(v_full(thread, step), (step >> 1) & 1)
-
-
 def wait_chunk_full(thread: ThreadCoords, iteration: Int32) -> None:
     cute.arch.mbarrier_wait(chunk_full(thread, iteration), (iteration >> 1) & 1)
 
@@ -137,11 +128,19 @@ def wait_chunk_empty(thread: ThreadCoords, iteration: Int32) -> None:
     cute.arch.mbarrier_wait(chunk_empty(thread, iteration), (iteration >> 1) & 1)
 
 
+def wait_for_turn(thread: ThreadCoords) -> None:
+    """The consumers start a chunk in turn, so that one multiplies while the other does the rest."""
+    ptx.named_barrier_sync(_TURNS + thread.warp_group, CONSUMERS * WARP_GROUP)
+
+
+def pass_turn(thread: ThreadCoords) -> None:
+    ptx.asm(f"bar.arrive $0, {CONSUMERS * WARP_GROUP};", [], _TURNS + (thread.warp_group ^ 1))
+
+
 def init_barriers(smem: Int32) -> None:
     """Every thread arrives: racecheck cannot follow one that arrives for its warp."""
     for first, number, arrivals in (
         (_QK_FULL, STAGES, 1),
-        (_V_FULL, CONSUMERS * 2, 1),
         (_CHUNK_FULL, PRODUCERS, WARP_GROUP),
         (_CHUNK_EMPTY, PRODUCERS, CONSUMERS * WARP_GROUP),
     ):

@@ -9,7 +9,6 @@ room. A consumer's registers hold the state, two more accumulators and 16 words 
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -56,17 +55,14 @@ def times_power(values: list[Float32], exponent: Int32 | None, sign: int) -> lis
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Plain Python that unrolls as it is traced. The hooks run where an MMA hides them."""
+    """Plain Python that unrolls as it is traced."""
 
     thread: ThreadCoords
     iteration: Int32
-    values: Int32  # their tile, which the output takes over
     dtype: Any
     has_output: bool
     halvings: Int32 | None  # by which the state is held smaller than it is, in fp16
-    wait_for_values: Callable[[], None]
-    request_values: Callable[[], None]  # of the next chunk
-    release_values: Callable[[], None]
+    gain: Float32  # the state's
 
     def advance(self, state: cute.Tensor, is_short: Boolean) -> None:
         """`is_short` gives the update more than 16 bits, for a state that this chunk alone made."""
@@ -109,11 +105,10 @@ class Step:
         thread, iteration = self.thread, self.iteration
         k_state, output = make_accumulator(), make_accumulator()
         mmas = [(k_state, smem.keys(thread, iteration)), (output, smem.queries(thread, iteration))]
+        smem.wait_for_turn(thread)
         self._mma_state(state, mmas if self.has_output else mmas[:1], parts)
-        self.request_values()
-        self.wait_for_values()
-        gain = ptx.load_shared(smem.vectors(thread, iteration) + smem.STATE_GAIN, Float32)[0]
-        assign(state, [ptx.volatile_mul(x, gain) for x in elements(state)])
+        smem.pass_turn(thread)
+        assign(state, [ptx.volatile_mul(x, self.gain) for x in elements(state)])
         warpgroup.wait_group(0)
         return k_state, output
 
@@ -209,7 +204,6 @@ class Step:
         for block in range(4 if self.has_output else 0):
             words = pack(times_power(elements(output, 8 * block, 8), self.halvings, 1), self.dtype)
             ptx.stmatrix(self._own_values(block), words, transposed=True)
-        self.release_values()
 
     def _scaled(self, acc: cute.Tensor, gain: int, block: int) -> list[Float32]:
         gains = smem.load_vector(self.thread, self.iteration, gain, block)
@@ -222,4 +216,5 @@ class Step:
         return [value - x for value, x in zip(values, known, strict=True)]
 
     def _own_values(self, block: int) -> Int32:
-        return transposed_matrix_address(self.thread, self.values, block)
+        values = smem.values(self.thread, self.iteration, self.thread.warp_group)
+        return transposed_matrix_address(self.thread, values, block)
