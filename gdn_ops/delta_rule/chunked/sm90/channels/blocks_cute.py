@@ -25,7 +25,6 @@ from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import BLOCK, GROUP, GRO
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import Channels, ChannelVariant
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
 
-_LINE_BYTES = 128
 _ONES = 0x3C003C00
 _LOWEST_GATES = -0x27002700  # -160 in both halves of a word: exp2 of it is zero in fp32
 _LATER_TOKENS = (0, 1, 8, 9)
@@ -128,17 +127,6 @@ def _spans(lane: Int32) -> list[Int32]:
 
 def _key_head(call: Call, chunk: Chunk) -> Int32:
     return Int32(Uint32(chunk.head * call.sizes.key_heads) // Uint32(call.sizes.value_heads))
-
-
-def prefetch_gates(
-    variant: ChannelVariant, call: Call, channels: Channels, thread: ThreadCoords, chunk: Chunk
-) -> None:
-    """Into L2, since registers hold only one group ahead. Two lanes share a row."""
-    size, token = variant.g.itemsize, BLOCK * thread.warp + (thread.lane >> 1)
-    first = (chunk.top + token) * Int64(call.strides.g) + chunk.head * channels.g_head_stride
-    line = call.at.g + size * first + Int64(_LINE_BYTES * (thread.lane & 1))
-    for offset in range(0, size * DIM, 2 * _LINE_BYTES):
-        ptx.prefetch_line(line + offset, token < chunk.tokens)
 
 
 def _load_rows(

@@ -26,7 +26,7 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     Widths,
 )
 
-PREPARING_BLOCKS = 4  # on an SM: what its smem has room for, at 128 registers a thread
+PREPARING_BLOCKS = 3  # on an SM. Four fit, but then spill
 
 
 @cute.jit

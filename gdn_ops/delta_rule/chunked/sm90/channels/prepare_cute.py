@@ -22,7 +22,6 @@ from gdn_ops.delta_rule.chunked.sm90.channels.blocks_cute import (
     fetch_gates,
     load_block,
     pair_within_block,
-    prefetch_gates,
 )
 from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import Chunk, place_entry, record_of
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import (
@@ -87,7 +86,6 @@ def _prepare(
     is_short: Any,
 ) -> None:
     here = functools.partial(rematerialize, thread)
-    prefetch_gates(variant, call, channels, thread, chunk)
     rate, repeats = load_block(variant, call, thread, chunk)
     fetched = cute.make_rmem_tensor(4 * variant.g.itemsize, Int32)
     assign(fetched, fetch_gates(variant, call, channels, here(), chunk, 0))
