@@ -100,7 +100,14 @@ def test_prefill(target, gate, options):
 @on(SLOWLY_EMULATED, CUTE)
 @pytest.mark.parametrize(
     ("gate", "options"),
-    [("softplus", {"layout": "K"}), ("bounded", {"layout": "V", "pool_dtype": torch.bfloat16})],
+    [
+        ("softplus", {"layout": "K"}),
+        ("bounded", {"layout": "V", "pool_dtype": torch.bfloat16}),
+        ("softplus", {"layout": "V padded"}),
+        ("softplus", {"layout": "K", "pool_dtype": torch.bfloat16}),
+        ("finished", {"layout": "V", "pool_dtype": torch.float16}),
+        ("softplus", {"layout": "wide rows", "pool_dtype": torch.bfloat16}),
+    ],
     ids=str,
 )
 def test_prefill_on_hopper(target, gate, options):
