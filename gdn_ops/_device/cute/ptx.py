@@ -340,6 +340,13 @@ def cp_async_bulk(target: Int32, source: Int64, count: int, barrier: Int32) -> N
     _elect_one(f"{copy} [$0], [$1], {count}, [$2];", Int32(target), Int64(source), Int32(barrier))
 
 
+def bulk_store(target: Int64, source: Int32, count: int) -> None:
+    """One warp calls this. TMA copies so many bytes from smem to global memory."""
+    copy = "cp.async.bulk.global.shared::cta.bulk_group"
+    _elect_one(f"{copy} [$0], [$1], {count};", Int64(target), Int32(source))
+    cute.arch.cp_async_bulk_commit_group()
+
+
 def bulk_add(target: Int64, source: Int32, count: Int32) -> None:
     """One warp calls this. TMA adds so many bytes of fp32, if any, from smem to global memory."""
     text = "{.reg .pred p, q; elect.sync _|p, 0xffffffff; setp.gt.and.s32 q, $2, 0, p; "

@@ -20,11 +20,12 @@ from gdn_ops._device.cute.threads import ThreadCoords, quad_reduce
 from gdn_ops._device.cute.tiles import assign, elements
 from gdn_ops.delta_rule.chunked.channels.spans_triton import TOP_EXPONENT
 from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute as rows
-from gdn_ops.delta_rule.chunked.sm90.channels.products_cute import only_if
+from gdn_ops.delta_rule.chunked.sm90.channels.products_cute import only_if, rounding_errors
 from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import BLOCK, GROUP, GROUPS, Chunk
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import Channels, ChannelVariant
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
 
+_LINE_BYTES = 128
 _ONES = 0x3C003C00
 _LOWEST_GATES = -0x27002700  # -160 in both halves of a word: exp2 of it is zero in fp32
 _LATER_TOKENS = (0, 1, 8, 9)
@@ -129,6 +130,25 @@ def _key_head(call: Call, chunk: Chunk) -> Int32:
     return Int32(Uint32(chunk.head * call.sizes.key_heads) // Uint32(call.sizes.value_heads))
 
 
+def prefetch_chunk(
+    variant: ChannelVariant, call: Call, channels: Channels, thread: ThreadCoords, chunk: Chunk
+) -> None:
+    """Into L2. Two lanes share a row."""
+    at, strides, token = call.at, call.strides, BLOCK * thread.warp + (thread.lane >> 1)
+    row, line, exists = (
+        Int64(chunk.top + token),
+        _LINE_BYTES * (thread.lane & 1),
+        token < chunk.tokens,
+    )
+    key_head, size = _key_head(call, chunk), variant.g.itemsize
+    for first, (by_token, by_head) in ((at.q, strides.q), (at.k, strides.k)):
+        ptx.prefetch_line(first + 2 * (row * by_token + key_head * by_head) + line, exists)
+    gates = at.g + size * (row * strides.g + chunk.head * channels.g_head_stride) + line
+    for offset in range(0, size * DIM, 2 * _LINE_BYTES):
+        ptx.prefetch_line(gates + offset, exists)
+    ptx.prefetch_line(at.beta + variant.beta.itemsize * (row * strides.beta + chunk.head), exists)
+
+
 def _load_rows(
     call: Call, thread: ThreadCoords, chunk: Chunk, first: Int64, strides: Any
 ) -> list[list[list[Int32]]]:
@@ -226,7 +246,6 @@ def load_block(
 
 def _add_group(
     thread: ThreadCoords,
-    chunk: Chunk,
     repeats: Boolean,
     group: Int32,
     gates: list[list[Int32]],
@@ -252,9 +271,8 @@ def _add_group(
         return pack([ptx.exp2(x[i]) for i in (0, 2, 1, 3) for x in logs], Float16)
 
     def store_low(step: int, k: list[Int32], to_end: list[Int32], carried: list[Int32]) -> None:
-        text = "{.reg .b32 x; neg.f16x2 x, $3; fma.rn.f16x2 $0, $1, $2, x;}"
-        low = [asm(text, [Int32], *x, pure=True)[0] for x in zip(k, to_end, carried, strict=True)]
-        ptx.store_global(rows.low_carried(thread, chunk, thread.warp, group, step), low)
+        low = rounding_errors(k, to_end, carried)
+        ptx.stmatrix(rows.step_address(thread, rows.LOW_CARRIED, thread.warp, group, step), low)
 
     (*levels, on, back), zero, ones = spans, Int32(0), Int32(_ONES)
     for step in range(2):
@@ -275,7 +293,7 @@ def _add_group(
         ptx.store_shared(address(rows.KEYS, step), multiply_words(k, from_start, Float16))
         to_end = decays([on, zero, ones, on], pair)
         carried = multiply_words(k, to_end, Float16)
-        ptx.stmatrix(address(rows.CARRIED, step), carried)
+        ptx.stmatrix(rows.step_address(thread, rows.CARRIED, thread.warp, group, step), carried)
         only_if(repeats, functools.partial(store_low, step, k, to_end, carried))
 
 
@@ -304,12 +322,12 @@ def pair_within_block(
     scores: cute.Tensor,
     lower: cute.Tensor,
 ) -> None:
-    """Fill the first block of `scores` and `lower`. `fetched` has the first group's gates."""
+    """Fill `scores` and `lower` with their diagonal blocks. `fetched` has the first gates."""
     spans, sums = _spans(thread.lane), cute.make_rmem_tensor(4 * _SUMS, Float32)
     sums.fill(0.0)
     for group in cutlass.range(GROUPS, unroll=1):
         gates = _gate_operands(variant, channels, thread, chunk, group, elements(fetched), rate)
         assign(fetched, fetch_gates(variant, call, channels, thread, chunk, group + 1))
-        _add_group(thread, chunk, repeats, group, gates, spans, sums)
+        _add_group(thread, repeats, group, gates, spans, sums)
     assign(scores, _assemble(thread.lane, elements(sums), rows.load_by_token(thread, rows.OWN)))
     assign(lower, _assemble(thread.lane, elements(sums)[2:], [Float32(0.0)] * 2))

@@ -1,27 +1,40 @@
 """What the prepare kernel's warps do together: pairs across blocks, the inverse and its products.
 
-A warp's blocks of a triangle are numbered by their distance from the diagonal, so that the same
-code serves all warps. The inverse keeps two parts throughout: among similar keys its columns must
-sum to almost nothing.
+The inverse keeps two parts throughout: among similar keys its columns must sum to almost nothing.
 """
 
 import functools
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import BFloat16, Boolean, Constexpr, Float16, Float32, Int32, Int64
+from cutlass import BFloat16, Boolean, Constexpr, Float16, Float32, Int32
+from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.fragments import first_row, matrix_address, times
-from gdn_ops._device.cute.ptx import WARP, asm, mma_sync, pack, split, unpack
-from gdn_ops._device.cute.threads import WARP_GROUP, WARPS, ThreadCoords
-from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, assign, elements, swizzled_offset
+from gdn_ops._device.cute.fragments import matrix_address, store_fragment, times
+from gdn_ops._device.cute.ptx import (
+    WARP,
+    asm,
+    mma_sync,
+    multiply_words,
+    pack,
+    select,
+    split,
+    unpack,
+)
+from gdn_ops._device.cute.threads import (
+    WARP_GROUP,
+    WARPS,
+    ThreadCoords,
+    sync_warp_group,
+    warp_group_barrier,
+)
+from gdn_ops._device.cute.tiles import assign, elements, make_accumulator, wgmma
 from gdn_ops.delta_rule.chunked.channels.prepare_triton import INVERSE_LIMIT
 from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute as rows
 from gdn_ops.delta_rule.chunked.sm90.channels import variant as record
-from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import BLOCK, GROUPS, Chunk
+from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import BLOCK, GROUPS
 from gdn_ops.delta_rule.chunked.sm90.forward.inverse_cute import (
     block_address,
     invert_diagonal_block,
@@ -53,99 +66,114 @@ def _triangles(thread: ThreadCoords, parts: list[int]) -> list[Int32]:
     return [thread.smem + part for part in parts]
 
 
-def share_decays(thread: ThreadCoords, chunk: Chunk) -> None:
+def any_thread(thread: ThreadCoords, condition: Boolean) -> Boolean:
+    """This synchronises the warp group."""
+    return ptx.named_barrier_any(warp_group_barrier(thread), WARP_GROUP, condition)
+
+
+def _multiply_add(xs: list[Int32], ys: list[Int32], zs: list[Int32], sign: str) -> list[Int32]:
+    text = f"{{.reg .b32 z; {sign} z, $3; fma.rn.f16x2 $0, $1, $2, z;}}"
+    return [asm(text, [Int32], *words, pure=True)[0] for words in zip(xs, ys, zs, strict=True)]
+
+
+def rounding_errors(xs: list[Int32], ys: list[Int32], products: list[Int32]) -> list[Int32]:
+    return _multiply_add(xs, ys, products, "neg.f16x2")
+
+
+def share_decays(thread: ThreadCoords) -> None:
     """A thread turns one channel's sums of gates into decays."""
-    channel, total = WARP * thread.warp + thread.lane, Float32(0.0)
-    addresses = [thread.smem + 4 * (block * DIM + channel) for block in range(WARPS)]
-    for address, (log,) in [(x, ptx.load_shared(x + rows.OVER, Float32)) for x in addresses]:
-        ptx.store_shared(address + rows.OVER, [ptx.exp2(log)])
-        ptx.store_shared(address + rows.BEFORE, [ptx.exp2(total)])
-        total += log
+    channel, zero = WARP * thread.warp + thread.lane, Float32(0.0)
+    logs = [
+        ptx.load_shared(thread.smem + rows.OVER + 4 * (block * DIM + channel), Float32)[0]
+        for block in range(WARPS)
+    ]
+
+    def store_half(vector: int, block: int, log: Float32) -> None:
+        address = thread.smem + vector + 2 * (block * DIM + channel)
+        asm("st.shared.b16 [$0], $1;", [], address, *pack([ptx.exp2(log), zero], Float16))
+
+    for block in range(WARPS):
+        before = ptx.exp2(sum(logs[1:block], logs[0])) if block else Float32(1.0)
+        ptx.store_shared(thread.smem + rows.BEFORE + 4 * (block * DIM + channel), [before])
+        if block < WARPS - 1:
+            store_half(rows.AFTER, block, sum(logs[block + 2 :], logs[block + 1]))
+        if 0 < block < WARPS - 1:
+            store_half(rows.ACROSS, block, logs[block])
     # 16 bytes hold the four of 16 keys that one of the scan's threads has.
     offset = 4 * (channel & 0x71) + 8 * (channel & 6) + (channel & 8)
-    ptx.store_global(chunk.record + Int64(record.GAINS + offset), [ptx.exp2(total)])
+    gain = ptx.exp2(sum(logs[1:], logs[0]))
+    ptx.store_shared(thread.smem + rows.RECORD + record.GAINS + offset, [gain])
 
 
-def _piece(thread: ThreadCoords, chunk: Chunk, matrix: int, group: Int32, half: int) -> Int64:
-    """Where a matrix of the record has the thread's eight channels."""
-    offset = swizzled_offset(first_row(thread), 4 * (group & 1) + (thread.lane & 3))
-    return (
-        chunk.record
-        + Int64(offset)
-        + Int64((group >> 1) * TILE_BYTES)
-        + matrix
-        + 8 * half * ROW_BYTES
-    )
-
-
-def _add_block(
-    thread: ThreadCoords, group: Int32, distance: int, own: cute.Tensor, *sums: cute.Tensor
-) -> None:
-    """`own` has the operands of q and k, which are first decayed back to that block's end."""
-    block, lane = thread.warp - distance, _crosswise(thread).lane
-    if distance > 1:
-        decays = pack(rows.load_decays(thread, rows.OVER, block + 1, group), Float16)
-        by_word = [decays[i // 4 % 2 + (i & 2)] for i in range(16)]
-        assign(own, ptx.multiply_words(elements(own), by_word, Float16))
-    for step in range(2):
-        keys = ptx.ldmatrix(rows.operand(thread, rows.CARRIED, block, group, step) + 16 * lane)
-        for index, acc in enumerate(sums):
-            a = elements(own, 8 * index + 4 * step, 4)
-            for half in range(2):
-                first, b = 8 * distance + 4 * half, keys[2 * half : 2 * half + 2]
-                assign(acc, mma_sync(a, b, elements(acc, first, 4), Float16), first)
-
-
-def _pair_group(thread: ThreadCoords, chunk: Chunk, group: Int32, *sums: cute.Tensor) -> None:
-    own = cute.make_rmem_tensor(16, Int32)
+def _pair_group(thread: ThreadCoords, group: Int32, *sums: cute.Tensor) -> None:
+    own = cute.make_rmem_tensor(16, Int32)  # the operands of q, and then of k
+    for index, source in enumerate((rows.QUERIES, rows.KEYS)):
+        for step in range(2):
+            address = rows.operand(thread, source, thread.warp, group, step) + 16 * thread.lane
+            assign(own, ptx.load_shared(address, Int32, 4), 8 * index + 4 * step)
     before = rows.load_decays(thread, rows.BEFORE, thread.warp, group)
-    for index, (source, target, by_row) in enumerate(
+    for index, (target, by_row) in enumerate(
         (
-            (rows.QUERIES, record.QUERIES, rows.load_by_token(thread, rows.QUERY_FACTORS)),
-            (rows.KEYS, record.READS, rows.load_by_token(thread, rows.KEY_FACTORS, -1.0)),
+            (record.QUERIES, rows.load_by_token(thread, rows.QUERY_FACTORS)),
+            (record.READS, rows.load_by_token(thread, rows.KEY_FACTORS, -1.0)),
         )
     ):
-        addresses = [rows.operand(thread, source, thread.warp, group, step) for step in range(2)]
-        steps = [ptx.load_shared(x + 16 * thread.lane, Int32, 4) for x in addresses]
-        assign(own, steps[0] + steps[1], 8 * index)
         for half in range(2):
-            entries = unpack([steps[i % 2][(i & 2) + half] for i in range(4)], Float16)
+            entries = unpack([Int32(own[8 * index + i + half]) for i in (0, 4, 2, 6)], Float16)
             words = pack([x * by_row[half] for x in times(entries, before)], BFloat16)
-            ptx.store_global(_piece(thread, chunk, target, group, half), words)
-    for distance in range(1, WARPS):
-        add = functools.partial(_add_block, thread, group, distance, own, *sums)
-        only_if(thread.warp >= distance, add)
+            ptx.store_shared(rows.piece_address(thread, rows.RECORD + target, group, half), words)
+
+    def add(block: int) -> None:
+        for step in range(2):
+            address = rows.step_address(_crosswise(thread), rows.CARRIED, block, group, step)
+            keys = ptx.ldmatrix(address)
+            for index, acc in enumerate(sums):
+                a = elements(own, 8 * index + 4 * step, 4)
+                for half in range(2):
+                    first, b = 8 * block + 4 * half, keys[2 * half : 2 * half + 2]
+                    assign(acc, mma_sync(a, b, elements(acc, first, 4), Float16), first)
+        if block > 0:  # back to the end of the block before
+            decays = rows.load_decay_words(thread, rows.ACROSS, block, group)
+            assign(own, multiply_words(elements(own), decays * 2, Float16))
+
+    for block in reversed(range(WARPS - 1)):
+        only_if(thread.warp > block, functools.partial(add, block))
+
+
+def row_of_blocks(thread: ThreadCoords, diagonal: cute.Tensor) -> cute.Tensor:
+    row = cute.make_rmem_tensor(8 * WARPS, Float32)
+    for block in range(WARPS):
+        assign(row, [select(thread.warp == block, x, 0.0) for x in elements(diagonal)], 8 * block)
+    return row
 
 
 @cute.jit
-def pair_across_blocks(
-    thread: ThreadCoords, chunk: Chunk, scores: cute.Tensor, lower: cute.Tensor
-) -> None:
-    """Add to the other blocks of `scores` and `lower`, and store the queries and the reads."""
+def pair_across_blocks(thread: ThreadCoords, scores: cute.Tensor, lower: cute.Tensor) -> None:
+    """Add to the blocks left of the diagonal, and store the queries and the reads."""
     for group in cutlass.range(GROUPS, unroll=1):
-        _pair_group(thread, chunk, group, scores, lower)
+        _pair_group(thread, group, scores, lower)
 
 
-def _store_block(thread: ThreadCoords, parts: list[int], row: Any, column: Any, block: Any) -> None:
-    for triangle, words in zip(_triangles(thread, parts), split(block, Float16, 2), strict=True):
-        ptx.stmatrix(block_address(thread, triangle, row, column), words)
-
-
-def store_lower(thread: ThreadCoords, lower: cute.Tensor) -> None:
+def store_lower(thread: ThreadCoords, lower: cute.Tensor, diagonal: cute.Tensor) -> None:
     """The matrix to invert, with its diagonal blocks inverted."""
-    factors = rows.load_by_token(thread, rows.KEY_FACTORS, -1.0)
+    factors, triangles = (
+        rows.load_by_token(thread, rows.KEY_FACTORS, -1.0),
+        _triangles(thread, rows.LOWER),
+    )
 
-    def store(distance: int) -> None:
-        column = thread.warp - distance
+    def store(column: Int32 | int, entries: list[Float32]) -> None:
         first = thread.smem + rows.WEIGHTS + 4 * BLOCK * column + 8 * (thread.lane & 3)
         weights = [x for more in (0, 32) for x in ptx.load_shared(first + more, Float32, 2) * 2]
-        block = _by_row(elements(lower, 8 * distance, 8), factors)
-        _store_block(thread, rows.LOWER, thread.warp, column, times(block, weights))
+        parts = split(times(_by_row(entries, factors), weights), Float16, 2)
+        for triangle, words in zip(triangles, parts, strict=True):
+            ptx.stmatrix(block_address(thread, triangle, thread.warp, column), words)
 
-    store(0)
-    for distance in range(1, WARPS):
-        only_if(thread.warp >= distance, functools.partial(store, distance))
-    invert_diagonal_block(thread, _triangles(thread, rows.LOWER))
+    store(thread.warp, elements(diagonal))
+    for column in range(WARPS - 1):
+        only_if(
+            thread.warp > column, functools.partial(store, column, elements(lower, 8 * column, 8))
+        )
+    invert_diagonal_block(thread, triangles)
 
 
 def weight_powers(thread: ThreadCoords) -> tuple[Float32, Float32]:
@@ -158,139 +186,125 @@ def weight_powers(thread: ThreadCoords) -> tuple[Float32, Float32]:
     return grow, shrink
 
 
+def _carry_to_end(thread: ThreadCoords, block: int, group: int, has_low: bool) -> None:
+    """Decay a block of the carried keys on to the chunk's end."""
+    after = rows.load_decay_words(thread, rows.AFTER, block, group)
+    addresses = [rows.step_address(thread, rows.CARRIED, block, group, step) for step in range(2)]
+    for step, (address, keys) in enumerate([(x, ptx.ldmatrix(x)) for x in addresses]):
+        decays = after[4 * step : 4 * step + 4]
+        carried = multiply_words(keys, decays, Float16)
+        ptx.stmatrix(address, carried)
+        if has_low:
+            address += rows.LOW_CARRIED - rows.CARRIED
+            errors = rounding_errors(keys, decays, carried)
+            ptx.stmatrix(address, _multiply_add(ptx.ldmatrix(address), decays, errors, "mov.b32"))
+
+
+@cute.jit
+def carry_to_end(thread: ThreadCoords, repeats: Boolean) -> None:
+    """The last warp has nothing to do here, and the longest row of the inverse."""
+    if thread.warp < WARPS - 1:
+        if repeats:
+            for group in cutlass.range(GROUPS, unroll=1):
+                _carry_to_end(thread, thread.warp, group, True)
+        else:
+            for group in cutlass.range_constexpr(GROUPS):
+                _carry_to_end(thread, thread.warp, group, False)
+
+
 def store_inverse(thread: ThreadCoords, grow: Float32) -> Boolean:
-    """Its rows times their weights. This synchronises the block, and says if it is large."""
+    """Its rows times their weights. This synchronises the warp group, and says if it is large."""
     squares = cute.make_rmem_tensor(1, Float32)
     squares.fill(0.0)
-    weights = rows.load_by_token(thread, rows.WEIGHTS, grow)
+    weights, tiles = (
+        rows.load_by_token(thread, rows.WEIGHTS, grow),
+        _triangles(thread, rows.INVERSE),
+    )
 
     def store(row: int) -> None:
         total = Float32(0.0)
         for column, block in substitute(thread, _triangles(thread, rows.LOWER), row):
-            _store_block(thread, rows.INVERSE, row, column, _by_row(block, weights))
+            for tile, words in zip(tiles, split(_by_row(block, weights), Float16, 2), strict=True):
+                ptx.stmatrix(matrix_address(thread, tile, column), words)
             total = sum(times(block, block), total)
+        for column in range(row + 1, WARPS):
+            for tile in tiles:
+                ptx.stmatrix(matrix_address(thread, tile, column), [Int32(0)] * 4)
         squares[0] = total
 
     for row in reversed(range(WARPS)):
         only_if(thread.warp == row, functools.partial(store, row))
     own = Int32(cute.arch.fmin(squares[0], 1e4) * 16.0)  # a warp adds up integers at once
     total = asm("redux.sync.add.s32 $0, $1, 0xffffffff;", [Int32], own)[0]
-    return ptx.named_barrier_any(
-        Int32(0), WARP_GROUP, total > int(16 * BLOCK * INVERSE_LIMIT.value)
-    )
+    ptx.fence_proxy_async()
+    return any_thread(thread, total > int(16 * BLOCK * INVERSE_LIMIT.value))
 
 
-def _load_inverse(thread: ThreadCoords, row: Int32, column: Int32) -> ptx.Parts:
-    triangles = _triangles(thread, rows.INVERSE)
-    return [ptx.ldmatrix(block_address(thread, x, row, column), True) for x in triangles]
-
-
-def _stage_scores(
-    thread: ThreadCoords, column: Int32, pairs: list[ptx.Parts], factors: list[Float32]
-) -> None:
-    sums = cute.make_rmem_tensor(8, Float32)
-    sums.fill(0.0)
-
-    def add(distance: int) -> None:
-        inverse = _load_inverse(thread, thread.warp - distance, column)
-        for i, j in ptx.part_pairs(2):
-            for half in range(2):
-                b, acc = inverse[j][2 * half : 2 * half + 2], elements(sums, 4 * half, 4)
-                assign(sums, mma_sync(pairs[distance][i], b, acc, Float16), 4 * half)
-
-    for distance in range(WARPS):
-        only_if(thread.warp - distance >= column, functools.partial(add, distance))
-    parts = split(_by_row(elements(sums), factors), BFloat16, 2)
-    for tile, words in zip(_triangles(thread, rows.STAGING), parts, strict=True):
-        ptx.stmatrix(matrix_address(thread, tile, column), words)
-
-
-def _copy_scores(thread: ThreadCoords, chunk: Chunk, tile: int, matrix: int) -> None:
-    first = thread.warp * BLOCK * ROW_BYTES + 16 * thread.lane
-    offsets = range(0, BLOCK * ROW_BYTES, 16 * WARP)
-    pieces = [ptx.load_shared(thread.smem + tile + first + x, Int32, 4) for x in offsets]
-    for offset, words in zip(offsets, pieces, strict=True):
-        ptx.store_global(chunk.record + Int64(first) + (matrix + offset), words)
-
-
-def _pair_operands(scores: cute.Tensor) -> list[ptx.Parts]:
-    entries = [x * (1 / _PAIR_SHRINKAGE) for x in elements(scores)]
-    return [split(entries[8 * i : 8 * i + 8], Float16, 2) for i in range(WARPS)]
-
-
-@cute.jit
-def store_scores(
-    thread: ThreadCoords, chunk: Chunk, scores: cute.Tensor, shrink: Float32, is_split: Boolean
-) -> None:
-    pairs = _pair_operands(scores)
-    factors = rows.load_by_token(thread, rows.QUERY_FACTORS, shrink * _PAIR_SHRINKAGE)
-    for column in cutlass.range(WARPS, unroll=1):
-        _stage_scores(thread, column, pairs, factors)
-    cute.arch.sync_warp()
-    _copy_scores(thread, chunk, rows.STAGING[0], record.SCORES)
-    if is_split:
-        _copy_scores(thread, chunk, rows.STAGING[1], record.HIGH_BYTES + record.LOW_SCORES)
+def pair_operands(scores: cute.Tensor) -> ptx.Parts:
+    return split([x * (1 / _PAIR_SHRINKAGE) for x in elements(scores)], Float16, 2)
 
 
 def _add_writes(
-    thread: ThreadCoords,
-    block: Int32,
-    tile: Int32,
-    sums: cute.Tensor,
-    decays: bool,
-    low_from: Chunk | None = None,
+    thread: ThreadCoords, writes: cute.Tensor, part: int, keys: int, is_first: bool
 ) -> None:
-    """`sums` has four entries for each word of a row, in the tile's two groups."""
-    inverse = _load_inverse(_crosswise(thread), block, thread.warp)
-    for more in range(2):
-        group, entries = 2 * tile + more, elements(sums, 16 * more, 16)
-        if decays:
-            over = rows.load_decays(thread, rows.OVER, block, group)
-            entries = [x * over[i // 4 * 2 + i % 2] for i, x in enumerate(entries)]
-        for step in range(2):
-            address = rows.operand(thread, rows.CARRIED, block, group, step) + 16 * thread.lane
-            keys = ptx.ldmatrix(address, transposed=True)
-            terms = [(part, keys) for part in reversed(inverse)]
-            if low_from is not None:
-                low = ptx.load_global(
-                    rows.low_carried(thread, low_from, block, group, step), Int32, 4
-                )
-                terms.append((inverse[0], [ptx.movmatrix(word) for word in low]))
-            for word in (step, step + 2):
-                acc = entries[4 * word : 4 * word + 4]
-                for a, b in terms:
-                    acc = mma_sync(a, b[word & 2 :][:2], acc, Float16)
-                assign(sums, acc, 16 * more + 4 * word)
+    inverse, options = thread.smem + rows.INVERSE[part], {"columns": DIM, "transposed": False}
+    wgmma(
+        writes,
+        inverse,
+        thread.smem + keys,
+        Float16,
+        a_transposed=True,
+        accumulate=not is_first,
+        **options,
+    )
 
 
-def _store_part(
-    thread: ThreadCoords, chunk: Chunk, first_group: Int32, sums: list[Float32], part: int
+def _add_low_keys(thread: ThreadCoords, writes: cute.Tensor) -> None:
+    warpgroup.fence()
+    _add_writes(thread, writes, 0, rows.LOW_CARRIED, False)
+    warpgroup.commit_group()
+    warpgroup.wait_group(0)
+
+
+def _store_writes(
+    thread: ThreadCoords, writes: cute.Tensor, shrink: Float32, matrix: int, part: int
 ) -> None:
-    matrix = record.HIGH_BYTES + record.LOW_WRITES if part else record.WRITES
-    for more in range(2):
+    factors = pack([shrink, shrink], BFloat16) * 4
+    for group in range(GROUPS):
         for half in range(2):
-            entries = [sums[16 * more + 4 * (i // 2) + 2 * half + i % 2] for i in range(8)]
-            words = split(entries, BFloat16, part + 1)[part]
-            ptx.store_global(_piece(thread, chunk, matrix, first_group + more, half), words)
+            firsts = [16 * group + 4 * piece + 2 * half for piece in (0, 2, 1, 3)]
+            words = split([x for i in firsts for x in elements(writes, i, 2)], BFloat16, part + 1)
+            address = rows.piece_address(thread, matrix, group, half)
+            ptx.store_shared(address, multiply_words(words[part], factors, BFloat16))
 
 
-@cute.jit
-def store_writes(
-    thread: ThreadCoords, chunk: Chunk, shrink: Float32, is_split: Boolean, repeats: Boolean
+def store_products(
+    thread: ThreadCoords, pairs: ptx.Parts, shrink: Float32, is_split: Boolean, repeats: Boolean
 ) -> None:
-    """By Horner's rule, so that the decay from a block's end to the chunk's is applied in fp32."""
-    for tile in cutlass.range(GROUPS // 2, unroll=1):
-        sums = cute.make_rmem_tensor(32, Float32)
-        sums.fill(0.0)
-        if repeats:
-            for block in cutlass.range(thread.warp, WARPS, unroll=1):
-                _add_writes(thread, block, tile, sums, True, chunk)
-            cute.arch.sync_threads()  # the low writes take the room of what that read
-        else:
-            _add_writes(thread, thread.warp, tile, sums, False)
-            for block in cutlass.range(thread.warp + 1, WARPS, unroll=1):
-                _add_writes(thread, block, tile, sums, True)
-        writes = times(elements(sums), [shrink] * 32)
-        _store_part(thread, chunk, 2 * tile, writes, 0)
-        if is_split:
-            _store_part(thread, chunk, 2 * tile, writes, 1)
+    """The scores and the writes. The rows of the latter follow the warps' true order."""
+    scores, writes = make_accumulator(), make_accumulator(DIM)
+    warpgroup.fence()
+    for index, (i, j) in enumerate(ptx.part_pairs(2)):
+        inverse = thread.smem + rows.INVERSE[j]
+        wgmma(scores, pairs[i], inverse, Float16, transposed=False, accumulate=index > 0)
+    warpgroup.commit_group()
+    factors = rows.load_by_token(thread, rows.QUERY_FACTORS, shrink * _PAIR_SHRINKAGE)
+    warpgroup.wait_group(0)
+    warpgroup.fence()
+    for part in (1, 0):
+        _add_writes(thread, writes, part, rows.CARRIED, part == 1)
+    warpgroup.commit_group()
+
+    def store_scores(tile: int, part: int) -> None:
+        words = split(_by_row(elements(scores), factors), BFloat16, part + 1)[part]
+        store_fragment(thread, thread.smem + tile, words)
+
+    store_scores(rows.RECORD + record.SCORES, 0)
+    only_if(is_split, functools.partial(store_scores, rows.LOW_RECORD + record.LOW_SCORES, 1))
+    warpgroup.wait_group(0)
+    only_if(repeats, functools.partial(_add_low_keys, thread, writes))
+    sync_warp_group(thread)  # the MMAs' operands will be overwritten
+    in_order = thread._replace(warp=ptx.uniform(cute.arch.warp_idx()) & 3)
+    _store_writes(in_order, writes, shrink, rows.RECORD + record.WRITES, 0)
+    low = rows.LOW_RECORD + record.LOW_WRITES
+    only_if(is_split, functools.partial(_store_writes, in_order, writes, shrink, low, 1))

@@ -27,6 +27,7 @@ from gdn_ops._device.cute.tiles import (
     SIDE,
     TILE_BYTES,
     TensorMap,
+    assign,
     elements,
     make_accumulator,
     swizzled_offset,
@@ -75,9 +76,12 @@ class Stage(NamedTuple):
     def release(self) -> None:
         cute.arch.mbarrier_arrive(ptx.mbarrier(self.empty))
 
+    def wait_empty(self) -> None:
+        cute.arch.mbarrier_wait(ptx.mbarrier(self.empty), self.phase ^ 1)
+
     def acquire(self, count: Int32) -> None:
         """For the producer, which will copy so many bytes."""
-        cute.arch.mbarrier_wait(ptx.mbarrier(self.empty), self.phase ^ 1)
+        self.wait_empty()
         ptx.arrive_expect_tx(ptx.mbarrier(self.full), count)
 
     def is_split(self) -> Int32:
@@ -179,14 +183,14 @@ class Step(NamedTuple):
 
     def advance(self, state: cute.Tensor, has_output: bool) -> None:
         at, known, output = self.stage.address, make_accumulator(), make_accumulator()
-        words = pack(elements(state), BFloat16)
-        _mma(known, words, at + record.READS, columns=DIM, accumulate=False)
+        values, words = self._load_values(), pack(elements(state), BFloat16)
+        assign(known, unpack(values, BFloat16))
+        _mma(known, words, at + record.READS, columns=DIM)
         if has_output:
             _mma(output, words, at + record.QUERIES, columns=DIM, accumulate=False)
-        values = self._load_values()
         self._decay(state)
         warpgroup.wait_group(int(has_output))
-        words = pack(_residual(values, known), BFloat16)
+        words = pack(elements(known), BFloat16)
         if has_output:
             _mma(output, words, at + record.SCORES)
         _mma(state, words, at + record.WRITES, columns=DIM, transposed=False)
@@ -197,14 +201,19 @@ class Step(NamedTuple):
 
     def advance_split(self, state: cute.Tensor, low: Stage, has_output: bool) -> None:
         at, known, output = self.stage.address, make_accumulator(), make_accumulator()
-        for part in range(2):
-            words = split(elements(state), BFloat16, part + 1)[part]
-            _mma(known, words, at + record.READS, columns=DIM, accumulate=part > 0)
-            if has_output:
-                _mma(output, words, at + record.QUERIES, columns=DIM, accumulate=part > 0)
-            warpgroup.wait_group(0)
+        assign(known, unpack(self._load_values(), BFloat16))
+        for k_step in range(DIM // 16):  # in the order for which the fused kernel has registers
+            options = {"columns": DIM, "first_k_step": k_step}
+            for part, words in enumerate(split(elements(state, 8 * k_step, 8), BFloat16, 2)):
+                _mma(known, words, at + record.READS, **options)
+                if has_output:
+                    _mma(
+                        output, words, at + record.QUERIES, accumulate=k_step + part > 0, **options
+                    )
+            warpgroup.wait_group(2 + 2 * has_output)
+        warpgroup.wait_group(0)
         self._decay(state)
-        parts = split(_residual(self._load_values(), known), BFloat16, 2)
+        parts = split(elements(known), BFloat16, 2)
         scores = (at + record.SCORES, low.address + record.LOW_SCORES)
         writes = (at + record.WRITES, low.address + record.LOW_WRITES)
         low.wait_full()
@@ -246,10 +255,6 @@ class Step(NamedTuple):
         for token, words in zip(tokens, rows, strict=True):
             ptx.store_global(address, words, only_if=token < self.tokens)
             address += Int64(heads) * (2 * DIM * WARP_GROUP // 8)
-
-
-def _residual(values: list[Int32], known: cute.Tensor) -> list[Float32]:
-    return [x + y for x, y in zip(unpack(values, BFloat16), elements(known), strict=True)]
 
 
 def _mma(acc: cute.Tensor, words: list[Int32], matrix: Int32, **options: Any) -> None:

@@ -22,6 +22,10 @@ HIGH_BYTES = SCORES + _SCORES_BYTES
 LOW_WRITES, LOW_SCORES, LOW_BYTES = 0, _KEYS_BYTES, _KEYS_BYTES + _SCORES_BYTES
 CHUNK_RECORD_BYTES = HIGH_BYTES + LOW_BYTES
 
+# In quarters of an SM for each head of a sequence. Records are stored if a sequence earns the
+# first, and then for each that earns the second.
+FUSED_QUARTERS, RECORDED_QUARTERS = 6, 2
+
 
 @dataclasses.dataclass(frozen=True)
 class ChannelVariant(Variant):
@@ -39,3 +43,11 @@ class Channels(NamedTuple):
     places: Any  # for chunks. Each sequence and each checkpoint may leave one unused
     g_head_stride: Any
     lower_bound: Any
+
+
+class Routes(NamedTuple):
+    """Both addresses are 0 unless the device must choose between records and the fused kernel."""
+
+    listed: Any  # as `route_cute.Recorded` has it
+    fused_tasks: Any
+    most_recorded: Any  # sequences

@@ -169,8 +169,8 @@ def _launch_scan(
     addresses = [named.get(name) for name in Addresses._fields]
     more: list[Any] = []
     if call.has_channel_gates:
-        records, *more = channels.new_arguments(call, sizes, launch)
-        addresses.append(records)
+        scratch, more = channels.new_forward_arguments(call, sizes, launch)
+        addresses += scratch
     (q, k, v, g, beta), state = call.per_token, named["initial_state"]
     state_strides = (0, 0, 0, 0) if state is None else state.stride()
     launch.cute(
