@@ -1,4 +1,4 @@
-"""What the Hopper forward for per-channel gates has of its own: its records and their ring.
+"""What the Hopper forward for per-channel gates has of its own: its records and their two routes.
 
 The portable path's per-channel tests run against it too, on a GPU and with --slow.
 """
@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import gdn_ops
+from gdn_ops.delta_rule.chunked.sm90.channels.variant import CHUNK_RECORD_BYTES
 from tests.delta_rule.chunk_support import make_channel_chunk, run
 from tests.delta_rule.prefill_support import assert_prefill_is_right, make_delta_rule, prefill
 from tests.delta_rule.recurrent_support import with_channel_gates
 from tests.delta_rule.test_sm90_forward import LONG, ONE_HEAD, checked
 from tests.delta_rule.test_sm90_prefill import copy_of, remembering
+from tests.every_op.launches import logged_launches
 from tests.harness.compare import assert_same_bits, assert_within
 from tests.harness.emulator import emulate
 from tests.harness.memory import needs_gpu_memory
@@ -45,7 +47,7 @@ def with_split_chunks(device, tokens, chunks, beta=2.0):
 
 
 @on(SLOWLY_EMULATED, CUTE)
-def test_split_chunks_among_plain_ones_have_the_same_bits_whole_in_halves_and_in_parts(target):
+def test_split_chunks_among_plain_ones_have_the_same_bits_fused_in_halves_and_in_parts(target):
     arguments = with_split_chunks(target.device, 500, (1, 2, 6))
     whole, halves, parts = (checked(target, arguments, sm_count, 1e-2) for sm_count in (1, 2, 8))
     assert_same_bits(halves, whole)
@@ -55,16 +57,55 @@ def test_split_chunks_among_plain_ones_have_the_same_bits_whole_in_halves_and_in
 @on(SLOWLY_EMULATED, CUTE)
 def test_a_split_chunk_is_found_anywhere_in_a_long_sequence(target):
     """The producer reads the flags of 32 chunks at a time."""
-    checked(target, with_split_chunks(target.device, 2200, (31, 32)), 1, 1e-2)
+    checked(target, with_split_chunks(target.device, 2200, (31, 32)), 2, 1e-2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("sm_count", [1, 2], ids=["fused", "recorded"])
 @on(EMULATED)
-def test_the_ring_has_no_race_under_any_schedule(target, seed):
-    """Each block skips one half of V, and a low part takes the ring's last stage or its first."""
+def test_no_schedule_has_a_race(target, sm_count, seed):
+    """A producer follows a split chunk with a plain one, and the reverse.
+
+    A scan's block skips half of V, and a low part takes the ring's last stage or its first.
+    """
     with emulate(seed):
-        checked(target, with_split_chunks("cpu", 200, (1, 2), beta=1.0), 2)
+        checked(target, with_split_chunks("cpu", 260, (1, 2), beta=1.0), sm_count)
+
+
+@on(EMULATED, CUTE)
+def test_a_ragged_batch_has_the_same_bits_on_either_route(target):
+    """On three SMs the longest is halved, the next is scanned whole, and the rest are fused."""
+    options = {"rows": (1, 340), "edges": (0, 9, 210, 210, 280, 339), "heads": ONE_HEAD}
+    arguments = make_channel_chunk(target.device, **options, rates=(0.1,))
+    assert_same_bits(checked(target, arguments, 3), checked(target, arguments, 1))
+
+
+@on(SLOWLY_EMULATED, CUTE)
+def test_long_sequences_are_found_among_more_than_the_routing_kernel_has_threads(target):
+    lengths = [0] * 140
+    lengths[3], lengths[60], lengths[127], lengths[128], lengths[135] = 200, 5, 64, 260, 30
+    edges = (0, *itertools.accumulate(lengths))
+    arguments = make_channel_chunk(target.device, rows=(1, edges[-1]), edges=edges, heads=ONE_HEAD)
+    with card_of(1):
+        want = run(target, arguments)
+    with card_of(5):
+        assert_same_bits(run(target, arguments), want)
+
+
+@on(SLOWLY_EMULATED, CUTE)
+def test_checkpoints_of_fused_sequences_leave_the_records_of_others_in_place(target):
+    routing = {"cu_seqlens": [0, 30, 31, 331, 335, 380], "indices": [0, 1, 2, 3, 4]}
+    routing["start_positions"] = [0] * 5
+    routing["checkpoints"] = [[0, 10, 5], [0, 20, 6], [2, 100, 7], [3, 2, 8], [4, 45, 9]]
+    options = {"heads": ONE_HEAD, "dims": (128, 128), "layout": "K"}
+    fused = make_delta_rule(target.device, (1, 380), routing, 10, **options)
+    fused = with_channel_gates(remembering(fused), "softplus")
+    mixed = copy_of(fused)
+    with card_of(1):
+        want = assert_prefill_is_right(fused, "cute")
+    with card_of(4):
+        assert_same_bits((prefill(mixed, "cute"), mixed["pool"]), (want, fused["pool"]))
 
 
 @on(SLOWLY_EMULATED, CUTE)
@@ -124,6 +165,21 @@ def test_a_long_prompt_is_cut_into_segments_only_without_checkpoints(target, che
     arguments = remembering(make_delta_rule(target.device, (1, LONG), routing, 2, **options))
     with card_of(8):
         assert_prefill_is_right(with_channel_gates(arguments, "softplus"), "cute")
+
+
+def test_decodes_beside_a_prompt_take_scratch_only_for_their_tokens():
+    def allocated(decodes):
+        edges = [0, *range(512, 513 + decodes)]
+        routing = {"cu_seqlens": edges, "indices": [0, *[-1] * decodes]}
+        options = {"heads": (1, 16), "dims": (128, 128), "layout": "K"}
+        arguments = make_delta_rule("cpu", (1, edges[-1]), routing, 1, **options)
+        arguments = with_channel_gates(arguments, "softplus")
+        with logged_launches() as log:
+            log.call(prefill, arguments, "cute")
+        return sum(x.nbytes for x in log.allocations)
+
+    each = (allocated(512) - allocated(256)) / (256 * 16)
+    assert 0 < each < CHUNK_RECORD_BYTES / 32
 
 
 @needs_gpu_memory(12)

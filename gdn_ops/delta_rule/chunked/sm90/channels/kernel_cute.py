@@ -30,6 +30,27 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
 PREPARING_BLOCKS = 2  # on an SM: what its smem has room for
 
 
+def launch_prepare(
+    variant: ChannelVariant,
+    call: Call,
+    channels: Channels,
+    stream: Any,
+    kept: Any = None,
+    listed: Int64 | None = None,
+) -> None:
+    sizes = call.sizes
+    blocks = cutlass.min(channels.places * sizes.value_heads, PREPARING_BLOCKS * sizes.blocks)
+    prepare_kernel(variant, call, channels, kept, listed).launch(
+        grid=(blocks, 1, 1),
+        block=(WARP_GROUP, 1, 1),
+        smem=rows_cute.SMEM_BYTES,
+        stream=stream,
+        min_blocks_per_mp=PREPARING_BLOCKS,
+        preferred_smem_carveout=100,  # per cent; left out, the DSL would ask a GPU at compile time
+        use_pdl=True,
+    )
+
+
 @cute.jit
 def _launch(
     variant: Constexpr,
@@ -56,15 +77,7 @@ def _launch(
             grid=(1, 1, 1), block=(route_cute.THREADS, 1, 1), stream=stream, use_pdl=True
         )
     if places > 0:
-        prepare_kernel(variant, call, channels, listed).launch(
-            grid=(cutlass.min(places * sizes.value_heads, PREPARING_BLOCKS * sizes.blocks), 1, 1),
-            block=(WARP_GROUP, 1, 1),
-            smem=rows_cute.SMEM_BYTES,
-            stream=stream,
-            min_blocks_per_mp=PREPARING_BLOCKS,
-            preferred_smem_carveout=100,  # per cent; left out, the DSL would ask a GPU to compile
-            use_pdl=True,
-        )
+        launch_prepare(variant, call, channels, stream, listed=listed)
         scan = functools.partial(scan_cute.scan_kernel, variant, call, channels, values)
         launch_passes(call, scan, scan_cute.THREADS, scan_cute.SMEM_BYTES, stream)
     if (listed != 0) | (places == 0):

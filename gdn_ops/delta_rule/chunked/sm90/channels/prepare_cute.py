@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -97,6 +98,7 @@ def make_record(
     is_short: Boolean,
     was_split: Int32,
     await_reader: Callable[[], None],
+    kept: Any = None,
 ) -> Int32:
     """Return whether it is split. It may be read after the warp group's next barrier.
 
@@ -133,7 +135,7 @@ def make_record(
     sync_warp_group(thread)
     products.carry_to_end(here(), repeats)
     # A short sequence's final state gets more than 16 bits.
-    is_split = products.store_inverse(here(), grow) | repeats | is_short
+    is_split = products.store_inverse(here(), grow, kept) | repeats | is_short
     flag = select(is_split, Int32(1), 0)
     ptx.store_shared(thread.smem + rows.RECORD + IS_SPLIT, [flag], only_if=is_leader(here()))
     products.store_products(here(), pairs, shrink, is_split, repeats)
@@ -166,9 +168,12 @@ def _chunk_at(
 
 @cute.kernel
 def prepare_kernel(
-    variant: Constexpr, call: Call, channels: Channels, listed: Int64 = None
+    variant: Constexpr, call: Call, channels: Channels, kept: Any = None, listed: Any = None
 ) -> None:
-    """The blocks take turns at the places and heads: of the `listed` sequences, or else of all."""
+    """The blocks take turns at the places and heads: of the `listed` sequences, or else of all.
+
+    The backward has each block of the inverses passed to `kept.of_chunk(...).store`.
+    """
     thread, tidx, _ = thread_coords()
     block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
     # A warp's work depends on its block of tokens. This spreads each kind over the schedulers.
@@ -182,6 +187,7 @@ def prepare_kernel(
         place, head, top, tokens, length = _chunk_at(variant, call, recorded, block)
         for index in cutlass.range(block + blocks, end + blocks, blocks, unroll=1):
             chunk, record = Chunk(top, tokens, head), record_of(call, channels, place, head)
+            own = None if cutlass.const_expr(kept is None) else kept.of_chunk(call, place, chunk)
             is_first, is_short = (tokens > 0) & (head == 0) & (tidx == 0), length < CHUNK
             ptx.store_global(place_entry(call, channels, top), [place], only_if=is_first)
             place, head, top, tokens, length = _chunk_at(variant, call, recorded, index)
@@ -189,7 +195,7 @@ def prepare_kernel(
             prefetch_chunk(variant, call, channels, rematerialize(thread), following)
             if ptx.is_set(chunk.tokens):
                 was_split = make_record(
-                    variant, call, channels, thread, chunk, is_short, was_split, await_stores
+                    variant, call, channels, thread, chunk, is_short, was_split, await_stores, own
                 )
                 _store_record(thread, record, was_split)
         cute.arch.cp_async_bulk_wait_group(0)

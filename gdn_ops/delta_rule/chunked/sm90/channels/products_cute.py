@@ -4,6 +4,7 @@ The inverse keeps two parts throughout: among similar keys its columns must sum 
 """
 
 import functools
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -212,7 +213,7 @@ def carry_to_end(thread: ThreadCoords, repeats: Boolean) -> None:
                 _carry_to_end(thread, thread.warp, group, False)
 
 
-def store_inverse(thread: ThreadCoords, grow: Float32) -> Boolean:
+def store_inverse(thread: ThreadCoords, grow: Float32, kept: Any = None) -> Boolean:
     """Its rows times their weights. This synchronises the warp group, and says if it is large."""
     squares = cute.make_rmem_tensor(1, Float32)
     squares.fill(0.0)
@@ -226,6 +227,8 @@ def store_inverse(thread: ThreadCoords, grow: Float32) -> Boolean:
         for column, block in substitute(thread, _triangles(thread, rows.LOWER), row):
             for tile, words in zip(tiles, split(_by_row(block, weights), Float16, 2), strict=True):
                 ptx.stmatrix(matrix_address(thread, tile, column), words)
+            if kept is not None:
+                kept.store(thread, row, column, block)
             total = sum(times(block, block), total)
         for column in range(row + 1, WARPS):
             for tile in tiles:
