@@ -101,7 +101,7 @@ def find_pairs(
     OPERAND: tl.constexpr = keys.dtype
     token = tl.arange(0, CHUNK)
     pairs = mma(queries, tl.trans(keys), None, OPERAND)
-    for level in tl.static_range(LEVELS):
+    for level in tl.range(LEVELS, num_stages=2):
         spanned = load_spans(spans, FIRST_LEVEL + level, CHUNK)
         decays = span_decays(spanned, gates, 2 if OPERAND == tl.float32 else 1).to(OPERAND)
         columns, group = decays * keys, token >> level

@@ -33,8 +33,8 @@ from gdn_ops._device.cute.tiles import (
 )
 from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute as rows
 from gdn_ops.delta_rule.chunked.sm90.channels import variant as record
-from gdn_ops.delta_rule.chunked.sm90.channels.blocks_cute import prefetch_chunk
-from gdn_ops.delta_rule.chunked.sm90.channels.prepare_cute import make_record
+from gdn_ops.delta_rule.chunked.sm90.channels.inputs_cute import Inputs, RowMaps
+from gdn_ops.delta_rule.chunked.sm90.channels.prepare_cute import Progress, make_record
 from gdn_ops.delta_rule.chunked.sm90.channels.route_cute import planned_table
 from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import Chunk
 from gdn_ops.delta_rule.chunked.sm90.channels.scan_cute import Stage, Step
@@ -52,32 +52,38 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
 PRODUCERS = HALVES = 2
 THREADS = (1 + PRODUCERS) * WARP_GROUP
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 240, 128
-_VALUES = PRODUCERS * rows.SMEM_BYTES  # one tile, through which each half of v and of o passes
+_VALUES = PRODUCERS * rows.WORK_BYTES  # one tile, through which each half of v and of o passes
 _FULL = _VALUES + TILE_BYTES
 _EMPTY = _FULL + 8 * PRODUCERS
 _VALUES_FULL = _EMPTY + 8 * PRODUCERS
-SMEM_BYTES = _VALUES_FULL + 8
+_ROWS_FULL = _VALUES_FULL + 8
+SMEM_BYTES = _ROWS_FULL + 8 * PRODUCERS
 _PIECES = 8  # in which the state is rounded, for want of registers
 
 
 def _stage(smem: Int32, iteration: Int32) -> Stage:
     """A block's iterations count its chunks, across tasks."""
     index = iteration & 1
-    address, barriers = smem + index * rows.SMEM_BYTES + rows.RECORD, smem + 8 * index
+    address, barriers = smem + index * rows.WORK_BYTES + rows.RECORD, smem + 8 * index
     return Stage(address, barriers + _FULL, barriers + _EMPTY, (iteration >> 1) & 1)
 
 
 @cute.jit
 def _run_producer(
-    variant: Constexpr, call: Call, channels: Channels, table: Int64, thread: ThreadCoords
+    variant: Constexpr,
+    call: Call,
+    channels: Channels,
+    maps: RowMaps,
+    table: Int64,
+    thread: ThreadCoords,
 ) -> None:
     smem, own = thread.smem, thread.warp_group - 1
     # Barriers are named after warp groups, and the consumer acts as two. The second producer's
     # warps take the blocks in reverse, which evens the load on the schedulers.
     thread = ThreadCoords(
-        smem + own * rows.SMEM_BYTES, HALVES + own, thread.warp ^ (3 * own), thread.lane
+        smem + own * rows.WORK_BYTES, HALVES + own, thread.warp ^ (3 * own), thread.lane
     )
-    iteration, was_split = Int32(0), Int32(0)
+    iteration, progress = Int32(0), Progress(Int32(0), Int32(0), Int32(0))
     for wave in cutlass.range(waves_of_block(call, table), unroll=1):
         task, head = task_of_wave(call, table, wave)
         for index in cutlass.range(legs_of(variant, task), unroll=1):
@@ -87,15 +93,13 @@ def _run_producer(
                 stage, done = _stage(smem, iteration + position), position * CHUNK
                 chunk, ahead = Chunk(leg.start + done, leg.tokens - done, head), PRODUCERS * CHUNK
                 following = Chunk(chunk.top + ahead, chunk.tokens - ahead, head)
-                prefetch_chunk(variant, call, channels, rematerialize(thread), following)
-                was_split = make_record(
-                    variant,
-                    call,
-                    channels,
+                inputs = Inputs(variant, call, channels, maps, smem + _ROWS_FULL + 8 * own)
+                progress = make_record(
+                    inputs,
                     thread,
-                    chunk,
+                    (chunk, following),
                     task.tokens < CHUNK,
-                    was_split,
+                    progress,
                     stage.wait_empty,
                 )
                 cute.arch.mbarrier_arrive(ptx.mbarrier(stage.full))
@@ -237,14 +241,20 @@ def _run_consumer(
 
 @cute.kernel
 def fused_kernel(
-    variant: Constexpr, call: Call, channels: Channels, values: TensorMap, routed: Int64
+    variant: Constexpr,
+    call: Call,
+    channels: Channels,
+    maps: RowMaps,
+    values: TensorMap,
+    routed: Int64,
 ) -> None:
     """With a `routed` table it follows a scan, and runs beside it on the SMs that are idle."""
     thread, tidx, _ = thread_coords()
     if tidx == 0:
         for index in cutlass.range_constexpr(2 * PRODUCERS):
             cute.arch.mbarrier_init(ptx.mbarrier(thread.smem + _FULL + 8 * index), WARP_GROUP)
-        cute.arch.mbarrier_init(ptx.mbarrier(thread.smem + _VALUES_FULL), 1)
+        for index in cutlass.range_constexpr(1 + PRODUCERS):
+            cute.arch.mbarrier_init(ptx.mbarrier(thread.smem + _VALUES_FULL + 8 * index), 1)
         cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
     if routed == 0:
@@ -258,4 +268,4 @@ def fused_kernel(
             cute.arch.griddepcontrol_wait()  # so that this kernel does not end before the scan
     else:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-        _run_producer(variant, call, channels, table, thread)
+        _run_producer(variant, call, channels, maps, table, thread)

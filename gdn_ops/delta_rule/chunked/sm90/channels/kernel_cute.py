@@ -11,6 +11,7 @@ from cutlass.cute.runtime import make_fake_stream
 from gdn_ops._device.cute.threads import WARP_GROUP
 from gdn_ops._device.cute.tiles import tensor_map
 from gdn_ops.delta_rule.chunked.sm90.channels import fused_cute, route_cute, rows_cute, scan_cute
+from gdn_ops.delta_rule.chunked.sm90.channels.inputs_cute import row_maps
 from gdn_ops.delta_rule.chunked.sm90.channels.prepare_cute import prepare_kernel
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import Channels, ChannelVariant, Routes
 from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import (
@@ -81,7 +82,9 @@ def _launch(
         scan = functools.partial(scan_cute.scan_kernel, variant, call, channels, values)
         launch_passes(call, scan, scan_cute.THREADS, scan_cute.SMEM_BYTES, stream)
     if (listed != 0) | (places == 0):
-        fused_cute.fused_kernel(variant, call, channels, values, fused_tasks).launch(
+        fused_cute.fused_kernel(
+            variant, call, channels, row_maps(variant, call), values, fused_tasks
+        ).launch(
             grid=(sizes.blocks, 1, 1),
             block=(fused_cute.THREADS, 1, 1),
             smem=fused_cute.SMEM_BYTES,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -13,21 +13,20 @@ from gdn_ops._device.cute.ptx import select
 from gdn_ops._device.cute.threads import (
     WARPS,
     ThreadCoords,
-    rematerialize,
     sync_warp_group,
     thread_coords,
 )
-from gdn_ops._device.cute.tiles import assign
 from gdn_ops.delta_rule.chunked.sm90.channels import products_cute as products
 from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute as rows
-from gdn_ops.delta_rule.chunked.sm90.channels.blocks_cute import (
-    fetch_gates,
-    load_block,
-    pair_within_block,
-    prefetch_chunk,
-)
+from gdn_ops.delta_rule.chunked.sm90.channels.blocks_cute import pair_within_block
+from gdn_ops.delta_rule.chunked.sm90.channels.inputs_cute import Inputs, RowMaps, row_maps
 from gdn_ops.delta_rule.chunked.sm90.channels.route_cute import Recorded, load_recorded
-from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import Chunk, place_entry, record_of
+from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import (
+    Chunk,
+    only_if,
+    place_entry,
+    record_of,
+)
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import (
     HIGH_BYTES,
     IS_SPLIT,
@@ -89,58 +88,70 @@ def _locate(
     return ptx.uniform(top), ptx.uniform(cutlass.max(tokens_left, 0)), ptx.uniform(tokens)
 
 
+class Progress(NamedTuple):
+    """What a warp group knows from one chunk to the next."""
+
+    phase: Int32  # of the barrier of q and k
+    was_split: Int32
+    is_requested: Int32  # whether the next chunk's q and k are
+
+
 def make_record(
-    variant: ChannelVariant,
-    call: Call,
-    channels: Channels,
+    inputs: Inputs,
     thread: ThreadCoords,
-    chunk: Chunk,
+    chunks: tuple[Chunk, Chunk],
     is_short: Boolean,
-    was_split: Int32,
+    progress: Progress,
     await_reader: Callable[[], None],
     kept: Any = None,
-) -> Int32:
-    """Return whether it is split. It may be read after the warp group's next barrier.
+) -> Progress:
+    """Of the first chunk. The second will follow, if it has tokens.
 
     `await_reader` waits until the previous record has been read. That is needed only half-way,
     unless either of them borrows the other's room.
     """
-    here = functools.partial(rematerialize, thread)
-    products.only_if(was_split != 0, await_reader)
-    fetched = cute.make_rmem_tensor(4 * variant.g.itemsize, Int32)
-    assign(fetched, fetch_gates(variant, call, channels, here(), chunk, 0))
-    rate, repeats = load_block(variant, call, here(), chunk)
+    (chunk, following), here = chunks, functools.partial(rows.afresh, thread)
+    is_spare = thread.warp == 0  # the first block has the least work
+    first = here()
+    fetched = inputs.fetch(first, chunk)
+    only_if(progress.was_split != 0, await_reader)
+    only_if(is_spare & (progress.is_requested == 0), lambda: inputs.request_rows(thread, chunk))
+    inputs.await_rows(first, chunk, progress.phase)
+    measures, repeats = inputs.measure_rows(first, chunk, fetched)
     # No token overwrites the part of a rounding error that lies outside the span of the keys. In
     # a long run of repeated keys those parts would add up, so a chunk within one is split.
     repeats = ~products.any_thread(thread, ~repeats)
-    products.only_if(repeats, await_reader)
+    only_if(repeats, await_reader)
+    inputs.store_gates(first, chunk, fetched)
+    sync_warp_group(thread)
+    gain = products.share_decays(first)
     own_scores, own_lower = (cute.make_rmem_tensor(8, Float32) for _ in range(2))
-    pair_within_block(
-        variant, call, channels, here(), chunk, fetched, rate, repeats, own_scores, own_lower
-    )
-    scores, lower = (
-        products.row_of_blocks(thread, own_scores),
-        cute.make_rmem_tensor(8 * (WARPS - 1), Float32),
-    )
+    pair_within_block(first, measures, repeats, own_scores, own_lower)
+
+    second, scores = here(), products.row_of_blocks(thread, own_scores)
+    lower = cute.make_rmem_tensor(8 * (WARPS - 1), Float32)
     lower.fill(0.0)
     await_reader()
+    products.store_gain(second, gain)
     sync_warp_group(thread)
-    products.share_decays(here())
+    products.pair_across_blocks(second, scores, lower)
+    only_if(is_spare & (following.tokens > 0), lambda: inputs.prefetch(second, following))
     sync_warp_group(thread)
-    products.pair_across_blocks(here(), scores, lower)
-    sync_warp_group(thread)
-    products.store_lower(here(), lower, own_lower)
+    products.store_lower(second, lower, own_lower)
     pairs = products.pair_operands(scores)
-    grow, shrink = products.weight_powers(here())
+    grow, shrink = products.weight_powers(second)
+
+    third, inverse = here(), products.inverse_tiles(thread, repeats)
     sync_warp_group(thread)
-    products.carry_to_end(here(), repeats)
+    products.carry_to_end(third, repeats)
     # A short sequence's final state gets more than 16 bits.
-    is_split = products.store_inverse(here(), grow, kept) | repeats | is_short
-    flag = select(is_split, Int32(1), 0)
-    ptx.store_shared(thread.smem + rows.RECORD + IS_SPLIT, [flag], only_if=is_leader(here()))
-    products.store_products(here(), pairs, shrink, is_split, repeats)
+    is_split = products.store_inverse(third, inverse, grow, kept) | repeats | is_short
+    flag, requests = select(is_split, Int32(1), 0), ~is_split & (following.tokens > 0)
+    only_if(is_spare & requests, lambda: inputs.request_rows(thread, following))
+    ptx.store_shared(thread.smem + rows.RECORD + IS_SPLIT, [flag], only_if=is_leader(third))
+    products.store_products(third, pairs, inverse, shrink, is_split, repeats)
     ptx.fence_proxy_async()
-    return flag
+    return Progress(progress.phase ^ 1, flag, select(requests, Int32(1), 0))
 
 
 @cute.jit
@@ -166,36 +177,60 @@ def _chunk_at(
     return place, head, *_locate(variant, call, place, recorded)
 
 
-@cute.kernel
-def prepare_kernel(
-    variant: Constexpr, call: Call, channels: Channels, kept: Any = None, listed: Any = None
-) -> None:
-    """The blocks take turns at the places and heads: of the `listed` sequences, or else of all.
+def _prepare(
+    inputs: Inputs,
+    thread: ThreadCoords,
+    place: Int32,
+    chunks: tuple[Chunk, Chunk],
+    is_short: Boolean,
+    progress: Progress,
+    kept: Any,
+) -> Progress:
+    call, channels, chunk = inputs.call, inputs.channels, chunks[0]
+    is_first = (chunk.head == 0) & is_leader(thread)
+    ptx.store_global(place_entry(call, channels, chunk.top), [place], only_if=is_first)
+    kept = None if kept is None else kept.of_chunk(call, place, chunk)
+    await_stores = functools.partial(_await_stores, thread)
+    progress = make_record(inputs, thread, chunks, is_short, progress, await_stores, kept)
+    _store_record(thread, record_of(call, channels, place, chunk.head), progress.was_split)
+    return progress
 
-    The backward has each block of the inverses passed to `kept.of_chunk(...).store`.
-    """
+
+@cute.kernel
+def _prepare_kernel(
+    variant: Constexpr, call: Call, channels: Channels, maps: RowMaps, kept: Any, listed: Any
+) -> None:
     thread, tidx, _ = thread_coords()
     block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
     # A warp's work depends on its block of tokens. This spreads each kind over the schedulers.
     turn = Int32(Uint32(block) * Uint32(0x61C88647) >> 30)
     thread = thread._replace(warp_group=Int32(0), warp=(thread.warp + turn) & 3)
+    full = thread.smem + rows.WORK_BYTES
+    if tidx == 0:
+        cute.arch.mbarrier_init(ptx.mbarrier(full), 1)
+        cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
     ptx.wait_for_previous_grid()
     recorded = load_recorded(call, listed)
     end = select(recorded.number > 0, channels.places * call.sizes.value_heads, 0)
     if block < end:
-        was_split, await_stores = Int32(0), functools.partial(_await_stores, thread)
+        progress = Progress(Int32(0), Int32(0), Int32(0))
         place, head, top, tokens, length = _chunk_at(variant, call, recorded, block)
         for index in cutlass.range(block + blocks, end + blocks, blocks, unroll=1):
-            chunk, record = Chunk(top, tokens, head), record_of(call, channels, place, head)
-            own = None if cutlass.const_expr(kept is None) else kept.of_chunk(call, place, chunk)
-            is_first, is_short = (tokens > 0) & (head == 0) & (tidx == 0), length < CHUNK
-            ptx.store_global(place_entry(call, channels, top), [place], only_if=is_first)
+            own, chunk, is_short = place, Chunk(top, tokens, head), length < CHUNK
             place, head, top, tokens, length = _chunk_at(variant, call, recorded, index)
-            following = Chunk(top, select(index < end, tokens, 0), head)
-            prefetch_chunk(variant, call, channels, rematerialize(thread), following)
+            chunks = (chunk, Chunk(top, select(index < end, tokens, 0), head))
             if ptx.is_set(chunk.tokens):
-                was_split = make_record(
-                    variant, call, channels, thread, chunk, is_short, was_split, await_stores, own
-                )
-                _store_record(thread, record, was_split)
+                inputs = Inputs(variant, call, channels, maps, full)
+                progress = _prepare(inputs, thread, own, chunks, is_short, progress, kept)
         cute.arch.cp_async_bulk_wait_group(0)
+
+
+def prepare_kernel(
+    variant: ChannelVariant, call: Call, channels: Channels, kept: Any = None, listed: Any = None
+) -> Any:
+    """Its blocks take turns at the places and heads: of the `listed` sequences, or else of all.
+
+    The backward has each block of the inverses passed to `kept.of_chunk(...).store`.
+    """
+    return _prepare_kernel(variant, call, channels, row_maps(variant, call), kept, listed)

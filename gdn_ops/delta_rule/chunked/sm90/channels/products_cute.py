@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import BFloat16, Boolean, Constexpr, Float16, Float32, Int32
+from cutlass import BFloat16, Boolean, Float16, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._device.cute import ptx
@@ -31,11 +31,19 @@ from gdn_ops._device.cute.threads import (
     sync_warp_group,
     warp_group_barrier,
 )
-from gdn_ops._device.cute.tiles import assign, elements, make_accumulator, wgmma
+from gdn_ops._device.cute.tiles import (
+    TILE_BYTES,
+    assign,
+    elements,
+    make_accumulator,
+    swizzled_offset,
+    wgmma,
+)
 from gdn_ops.delta_rule.chunked.channels.prepare_triton import INVERSE_LIMIT
 from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute as rows
 from gdn_ops.delta_rule.chunked.sm90.channels import variant as record
-from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import BLOCK, GROUPS
+from gdn_ops.delta_rule.chunked.sm90.channels.blocks_cute import multiply_add
+from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import BLOCK, STEPS, only_if
 from gdn_ops.delta_rule.chunked.sm90.forward.inverse_cute import (
     block_address,
     invert_diagonal_block,
@@ -43,24 +51,12 @@ from gdn_ops.delta_rule.chunked.sm90.forward.inverse_cute import (
 )
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
 
+_ONES = 0x3C003C00
 _PAIR_SHRINKAGE = 2.0**8  # a product of two scaled rows is below 2^22
-
-
-@cute.jit
-def only_if(condition: Boolean, work: Constexpr) -> None:
-    """For a condition that all lanes share, and work that changes only tensors and memory."""
-    if cute.arch.vote_any_sync(condition):
-        work()
 
 
 def _by_row(entries: list[Float32], factors: list[Float32]) -> list[Float32]:
     return [x * factors[i // 2 % 2] for i, x in enumerate(entries)]
-
-
-def _crosswise(thread: ThreadCoords) -> ThreadCoords:
-    """With its addresses, ldmatrix swaps the second and the third of a block's four matrices."""
-    lane = thread.lane
-    return thread._replace(lane=(lane & 7) + ((lane & 8) << 1) + ((lane & 16) >> 1))
 
 
 def _triangles(thread: ThreadCoords, parts: list[int]) -> list[Int32]:
@@ -72,70 +68,72 @@ def any_thread(thread: ThreadCoords, condition: Boolean) -> Boolean:
     return ptx.named_barrier_any(warp_group_barrier(thread), WARP_GROUP, condition)
 
 
-def _multiply_add(xs: list[Int32], ys: list[Int32], zs: list[Int32], sign: str) -> list[Int32]:
-    text = f"{{.reg .b32 z; {sign} z, $3; fma.rn.f16x2 $0, $1, $2, z;}}"
-    return [asm(text, [Int32], *words, pure=True)[0] for words in zip(xs, ys, zs, strict=True)]
-
-
-def rounding_errors(xs: list[Int32], ys: list[Int32], products: list[Int32]) -> list[Int32]:
-    return _multiply_add(xs, ys, products, "neg.f16x2")
-
-
-def share_decays(thread: ThreadCoords) -> None:
-    """A thread turns one channel's sums of gates into decays."""
-    channel, zero = WARP * thread.warp + thread.lane, Float32(0.0)
-    logs = [
-        ptx.load_shared(thread.smem + rows.OVER + 4 * (block * DIM + channel), Float32)[0]
-        for block in range(WARPS)
-    ]
+def share_decays(thread: ThreadCoords) -> Float32:
+    """A thread turns one channel's sums of gates into decays, and returns that over the chunk."""
+    entry, zero = WARP * thread.warp + thread.lane, Float32(0.0)
+    addresses = [thread.smem + rows.BEFORE + 4 * (block * DIM + entry) for block in range(WARPS)]
+    logs = [ptx.load_shared(address, Float32)[0] for address in addresses]
 
     def store_half(vector: int, block: int, log: Float32) -> None:
-        address = thread.smem + vector + 2 * (block * DIM + channel)
+        address = thread.smem + vector + 2 * (block * DIM + entry)
         asm("st.shared.b16 [$0], $1;", [], address, *pack([ptx.exp2(log), zero], Float16))
 
-    for block in range(WARPS):
+    for block, address in enumerate(addresses):
         before = ptx.exp2(sum(logs[1:block], logs[0])) if block else Float32(1.0)
-        ptx.store_shared(thread.smem + rows.BEFORE + 4 * (block * DIM + channel), [before])
+        ptx.store_shared(address, [before])
         if block < WARPS - 1:
             store_half(rows.AFTER, block, sum(logs[block + 2 :], logs[block + 1]))
         if 0 < block < WARPS - 1:
             store_half(rows.ACROSS, block, logs[block])
-    # 16 bytes hold the four of 16 keys that one of the scan's threads has.
-    offset = 4 * (channel & 0x71) + 8 * (channel & 6) + (channel & 8)
-    gain = ptx.exp2(sum(logs[1:], logs[0]))
-    ptx.store_shared(thread.smem + rows.RECORD + record.GAINS + offset, [gain])
+    return ptx.exp2(sum(logs[1:], logs[0]))
 
 
-def _pair_group(thread: ThreadCoords, group: Int32, *sums: cute.Tensor) -> None:
-    own = cute.make_rmem_tensor(16, Int32)  # the operands of q, and then of k
-    for index, source in enumerate((rows.QUERIES, rows.KEYS)):
-        for step in range(2):
-            address = rows.operand(thread, source, thread.warp, group, step) + 16 * thread.lane
-            assign(own, ptx.load_shared(address, Int32, 4), 8 * index + 4 * step)
-    before = rows.load_decays(thread, rows.BEFORE, thread.warp, group)
-    for index, (target, by_row) in enumerate(
-        (
-            (record.QUERIES, rows.load_by_token(thread, rows.QUERY_FACTORS)),
-            (record.READS, rows.load_by_token(thread, rows.KEY_FACTORS, -1.0)),
-        )
-    ):
-        for half in range(2):
-            entries = unpack([Int32(own[8 * index + i + half]) for i in (0, 4, 2, 6)], Float16)
-            words = pack([x * by_row[half] for x in times(entries, before)], BFloat16)
-            ptx.store_shared(rows.piece_address(thread, rows.RECORD + target, group, half), words)
+def store_gain(thread: ThreadCoords, gain: Float32) -> None:
+    entry = WARP * thread.warp + thread.lane
+    ptx.store_shared(thread.smem + rows.RECORD + record.GAINS + 4 * entry, [gain])
+
+
+def _load_step(thread: ThreadCoords, step: Int32) -> list[Int32]:
+    """The block's q and k, and the bits of the decays before it."""
+    address = rows.at_step(thread, rows.fragment_offset(thread.lane), thread.warp, step)
+    before = thread.smem + rows.BEFORE + 4 * (thread.warp * DIM + 16 * step + 4 * (thread.lane & 3))
+    words = ptx.ldmatrix(address + rows.QUERIES) + ptx.ldmatrix(address + rows.KEYS)
+    return words + ptx.load_shared(before, Int32, 4)
+
+
+def _pair_step(
+    thread: ThreadCoords,
+    step: Int32,
+    factors: list[list[Float32]],
+    ahead: cute.Tensor,
+    *sums: cute.Tensor,
+) -> None:
+    """The decays across whole blocks go to the earlier keys, which are fewer."""
+    lane, own = thread.lane, [elements(ahead, first, 4) for first in (0, 4)]
+    before = ptx.widen_words(elements(ahead, 8), torch.float32)
+    crosswise = swizzled_offset((lane & 7) + ((lane >> 4) << 3), (lane >> 3) & 1)
+    others = [
+        ptx.ldmatrix(rows.at_step(thread, crosswise, block, step) + rows.CARRIED)
+        for block in range(WARPS - 1)
+    ]
+    across = {block: rows.load_decays(thread, rows.ACROSS, block, step)[::2] for block in (1, 2)}
+    assign(ahead, _load_step(thread, cutlass.min(step + 1, STEPS - 1)))
+
+    address = rows.at_step(thread, rows.fragment_offset(lane), thread.warp, step) + rows.RECORD
+    for words, target, by_row in zip(own, (record.QUERIES, record.READS), factors, strict=True):
+        entries = [x * before[i // 4 * 2 + i % 2] for i, x in enumerate(unpack(words, Float16))]
+        ptx.stmatrix(address + target, pack(_by_row(entries, by_row), BFloat16))
+
+    last = [select(thread.warp == 3, word, _ONES) for word in across[2]]
+    both = [select(thread.warp > 1, x, _ONES) for x in multiply_words(across[1], last, Float16)]
+    for block, decays in enumerate((both, last)):
+        others[block] = multiply_words(others[block], decays * 2, Float16)
 
     def add(block: int) -> None:
-        for step in range(2):
-            address = rows.step_address(_crosswise(thread), rows.CARRIED, block, group, step)
-            keys = ptx.ldmatrix(address)
-            for index, acc in enumerate(sums):
-                a = elements(own, 8 * index + 4 * step, 4)
-                for half in range(2):
-                    first, b = 8 * block + 4 * half, keys[2 * half : 2 * half + 2]
-                    assign(acc, mma_sync(a, b, elements(acc, first, 4), Float16), first)
-        if block > 0:  # back to the end of the block before
-            decays = rows.load_decay_words(thread, rows.ACROSS, block, group)
-            assign(own, multiply_words(elements(own), decays * 2, Float16))
+        for a, acc in zip(own, sums, strict=True):
+            for half in range(2):
+                first, b = 8 * block + 4 * half, others[block][2 * half : 2 * half + 2]
+                assign(acc, mma_sync(a, b, elements(acc, first, 4), Float16), first)
 
     for block in reversed(range(WARPS - 1)):
         only_if(thread.warp > block, functools.partial(add, block))
@@ -151,8 +149,14 @@ def row_of_blocks(thread: ThreadCoords, diagonal: cute.Tensor) -> cute.Tensor:
 @cute.jit
 def pair_across_blocks(thread: ThreadCoords, scores: cute.Tensor, lower: cute.Tensor) -> None:
     """Add to the blocks left of the diagonal, and store the queries and the reads."""
-    for group in cutlass.range(GROUPS, unroll=1):
-        _pair_group(thread, group, scores, lower)
+    factors = [
+        rows.load_by_token(thread, rows.QUERY_FACTORS),
+        rows.load_by_token(thread, rows.KEY_FACTORS, -1.0),
+    ]
+    ahead = cute.make_rmem_tensor(12, Int32)
+    assign(ahead, _load_step(thread, Int32(0)))
+    for step in cutlass.range(STEPS, unroll=2):
+        _pair_step(thread, step, factors, ahead, scores, lower)
 
 
 def store_lower(thread: ThreadCoords, lower: cute.Tensor, diagonal: cute.Tensor) -> None:
@@ -187,18 +191,18 @@ def weight_powers(thread: ThreadCoords) -> tuple[Float32, Float32]:
     return grow, shrink
 
 
-def _carry_to_end(thread: ThreadCoords, block: int, group: int, has_low: bool) -> None:
-    """Decay a block of the carried keys on to the chunk's end."""
-    after = rows.load_decay_words(thread, rows.AFTER, block, group)
-    addresses = [rows.step_address(thread, rows.CARRIED, block, group, step) for step in range(2)]
-    for step, (address, keys) in enumerate([(x, ptx.ldmatrix(x)) for x in addresses]):
-        decays = after[4 * step : 4 * step + 4]
+def _carry_to_end(thread: ThreadCoords, steps: list[Any], has_low: bool) -> None:
+    """Decay the block's carried keys on to the chunk's end."""
+    offset = rows.fragment_offset(thread.lane)
+    addresses = [rows.at_step(thread, offset, thread.warp, step) for step in steps]
+    after = [rows.load_decays(thread, rows.AFTER, thread.warp, step) for step in steps]
+    loaded = [ptx.ldmatrix(address + rows.CARRIED) for address in addresses]
+    for address, keys, decays in zip(addresses, loaded, after, strict=True):
         carried = multiply_words(keys, decays, Float16)
-        ptx.stmatrix(address, carried)
+        ptx.stmatrix(address + rows.CARRIED, carried)
         if has_low:
-            address += rows.LOW_CARRIED - rows.CARRIED
-            errors = rounding_errors(keys, decays, carried)
-            ptx.stmatrix(address, _multiply_add(ptx.ldmatrix(address), decays, errors, "mov.b32"))
+            errors, low = multiply_add(keys, decays, carried, -1), address + rows.LOW_CARRIED
+            ptx.stmatrix(low, multiply_add(ptx.ldmatrix(low), decays, errors, 1))
 
 
 @cute.jit
@@ -206,21 +210,25 @@ def carry_to_end(thread: ThreadCoords, repeats: Boolean) -> None:
     """The last warp has nothing to do here, and the longest row of the inverse."""
     if thread.warp < WARPS - 1:
         if repeats:
-            for group in cutlass.range(GROUPS, unroll=1):
-                _carry_to_end(thread, thread.warp, group, True)
+            for step in cutlass.range(STEPS, unroll=1):
+                _carry_to_end(thread, [step], True)
         else:
-            for group in cutlass.range_constexpr(GROUPS):
-                _carry_to_end(thread, thread.warp, group, False)
+            _carry_to_end(thread, list(range(STEPS)), False)
 
 
-def store_inverse(thread: ThreadCoords, grow: Float32, kept: Any = None) -> Boolean:
+def inverse_tiles(thread: ThreadCoords, repeats: Boolean) -> list[Int32]:
+    """For both parts. If it can, the inverse leaves the room of q and k to the next chunk."""
+    first = thread.smem + select(repeats, Int32(rows.QUERIES), rows.LOW_CARRIED)
+    return [first, first + TILE_BYTES]
+
+
+def store_inverse(
+    thread: ThreadCoords, tiles: list[Int32], grow: Float32, kept: Any = None
+) -> Boolean:
     """Its rows times their weights. This synchronises the warp group, and says if it is large."""
     squares = cute.make_rmem_tensor(1, Float32)
     squares.fill(0.0)
-    weights, tiles = (
-        rows.load_by_token(thread, rows.WEIGHTS, grow),
-        _triangles(thread, rows.INVERSE),
-    )
+    weights = rows.load_by_token(thread, rows.WEIGHTS, grow)
 
     def store(row: int) -> None:
         total = Float32(0.0)
@@ -247,67 +255,57 @@ def pair_operands(scores: cute.Tensor) -> ptx.Parts:
     return split([x * (1 / _PAIR_SHRINKAGE) for x in elements(scores)], Float16, 2)
 
 
-def _add_writes(
-    thread: ThreadCoords, writes: cute.Tensor, part: int, keys: int, is_first: bool
-) -> None:
-    inverse, options = thread.smem + rows.INVERSE[part], {"columns": DIM, "transposed": False}
-    wgmma(
-        writes,
-        inverse,
-        thread.smem + keys,
-        Float16,
-        a_transposed=True,
-        accumulate=not is_first,
-        **options,
-    )
-
-
-def _add_low_keys(thread: ThreadCoords, writes: cute.Tensor) -> None:
-    warpgroup.fence()
-    _add_writes(thread, writes, 0, rows.LOW_CARRIED, False)
-    warpgroup.commit_group()
-    warpgroup.wait_group(0)
-
-
-def _store_writes(
+def _store_scaled(
     thread: ThreadCoords, writes: cute.Tensor, shrink: Float32, matrix: int, part: int
 ) -> None:
     factors = pack([shrink, shrink], BFloat16) * 4
-    for group in range(GROUPS):
-        for half in range(2):
-            firsts = [16 * group + 4 * piece + 2 * half for piece in (0, 2, 1, 3)]
-            words = split([x for i in firsts for x in elements(writes, i, 2)], BFloat16, part + 1)
-            address = rows.piece_address(thread, matrix, group, half)
-            ptx.store_shared(address, multiply_words(words[part], factors, BFloat16))
+    for step in range(STEPS):
+        words = split(elements(writes, 8 * step, 8), BFloat16, part + 1)[part]
+        address = matrix_address(thread, thread.smem + matrix, step)
+        ptx.stmatrix(address, multiply_words(words, factors, BFloat16))
 
 
 def store_products(
-    thread: ThreadCoords, pairs: ptx.Parts, shrink: Float32, is_split: Boolean, repeats: Boolean
+    thread: ThreadCoords,
+    pairs: ptx.Parts,
+    inverse: list[Int32],
+    shrink: Float32,
+    is_split: Boolean,
+    repeats: Boolean,
 ) -> None:
     """The scores and the writes. The rows of the latter follow the warps' true order."""
     scores, writes = make_accumulator(), make_accumulator(DIM)
-    warpgroup.fence()
-    for index, (i, j) in enumerate(ptx.part_pairs(2)):
-        inverse = thread.smem + rows.INVERSE[j]
-        wgmma(scores, pairs[i], inverse, Float16, transposed=False, accumulate=index > 0)
-    warpgroup.commit_group()
-    factors = rows.load_by_token(thread, rows.QUERY_FACTORS, shrink * _PAIR_SHRINKAGE)
-    warpgroup.wait_group(0)
-    warpgroup.fence()
-    for part in (1, 0):
-        _add_writes(thread, writes, part, rows.CARRIED, part == 1)
-    warpgroup.commit_group()
+
+    def add_writes(*terms: tuple[int, int, bool]) -> None:
+        warpgroup.fence()
+        for part, keys, accumulate in terms:
+            options = {"columns": DIM, "transposed": False, "a_transposed": True}
+            wgmma(
+                writes, inverse[part], thread.smem + keys, Float16, accumulate=accumulate, **options
+            )
+        warpgroup.commit_group()
+
+    def add_low_keys() -> None:
+        add_writes((0, rows.LOW_CARRIED, True))
+        warpgroup.wait_group(0)
 
     def store_scores(tile: int, part: int) -> None:
         words = split(_by_row(elements(scores), factors), BFloat16, part + 1)[part]
         store_fragment(thread, thread.smem + tile, words)
 
+    warpgroup.fence()
+    for index, (i, j) in enumerate(ptx.part_pairs(2)):
+        wgmma(scores, pairs[i], inverse[j], Float16, transposed=False, accumulate=index > 0)
+    warpgroup.commit_group()
+    factors = rows.load_by_token(thread, rows.QUERY_FACTORS, shrink * _PAIR_SHRINKAGE)
+    warpgroup.wait_group(0)
+    add_writes((1, rows.CARRIED, False), (0, rows.CARRIED, True))
     store_scores(rows.RECORD + record.SCORES, 0)
     only_if(is_split, functools.partial(store_scores, rows.LOW_RECORD + record.LOW_SCORES, 1))
     warpgroup.wait_group(0)
-    only_if(repeats, functools.partial(_add_low_keys, thread, writes))
+    only_if(repeats, add_low_keys)
     sync_warp_group(thread)  # the MMAs' operands will be overwritten
     in_order = thread._replace(warp=ptx.uniform(cute.arch.warp_idx()) & 3)
-    _store_writes(in_order, writes, shrink, rows.RECORD + record.WRITES, 0)
+    _store_scaled(in_order, writes, shrink, rows.RECORD + record.WRITES, 0)
     low = rows.LOW_RECORD + record.LOW_WRITES
-    only_if(is_split, functools.partial(_store_writes, in_order, writes, shrink, low, 1))
+    only_if(is_split, functools.partial(_store_scaled, in_order, writes, shrink, low, 1))

@@ -1,56 +1,49 @@
-"""How the prepare kernel holds a chunk: in its threads, and in its smem.
+"""How a warp group holds the chunk that it prepares: in its threads, and in its smem.
 
-Warp w has *block* w, which is 16 tokens. It takes the channels in *groups* of 32. Lane 4 r + c has
-tokens r and r + 8 of the block, its two *halves*, and channels 8 c to 8 c + 7 of a group: four
-words, which it moves to and from global memory at once. An MMA may sum over channels in any order,
-so its *step* s takes words s and s + 2 as they lie.
+Warp w has *block* w, which is 16 tokens, or two *halves* of 8. It takes the channels in *steps* of
+16, as A operands: a word for each half, first of one *piece* of 8 channels and then of the other.
 """
 
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, Int64
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.fragments import first_row, load_at_rows
+from gdn_ops._device.cute.fragments import load_at_rows
 from gdn_ops._device.cute.threads import WARPS, ThreadCoords
 from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, swizzled_offset
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import (
     CHUNK_RECORD_BYTES,
     HIGH_BYTES,
-    SCORES,
     WRITES,
     Channels,
 )
-from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import BLOCK_BYTES, LOWER_BYTES
+from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import LOWER_BYTES
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
 
 BLOCK = CHUNK // WARPS
-GROUP = 32
-GROUPS = DIM // GROUP
+STEPS = DIM // 16
 
-# In fp16: q and k decayed from their block's start, and k decayed to its end. The first two lie as
-# `operand` says, and the third as `step_address` does.
-QUERIES, KEYS, CARRIED = (2 * CHUNK * DIM * i for i in range(3))
-# Once the first two have been read, their room has these, in two parts ...
-INVERSE = [QUERIES, QUERIES + TILE_BYTES]
+# Swizzled tiles. They start as q, k and the gates. Then they are, in fp16, q and k decayed from
+# their block's start, and k decayed to its end.
+QUERIES, KEYS, CARRIED = (2 * TILE_BYTES * i for i in range(3))
+# Once the first two have been read, their room has the matrix to invert, in two parts, and then
+# the low parts of a split chunk.
 LOWER = [KEYS, KEYS + LOWER_BYTES]
-LOW_RECORD = QUERIES  # ... and then the low parts of a split chunk
-OVER = CARRIED + 2 * CHUNK * DIM  # in fp32: for each block and channel, the sum of its gates
-BIASES = OVER + 4 * WARPS * DIM
+LOW_RECORD = QUERIES
+# Vectors for blocks, with their channels in the order of `channel_offset`.
+BEFORE = CARRIED + 2 * TILE_BYTES  # fp32: the sum of the block's gates, then the decay before it
+AFTER = BEFORE + 4 * WARPS * DIM  # fp16: the decay after each but the last
+ACROSS = AFTER + 2 * (WARPS - 2) * DIM  # fp16: that across each but the first and the last
 # In fp32, for each token. Rows are scaled to suit fp16, and their factors restore them.
-QUERY_FACTORS = BIASES + 4 * DIM  # with the scale
+QUERY_FACTORS = ACROSS + 2 * (WARPS - 1) * DIM  # with the scale
 KEY_FACTORS = QUERY_FACTORS + 4 * CHUNK
 WEIGHTS = KEY_FACTORS + 4 * CHUNK  # beta times the key's factor
-OWN = WEIGHTS + 4 * CHUNK  # q . k
-SPARE = OWN + 4 * CHUNK
-RECORD = SPARE + 512  # on a tile's boundary
-SMEM_BYTES = RECORD + HIGH_BYTES
-# These borrow the room of the record's last matrices to be made. For each block and channel: the
-# decay before it in fp32, and those across it and after it in fp16.
-BEFORE = RECORD + SCORES
-ACROSS = BEFORE + 4 * WARPS * DIM
-AFTER = ACROSS + 2 * WARPS * DIM
+RECORD = WEIGHTS + 4 * CHUNK  # on a tile's boundary
 LOW_CARRIED = RECORD + WRITES  # what rounding took from repeated keys
+WORK_BYTES = RECORD + HIGH_BYTES
+SMEM_BYTES = WORK_BYTES + 8  # of the prepare kernel, with its barrier
 
 
 class Chunk(NamedTuple):
@@ -68,24 +61,33 @@ def place_entry(call: Call, channels: Channels, token: Int32) -> Int64:
     return record_of(call, channels, channels.places, Int32(0)) + 4 * Int64(token)
 
 
-def operand(thread: ThreadCoords, matrix: int, block: Int32, group: Int32, step: int) -> Int32:
-    """The address of 16 bytes a lane, which hold a block's A operand for one step."""
-    return thread.smem + matrix + ((block * GROUPS + group) * 2 + step) * BLOCK_BYTES
+@cute.jit
+def only_if(condition: Boolean, work: Constexpr) -> None:
+    """For a condition that all lanes share, and work that changes only tensors and memory."""
+    if cute.arch.vote_any_sync(condition):
+        work()
 
 
-def step_address(
-    thread: ThreadCoords, matrix: int, block: Int32 | int, group: Int32 | int, step: int
-) -> Int32:
-    """For ldmatrix and stmatrix, in tiles whose columns are the channels in the steps' order."""
-    lane, tile = thread.lane, thread.smem + matrix + (group >> 1) * TILE_BYTES
-    offset = swizzled_offset(lane & 15, lane >> 4) ^ (64 * (group & 1) + 32 * step)
-    return tile + block * (BLOCK * ROW_BYTES) + offset
+def afresh(thread: ThreadCoords) -> ThreadCoords:
+    """As `rematerialize`, but ptxas cannot read the lane again at each use, which is slow."""
+    lane = Int32(cute.arch.shuffle_sync(thread.lane, thread.lane))
+    return thread._replace(warp=ptx.opaque(thread.warp), lane=lane)
 
 
-def piece_address(thread: ThreadCoords, matrix: int, group: Int32 | int, half: int) -> Int32:
-    """Where a matrix of the record has the thread's eight channels."""
-    offset = swizzled_offset(first_row(thread), thread.lane & 3) ^ (64 * (group & 1))
-    return thread.smem + (group >> 1) * TILE_BYTES + offset + (matrix + 8 * half * ROW_BYTES)
+def fragment_offset(lane: Int32) -> Int32:
+    """For ldmatrix and stmatrix, of a block's first step."""
+    return swizzled_offset(lane & 15, lane >> 4)
+
+
+def at_step(thread: ThreadCoords, offset: Int32, block: Int32 | int, step: Int32 | int) -> Int32:
+    """From an offset in the first block and step to its address in another, but for the matrix."""
+    first = thread.smem + block * (BLOCK * ROW_BYTES) + (step >> 2) * TILE_BYTES
+    return first + (offset ^ (32 * (step & 3)))
+
+
+def channel_offset(channel: Int32) -> Int32:
+    """In elements. The four channels that a thread has of a step lie together."""
+    return (channel & 0x71) + 2 * (channel & 6) + ((channel & 8) >> 2)
 
 
 def load_by_token(
@@ -95,16 +97,9 @@ def load_by_token(
     return [x * factor for x in load_at_rows(thread, thread.smem + vector)]
 
 
-def load_decays(thread: ThreadCoords, vector: int, block: Int32, group: Int32) -> list[Float32]:
-    """At the thread's eight channels."""
-    first = thread.smem + vector + 4 * (block * DIM + group * GROUP + 8 * (thread.lane & 3))
-    return ptx.load_shared(first, Float32, 4) + ptx.load_shared(first + 16, Float32, 4)
-
-
-def load_decay_words(
-    thread: ThreadCoords, vector: int, block: Int32 | int, group: Int32 | int
+def load_decays(
+    thread: ThreadCoords, vector: int, block: Int32 | int, step: Int32 | int
 ) -> list[Int32]:
-    """Of an fp16 vector, for each word of the A operands of the group's two steps."""
-    first = thread.smem + vector + 2 * (block * DIM + group * GROUP + 8 * (thread.lane & 3))
-    words = ptx.load_shared(first, Int32, 4)
-    return [words[i // 4 + (i & 2)] for i in range(8)]
+    """Of an fp16 vector, for each word of a step."""
+    first = thread.smem + vector + 2 * (block * DIM + 16 * step) + 8 * (thread.lane & 3)
+    return [word for word in ptx.load_shared(first, Int32, 2) for _ in range(2)]
