@@ -90,6 +90,16 @@ def choose_rows(takes_first: tl.tensor, first: tl.tensor, second: tl.tensor) -> 
 
 
 @triton.jit
+def decayed(rows: tl.tensor, decays: tl.tensor) -> tl.tensor:
+    """In fp16, a decay near 1 would be rounded alike in all channels. What it takes away is not."""
+    if rows.dtype == tl.float32:
+        result = rows * decays
+    else:
+        result = tl.fma(rows, (decays - 1.0).to(rows.dtype), rows)
+    return result
+
+
+@triton.jit
 def find_pairs(
     queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, spans: tl.tensor, LEVELS: tl.constexpr
 ) -> tl.tensor:
@@ -103,9 +113,12 @@ def find_pairs(
     pairs = mma(queries, tl.trans(keys), None, OPERAND)
     for level in tl.range(LEVELS, num_stages=2):
         spanned = load_spans(spans, FIRST_LEVEL + level, CHUNK)
-        decays = span_decays(spanned, gates, 2 if OPERAND == tl.float32 else 1).to(OPERAND)
-        columns, group = decays * keys, token >> level
-        rows = choose_rows(group & 1, decays * queries, columns)  # so it stays in the MMA's layout
+        decays, group = (
+            span_decays(spanned, gates, 2 if OPERAND == tl.float32 else 1),
+            token >> level,
+        )
+        columns = decayed(keys, decays)
+        rows = choose_rows(group & 1, decayed(queries, decays), columns)
         products = mma(rows, tl.trans(columns), None, OPERAND)
         pairs = tl.where(group[:, None] == group[None, :], pairs, products)
     return pairs
