@@ -120,7 +120,7 @@ def find_pairs(
         columns = decayed(keys, decays)
         rows = choose_rows(group & 1, decayed(queries, decays), columns)
         products = mma(rows, tl.trans(columns), None, OPERAND)
-        pairs = tl.where(group[:, None] == group[None, :], pairs, products)
+        pairs = tl.where((token[:, None] ^ token[None, :]) < (1 << level), pairs, products)
     return pairs
 
 
