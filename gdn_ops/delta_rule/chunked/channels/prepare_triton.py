@@ -111,14 +111,11 @@ def find_pairs(
     OPERAND: tl.constexpr = keys.dtype
     token = tl.arange(0, CHUNK)
     pairs = mma(queries, tl.trans(keys), None, OPERAND)
-    for level in tl.range(LEVELS, num_stages=2):
+    for level in tl.static_range(LEVELS):
         spanned = load_spans(spans, FIRST_LEVEL + level, CHUNK)
-        decays, group = (
-            span_decays(spanned, gates, 2 if OPERAND == tl.float32 else 1),
-            token >> level,
-        )
+        decays = span_decays(spanned, gates, 2 if OPERAND == tl.float32 else 1)
         columns = decayed(keys, decays)
-        rows = choose_rows(group & 1, decayed(queries, decays), columns)
+        rows = choose_rows((token >> level) & 1, decayed(queries, decays), columns)
         products = mma(rows, tl.trans(columns), None, OPERAND)
         pairs = tl.where((token[:, None] ^ token[None, :]) < (1 << level), pairs, products)
     return pairs

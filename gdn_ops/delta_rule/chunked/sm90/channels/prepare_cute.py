@@ -19,6 +19,7 @@ from gdn_ops._device.cute.threads import (
 from gdn_ops.delta_rule.chunked.sm90.channels import products_cute as products
 from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute as rows
 from gdn_ops.delta_rule.chunked.sm90.channels.blocks_cute import pair_within_block
+from gdn_ops.delta_rule.chunked.sm90.channels.gates_cute import Gates
 from gdn_ops.delta_rule.chunked.sm90.channels.inputs_cute import Inputs, RowMaps, row_maps
 from gdn_ops.delta_rule.chunked.sm90.channels.route_cute import Recorded, load_recorded
 from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import (
@@ -103,27 +104,31 @@ def make_record(
     is_short: Boolean,
     progress: Progress,
     await_reader: Callable[[], None],
+    await_gates: Callable[[ThreadCoords, Int32], None],
     kept: Any = None,
 ) -> Progress:
     """Of the first chunk. The second will follow, if it has tokens.
 
     `await_reader` waits until the previous record has been read. That is needed only half-way,
-    unless either of them borrows the other's room.
+    unless either of them borrows the other's room. `await_gates` sees that the warp's gates are in
+    smem, and is given a zero that comes late.
     """
     (chunk, following), here = chunks, functools.partial(rows.afresh, thread)
-    is_spare = thread.warp == 0  # the first block has the least work
-    first = here()
-    fetched = inputs.fetch(first, chunk)
-    only_if(progress.was_split != 0, await_reader)
-    only_if(is_spare & (progress.is_requested == 0), lambda: inputs.request_rows(thread, chunk))
-    inputs.await_rows(first, chunk, progress.phase)
-    measures, repeats = inputs.measure_rows(first, chunk, fetched)
+    first, is_spare = here(), thread.warp == 0  # the first block has the least work
+
+    def catch_up() -> None:
+        only_if(progress.was_split != 0, await_reader)
+        only_if(is_spare, lambda: inputs.request(thread, chunk))
+
+    only_if(progress.is_requested == 0, catch_up)
+    inputs.wait(progress.phase)
+    measures, repeats = inputs.measure(first, chunk)
+    await_gates(first, measures.key_grows[0] & 1)
+    measures.store(first)
     # No token overwrites the part of a rounding error that lies outside the span of the keys. In
     # a long run of repeated keys those parts would add up, so a chunk within one is split.
     repeats = ~products.any_thread(thread, ~repeats)
     only_if(repeats, await_reader)
-    inputs.store_gates(first, chunk, fetched)
-    sync_warp_group(thread)
     gain = products.share_decays(first)
     own_scores, own_lower = (cute.make_rmem_tensor(8, Float32) for _ in range(2))
     pair_within_block(first, measures, repeats, own_scores, own_lower)
@@ -135,23 +140,26 @@ def make_record(
     products.store_gain(second, gain)
     sync_warp_group(thread)
     products.pair_across_blocks(second, scores, lower)
-    only_if(is_spare & (following.tokens > 0), lambda: inputs.prefetch(second, following))
+    weights, (grow, shrink) = products.load_weights(second), products.weight_powers(second)
+    ptx.fence_proxy_async()
     sync_warp_group(thread)
-    products.store_lower(second, lower, own_lower)
+    products.store_lower(second, lower, own_lower, weights)
     pairs = products.pair_operands(scores)
-    grow, shrink = products.weight_powers(second)
 
     third, inverse = here(), products.inverse_tiles(thread, repeats)
     sync_warp_group(thread)
+    requests, phase = (following.tokens > 0) & ~repeats, progress.phase ^ 1
+    only_if(is_spare & requests, lambda: inputs.request(thread, following))
     products.carry_to_end(third, repeats)
     # A short sequence's final state gets more than 16 bits.
     is_split = products.store_inverse(third, inverse, grow, kept) | repeats | is_short
-    flag, requests = select(is_split, Int32(1), 0), ~is_split & (following.tokens > 0)
-    only_if(is_spare & requests, lambda: inputs.request_rows(thread, following))
+    is_wasted, flag = requests & is_split, select(is_split, Int32(1), 0)
+    only_if(is_wasted, lambda: inputs.wait(phase))  # the low parts need that room
     ptx.store_shared(thread.smem + rows.RECORD + IS_SPLIT, [flag], only_if=is_leader(third))
     products.store_products(third, pairs, inverse, shrink, is_split, repeats)
     ptx.fence_proxy_async()
-    return Progress(progress.phase ^ 1, flag, select(requests, Int32(1), 0))
+    is_requested = select(requests & ~is_split, Int32(1), 0)
+    return Progress(select(is_wasted, progress.phase, phase), flag, is_requested)
 
 
 @cute.jit
@@ -179,6 +187,7 @@ def _chunk_at(
 
 def _prepare(
     inputs: Inputs,
+    channels: Channels,
     thread: ThreadCoords,
     place: Int32,
     chunks: tuple[Chunk, Chunk],
@@ -186,12 +195,21 @@ def _prepare(
     progress: Progress,
     kept: Any,
 ) -> Progress:
-    call, channels, chunk = inputs.call, inputs.channels, chunks[0]
+    call, chunk, here = inputs.call, chunks[0], rows.afresh(thread)
+    gates, following = (Gates(inputs.variant, call, channels, x) for x in chunks)
+    fetched = gates.fetch(here)
+    following.prefetch(here)
+
+    def store_gates(thread: ThreadCoords, zero: Int32) -> None:
+        gates.activate(thread, fetched, zero).store(thread)
+
     is_first = (chunk.head == 0) & is_leader(thread)
     ptx.store_global(place_entry(call, channels, chunk.top), [place], only_if=is_first)
     kept = None if kept is None else kept.of_chunk(call, place, chunk)
     await_stores = functools.partial(_await_stores, thread)
-    progress = make_record(inputs, thread, chunks, is_short, progress, await_stores, kept)
+    progress = make_record(
+        inputs, thread, chunks, is_short, progress, await_stores, store_gates, kept
+    )
     _store_record(thread, record_of(call, channels, place, chunk.head), progress.was_split)
     return progress
 
@@ -221,8 +239,8 @@ def _prepare_kernel(
             place, head, top, tokens, length = _chunk_at(variant, call, recorded, index)
             chunks = (chunk, Chunk(top, select(index < end, tokens, 0), head))
             if ptx.is_set(chunk.tokens):
-                inputs = Inputs(variant, call, channels, maps, full)
-                progress = _prepare(inputs, thread, own, chunks, is_short, progress, kept)
+                inputs = Inputs(variant, call, maps, full)
+                progress = _prepare(inputs, channels, thread, own, chunks, is_short, progress, kept)
         cute.arch.cp_async_bulk_wait_group(0)
 
 

@@ -159,26 +159,36 @@ def pair_across_blocks(thread: ThreadCoords, scores: cute.Tensor, lower: cute.Te
         _pair_step(thread, step, factors, ahead, scores, lower)
 
 
-def store_lower(thread: ThreadCoords, lower: cute.Tensor, diagonal: cute.Tensor) -> None:
-    """The matrix to invert, with its diagonal blocks inverted."""
-    factors, triangles = (
-        rows.load_by_token(thread, rows.KEY_FACTORS, -1.0),
-        _triangles(thread, rows.LOWER),
-    )
+def load_weights(thread: ThreadCoords) -> list[list[Float32]]:
+    """Minus the keys' factors by row, and the weights by column: of its own block and others."""
 
-    def store(column: Int32 | int, entries: list[Float32]) -> None:
-        first = thread.smem + rows.WEIGHTS + 4 * BLOCK * column + 8 * (thread.lane & 3)
-        weights = [x for more in (0, 32) for x in ptx.load_shared(first + more, Float32, 2) * 2]
-        parts = split(times(_by_row(entries, factors), weights), Float16, 2)
+    def by_column(block: Int32 | int) -> list[Float32]:
+        first = thread.smem + rows.WEIGHTS + 4 * BLOCK * block + 8 * (thread.lane & 3)
+        return [x for more in (0, 32) for x in ptx.load_shared(first + more, Float32, 2) * 2]
+
+    blocks = (thread.warp, *range(WARPS - 1))
+    return [rows.load_by_token(thread, rows.KEY_FACTORS, -1.0), *map(by_column, blocks)]
+
+
+def store_lower(
+    thread: ThreadCoords, lower: cute.Tensor, diagonal: cute.Tensor, weights: list[list[Float32]]
+) -> None:
+    """The matrix to invert, with its diagonal blocks inverted.
+
+    There is no branch, so that the other blocks fill the waits of that long chain.
+    """
+    triangles, (factors, own, *others) = _triangles(thread, rows.LOWER), weights
+
+    def store(column: Any, entries: list[Float32], by_column: list[Float32], exists: Any) -> None:
+        parts = split(times(_by_row(entries, factors), by_column), Float16, 2)
         for triangle, words in zip(triangles, parts, strict=True):
-            ptx.stmatrix(block_address(thread, triangle, thread.warp, column), words)
+            address = block_address(thread, triangle, thread.warp, column)
+            ptx.stmatrix(address, words, only_if=exists)
 
-    store(thread.warp, elements(diagonal))
-    for column in range(WARPS - 1):
-        only_if(
-            thread.warp > column, functools.partial(store, column, elements(lower, 8 * column, 8))
-        )
+    store(thread.warp, elements(diagonal), own, None)
     invert_diagonal_block(thread, triangles)
+    for column, by_column in enumerate(others):
+        store(column, elements(lower, 8 * column, 8), by_column, thread.warp > column)
 
 
 def weight_powers(thread: ThreadCoords) -> tuple[Float32, Float32]:
@@ -251,8 +261,8 @@ def store_inverse(
     return any_thread(thread, total > int(16 * BLOCK * INVERSE_LIMIT.value))
 
 
-def pair_operands(scores: cute.Tensor) -> ptx.Parts:
-    return split([x * (1 / _PAIR_SHRINKAGE) for x in elements(scores)], Float16, 2)
+def pair_operands(scores: cute.Tensor) -> list[Int32]:
+    return pack([x * (1 / _PAIR_SHRINKAGE) for x in elements(scores)], Float16)
 
 
 def _store_scaled(
@@ -267,7 +277,7 @@ def _store_scaled(
 
 def store_products(
     thread: ThreadCoords,
-    pairs: ptx.Parts,
+    pairs: list[Int32],
     inverse: list[Int32],
     shrink: Float32,
     is_split: Boolean,
@@ -294,8 +304,8 @@ def store_products(
         store_fragment(thread, thread.smem + tile, words)
 
     warpgroup.fence()
-    for index, (i, j) in enumerate(ptx.part_pairs(2)):
-        wgmma(scores, pairs[i], inverse[j], Float16, transposed=False, accumulate=index > 0)
+    for part in (1, 0):
+        wgmma(scores, pairs, inverse[part], Float16, transposed=False, accumulate=part == 0)
     warpgroup.commit_group()
     factors = rows.load_by_token(thread, rows.QUERY_FACTORS, shrink * _PAIR_SHRINKAGE)
     warpgroup.wait_group(0)

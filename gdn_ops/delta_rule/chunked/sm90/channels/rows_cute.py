@@ -16,6 +16,7 @@ from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, swizzled_offset
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import (
     CHUNK_RECORD_BYTES,
     HIGH_BYTES,
+    SCORES,
     WRITES,
     Channels,
 )
@@ -28,21 +29,20 @@ STEPS = DIM // 16
 # Swizzled tiles. They start as q, k and the gates. Then they are, in fp16, q and k decayed from
 # their block's start, and k decayed to its end.
 QUERIES, KEYS, CARRIED = (2 * TILE_BYTES * i for i in range(3))
-# Once the first two have been read, their room has the matrix to invert, in two parts, and then
-# the low parts of a split chunk.
-LOWER = [KEYS, KEYS + LOWER_BYTES]
-LOW_RECORD = QUERIES
+LOW_RECORD = QUERIES  # once the first two have been read: the low parts of a split chunk
+RECORD = CARRIED + 2 * TILE_BYTES
+LOW_CARRIED = RECORD + WRITES  # until the writes come: what rounding took from repeated keys
+# The matrix to invert, in two parts. It borrows the room of the scores and of the next vector.
+LOWER = [RECORD + SCORES, RECORD + SCORES + LOWER_BYTES]
 # Vectors for blocks, with their channels in the order of `channel_offset`.
-BEFORE = CARRIED + 2 * TILE_BYTES  # fp32: the sum of the block's gates, then the decay before it
+BEFORE = RECORD + HIGH_BYTES  # fp32: the sum of the block's gates, then the decay before it
 AFTER = BEFORE + 4 * WARPS * DIM  # fp16: the decay after each but the last
 ACROSS = AFTER + 2 * (WARPS - 2) * DIM  # fp16: that across each but the first and the last
 # In fp32, for each token. Rows are scaled to suit fp16, and their factors restore them.
 QUERY_FACTORS = ACROSS + 2 * (WARPS - 1) * DIM  # with the scale
 KEY_FACTORS = QUERY_FACTORS + 4 * CHUNK
-WEIGHTS = KEY_FACTORS + 4 * CHUNK  # beta times the key's factor
-RECORD = WEIGHTS + 4 * CHUNK  # on a tile's boundary
-LOW_CARRIED = RECORD + WRITES  # what rounding took from repeated keys
-WORK_BYTES = RECORD + HIGH_BYTES
+WEIGHTS = KEY_FACTORS + 4 * CHUNK  # beta, and then that times the key's factor
+WORK_BYTES = WEIGHTS + 4 * CHUNK  # a multiple of a tile's alignment
 SMEM_BYTES = WORK_BYTES + 8  # of the prepare kernel, with its barrier
 
 
