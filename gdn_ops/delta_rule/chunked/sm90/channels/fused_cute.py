@@ -2,10 +2,10 @@
 
 Two producer warp groups make the records of alternate chunks, each in its own smem. One consumer
 holds the whole state, and does for each half of V in turn what one of the scan's does, bit for bit.
-It has time left, so it also fetches the gates of the chunk that a producer will prepare next.
 """
 
 import functools
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -34,11 +34,10 @@ from gdn_ops._device.cute.tiles import (
 )
 from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute as rows
 from gdn_ops.delta_rule.chunked.sm90.channels import variant as record
-from gdn_ops.delta_rule.chunked.sm90.channels.gates_cute import Gates
 from gdn_ops.delta_rule.chunked.sm90.channels.inputs_cute import Inputs, RowMaps
 from gdn_ops.delta_rule.chunked.sm90.channels.prepare_cute import Progress, make_record
 from gdn_ops.delta_rule.chunked.sm90.channels.route_cute import planned_table
-from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import Chunk, only_if
+from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import Chunk
 from gdn_ops.delta_rule.chunked.sm90.channels.scan_cute import Stage, Step
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import Channels
 from gdn_ops.delta_rule.chunked.sm90.forward.scheduler_cute import (
@@ -57,11 +56,9 @@ CONSUMER_REGISTERS, PRODUCER_REGISTERS = 240, 128
 _VALUES = PRODUCERS * rows.WORK_BYTES  # one tile, through which each half of v and of o passes
 _FULL = _VALUES + TILE_BYTES
 _EMPTY = _FULL + 8 * PRODUCERS
-_GATES_FULL = _EMPTY + 8 * PRODUCERS
-_VALUES_FULL = _GATES_FULL + 8 * PRODUCERS
+_VALUES_FULL = _EMPTY + 8 * PRODUCERS
 _ROWS_FULL = _VALUES_FULL + 8
 SMEM_BYTES = _ROWS_FULL + 8 * PRODUCERS
-_PIECES = 8  # in which the state is rounded, for want of registers
 
 
 def _stage(smem: Int32, iteration: Int32) -> Stage:
@@ -69,18 +66,6 @@ def _stage(smem: Int32, iteration: Int32) -> Stage:
     index = iteration & 1
     address, barriers = smem + index * rows.WORK_BYTES + rows.RECORD, smem + 8 * index
     return Stage(address, barriers + _FULL, barriers + _EMPTY, (iteration >> 1) & 1)
-
-
-def _after(chunk: Chunk, chunks: int) -> Chunk:
-    return Chunk(chunk.top + chunks * CHUNK, chunk.tokens - chunks * CHUNK, chunk.head)
-
-
-def _await_gates(
-    gates: Gates, full: Int32, phase: Int32, is_served: Boolean, thread: ThreadCoords, _: Int32
-) -> None:
-    """The consumer does not look beyond a leg, so a producer fetches its first gates."""
-    only_if(is_served, lambda: cute.arch.mbarrier_wait(ptx.mbarrier(full), phase))
-    only_if(~is_served, lambda: gates.activate(thread, gates.fetch(thread)).store(thread))
 
 
 @cute.jit
@@ -98,7 +83,7 @@ def _run_producer(
     thread = ThreadCoords(
         smem + own * rows.WORK_BYTES, HALVES + own, thread.warp ^ (3 * own), thread.lane
     )
-    iteration, served, progress = Int32(0), Int32(0), Progress(Int32(0), Int32(0), Int32(0))
+    iteration, progress = Int32(0), Progress(Int32(0), Int32(0), Int32(0))
     for wave in cutlass.range(waves_of_block(call, table), unroll=1):
         task, head = task_of_wave(call, table, wave)
         for index in cutlass.range(legs_of(variant, task), unroll=1):
@@ -106,21 +91,18 @@ def _run_producer(
             chunks = chunks_of(leg.tokens)
             for position in cutlass.range((iteration ^ own) & 1, chunks, PRODUCERS, unroll=1):
                 stage, done = _stage(smem, iteration + position), position * CHUNK
-                chunk, is_served = (
-                    Chunk(leg.start + done, leg.tokens - done, head),
-                    position >= PRODUCERS,
-                )
-                gates = (Gates(variant, call, channels, chunk), smem + _GATES_FULL + 8 * own)
+                chunk, ahead = Chunk(leg.start + done, leg.tokens - done, head), PRODUCERS * CHUNK
+                following = Chunk(chunk.top + ahead, chunk.tokens - ahead, head)
+                inputs = Inputs(variant, call, maps, smem + _ROWS_FULL + 8 * own)
                 progress = make_record(
-                    Inputs(variant, call, maps, smem + _ROWS_FULL + 8 * own),
+                    inputs,
+                    channels,
                     thread,
-                    (chunk, _after(chunk, PRODUCERS)),
+                    (chunk, following),
                     task.tokens < CHUNK,
                     progress,
                     stage.wait_empty,
-                    functools.partial(_await_gates, *gates, served & 1, is_served),
                 )
-                served += select(is_served, Int32(1), 0)
                 cute.arch.mbarrier_arrive(ptx.mbarrier(stage.full))
             iteration += chunks
 
@@ -135,43 +117,40 @@ class _HalfStep(Step):
     def multiply(
         self, state: cute.Tensor, values: cute.Tensor, output: cute.Tensor, parts: int
     ) -> None:
-        at, known, size = self.stage.address, make_accumulator(), DIM // 2 // _PIECES
+        """A queue of wgmmas would starve the producers' own MMAs, so each pair runs by itself."""
+        at, known = self.stage.address, make_accumulator()
+
+        def run(step: int, *terms: tuple[cute.Tensor, list[Int32], Int32, dict[str, Any]]) -> None:
+            warpgroup.fence()
+            for acc, words, matrix, options in terms:
+                options = {"accumulate": True, "first_k_step": step, **options}
+                wgmma(acc, words, matrix, BFloat16, **options)
+            warpgroup.commit_group()
+            warpgroup.wait_group(0)
+
         assign(known, unpack(elements(values), BFloat16))
-        for piece in range(_PIECES):
-            for part in range(parts):
-                words = split(elements(state, size * piece, size), BFloat16, part + 1)[part]
-                options = {"columns": DIM, "first_k_step": piece * size // 8}
-                warpgroup.fence()
-                wgmma(known, words, at + record.READS, BFloat16, accumulate=True, **options)
-                wgmma(
+        wide = {"columns": DIM}
+        for step in range(DIM // 16):
+            for part, words in enumerate(split(elements(state, 8 * step, 8), BFloat16, parts)):
+                queries = (
                     output,
                     words,
                     at + record.QUERIES,
-                    BFloat16,
-                    accumulate=part + piece > 0,
-                    **options,
+                    {**wide, "accumulate": step + part > 0},
                 )
-                warpgroup.commit_group()
-                warpgroup.wait_group(1)
+                run(step, (known, words, at + record.READS, wide), queries)
         self._decay(state)
-        warpgroup.wait_group(0)
         residual, low = split(elements(known), BFloat16, parts), at + rows.LOW_RECORD - rows.RECORD
         scores = (at + record.SCORES, low + record.LOW_SCORES)
         writes = (at + record.WRITES, low + record.LOW_WRITES)
-        warpgroup.fence()
         for i, j in ptx.part_pairs(parts):
-            wgmma(output, residual[i], scores[j], BFloat16, accumulate=True)
-            wgmma(
-                state,
-                residual[i],
-                writes[j],
-                BFloat16,
-                columns=DIM,
-                transposed=False,
-                accumulate=True,
-            )
-        warpgroup.commit_group()
-        warpgroup.wait_group(0)
+            for step in range(CHUNK // 16):
+                words = residual[i][4 * step : 4 * step + 4]
+                run(
+                    step,
+                    (output, words, scores[j], {}),
+                    (state, words, writes[j], {**wide, "transposed": False}),
+                )
 
 
 @cute.jit
@@ -210,38 +189,24 @@ def _as_half(thread: ThreadCoords, half: int) -> ThreadCoords:
     return rematerialize(thread)._replace(warp_group=Int32(half))
 
 
-@cute.jit
-def _serve(
-    gates: Constexpr, thread: ThreadCoords, iteration: Int32, await_record: Constexpr
-) -> None:
-    """The gates wait in registers until the producer has finished its record."""
-    if gates().chunk.tokens > 0:
-        fetched = gates().fetch(thread)
-        gates()._replace(chunk=_after(gates().chunk, 1)).prefetch(thread)
-        activated = gates().activate(thread, fetched)
-        await_record()
-        activated.store(thread._replace(smem=thread.smem + (iteration & 1) * rows.WORK_BYTES))
-        cute.arch.mbarrier_arrive(ptx.mbarrier(thread.smem + _GATES_FULL + 8 * (iteration & 1)))
-    else:
-        await_record()
-
-
 def _advance(
-    gates: Gates, tensor: TensorMap, thread: ThreadCoords, iteration: Int32, *states: cute.Tensor
+    call: Call,
+    tensor: TensorMap,
+    thread: ThreadCoords,
+    stage: Stage,
+    chunk: Chunk,
+    *states: cute.Tensor,
 ) -> None:
-    call, chunk, stage = gates.call, gates.chunk, _stage(thread.smem, iteration)
-
     def step(half: int) -> _HalfStep:
         return _HalfStep(call, _as_half(thread, half), stage, *chunk)
 
     first, second = (functools.partial(step, half) for half in range(HALVES))
     values, output = cute.make_rmem_tensor(16, Int32), make_accumulator()
     _request_values(first, tensor)
-    ahead = functools.partial(gates._replace, chunk=_after(chunk, PRODUCERS))
-    _serve(ahead, rematerialize(thread), iteration, stage.wait_full)
     _take_values(first, values)
     ptx.fence_proxy_async()
     _request_values(second, tensor)
+    stage.wait_full()
     is_split = ptx.is_set(stage.is_split())
     _multiply(first, states[0], values, output, is_split)
     _take_values(second, values)
@@ -254,12 +219,7 @@ def _advance(
 
 @cute.jit
 def _run_consumer(
-    variant: Constexpr,
-    call: Call,
-    channels: Channels,
-    values: TensorMap,
-    table: Int64,
-    thread: ThreadCoords,
+    variant: Constexpr, call: Call, values: TensorMap, table: Int64, thread: ThreadCoords
 ) -> None:
     iteration = Int32(0)
     for wave in cutlass.range(waves_of_block(call, table), unroll=1):
@@ -271,9 +231,7 @@ def _run_consumer(
             leg = leg_of(variant, call, task, index)
             for done in cutlass.range(0, leg.tokens, CHUNK, unroll=1):
                 chunk = Chunk(leg.start + done, leg.tokens - done, head)
-                _advance(
-                    Gates(variant, call, channels, chunk), values, thread, iteration, left, right
-                )
+                _advance(call, values, thread, _stage(thread.smem, iteration), chunk, left, right)
                 iteration += 1
             store_state(variant, call, _as_half(thread, 0), leg.target, head, left)
             store_state(variant, call, _as_half(thread, 1), leg.target, head, right)
@@ -291,7 +249,7 @@ def fused_kernel(
     """With a `routed` table it follows a scan, and runs beside it on the SMs that are idle."""
     thread, tidx, _ = thread_coords()
     if tidx == 0:
-        for index in cutlass.range_constexpr(3 * PRODUCERS):
+        for index in cutlass.range_constexpr(2 * PRODUCERS):
             cute.arch.mbarrier_init(ptx.mbarrier(thread.smem + _FULL + 8 * index), WARP_GROUP)
         for index in cutlass.range_constexpr(1 + PRODUCERS):
             cute.arch.mbarrier_init(ptx.mbarrier(thread.smem + _VALUES_FULL + 8 * index), 1)
@@ -303,7 +261,7 @@ def fused_kernel(
     table = select(routed != 0, routed, planned_table(call))
     if thread.warp_group == 0:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-        _run_consumer(variant, call, channels, values, table, thread)
+        _run_consumer(variant, call, values, table, thread)
         if cute.arch.block_idx()[0] == call.sizes.blocks - 1:
             cute.arch.griddepcontrol_wait()  # so that this kernel does not end before the scan
     else:

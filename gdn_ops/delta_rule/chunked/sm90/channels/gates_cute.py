@@ -10,7 +10,7 @@ from cutlass import Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.gates import LOG2_E, exp, sigmoid
-from gdn_ops._device.cute.ptx import asm, select
+from gdn_ops._device.cute.ptx import WARP, asm, select
 from gdn_ops._device.cute.threads import ThreadCoords
 from gdn_ops._device.cute.tiles import (
     ROW_BYTES,
@@ -94,15 +94,12 @@ class Gates(NamedTuple):
         return self.call.at.beta + self.variant.beta.itemsize * offset
 
     def prefetch(self, thread: ThreadCoords) -> None:
-        """Into L2. Two lanes share a row."""
-        token, is_odd = BLOCK * thread.warp + (thread.lane >> 1), thread.lane & 1
-        line, exists = (
-            self._gates_at(token) + Int64(_LINE_BYTES * is_odd),
-            token < self.chunk.tokens,
-        )
-        for offset in range(0, self.variant.g.itemsize * DIM, 2 * _LINE_BYTES):
-            ptx.prefetch_line(line + offset, exists)
-        ptx.prefetch_line(self._beta_at(token), exists & (is_odd == 0))
+        """Into L2. One warp calls this."""
+        for token in (thread.lane, thread.lane + WARP):
+            gates, exists = self._gates_at(token), token < self.chunk.tokens
+            for offset in range(0, self.variant.g.itemsize * DIM, _LINE_BYTES):
+                ptx.prefetch_line(gates + offset, exists)
+            ptx.prefetch_line(self._beta_at(token), exists)
 
     def fetch(self, thread: ThreadCoords) -> Fetched:
         """The chunk must have a token."""

@@ -99,22 +99,23 @@ class Progress(NamedTuple):
 
 def make_record(
     inputs: Inputs,
+    channels: Channels,
     thread: ThreadCoords,
     chunks: tuple[Chunk, Chunk],
     is_short: Boolean,
     progress: Progress,
     await_reader: Callable[[], None],
-    await_gates: Callable[[ThreadCoords, Int32], None],
     kept: Any = None,
 ) -> Progress:
     """Of the first chunk. The second will follow, if it has tokens.
 
     `await_reader` waits until the previous record has been read. That is needed only half-way,
-    unless either of them borrows the other's room. `await_gates` sees that the warp's gates are in
-    smem, and is given a zero that comes late.
+    unless either of them borrows the other's room.
     """
     (chunk, following), here = chunks, functools.partial(rows.afresh, thread)
     first, is_spare = here(), thread.warp == 0  # the first block has the least work
+    gates = Gates(inputs.variant, inputs.call, channels, chunk)
+    fetched = gates.fetch(first)
 
     def catch_up() -> None:
         only_if(progress.was_split != 0, await_reader)
@@ -123,7 +124,7 @@ def make_record(
     only_if(progress.is_requested == 0, catch_up)
     inputs.wait(progress.phase)
     measures, repeats = inputs.measure(first, chunk)
-    await_gates(first, measures.key_grows[0] & 1)
+    gates.activate(first, fetched, zero=measures.key_grows[0] & 1).store(first)
     measures.store(first)
     # No token overwrites the part of a rounding error that lies outside the span of the keys. In
     # a long run of repeated keys those parts would add up, so a chunk within one is split.
@@ -143,13 +144,14 @@ def make_record(
     weights, (grow, shrink) = products.load_weights(second), products.weight_powers(second)
     ptx.fence_proxy_async()
     sync_warp_group(thread)
+    requests, phase = (following.tokens > 0) & ~repeats, progress.phase ^ 1
+    only_if(is_spare & requests, lambda: inputs.request(thread, following))
     products.store_lower(second, lower, own_lower, weights)
     pairs = products.pair_operands(scores)
 
     third, inverse = here(), products.inverse_tiles(thread, repeats)
     sync_warp_group(thread)
-    requests, phase = (following.tokens > 0) & ~repeats, progress.phase ^ 1
-    only_if(is_spare & requests, lambda: inputs.request(thread, following))
+    only_if(is_spare, lambda: gates._replace(chunk=following).prefetch(third))
     products.carry_to_end(third, repeats)
     # A short sequence's final state gets more than 16 bits.
     is_split = products.store_inverse(third, inverse, grow, kept) | repeats | is_short
@@ -195,21 +197,12 @@ def _prepare(
     progress: Progress,
     kept: Any,
 ) -> Progress:
-    call, chunk, here = inputs.call, chunks[0], rows.afresh(thread)
-    gates, following = (Gates(inputs.variant, call, channels, x) for x in chunks)
-    fetched = gates.fetch(here)
-    following.prefetch(here)
-
-    def store_gates(thread: ThreadCoords, zero: Int32) -> None:
-        gates.activate(thread, fetched, zero).store(thread)
-
+    call, chunk = inputs.call, chunks[0]
     is_first = (chunk.head == 0) & is_leader(thread)
     ptx.store_global(place_entry(call, channels, chunk.top), [place], only_if=is_first)
     kept = None if kept is None else kept.of_chunk(call, place, chunk)
     await_stores = functools.partial(_await_stores, thread)
-    progress = make_record(
-        inputs, thread, chunks, is_short, progress, await_stores, store_gates, kept
-    )
+    progress = make_record(inputs, channels, thread, chunks, is_short, progress, await_stores, kept)
     _store_record(thread, record_of(call, channels, place, chunk.head), progress.was_split)
     return progress
 
