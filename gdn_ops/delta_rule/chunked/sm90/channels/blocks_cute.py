@@ -24,8 +24,8 @@ from gdn_ops.delta_rule.chunked.sm90.channels.inputs_cute import Measures
 from gdn_ops.delta_rule.chunked.sm90.channels.rows_cute import STEPS
 
 _SUMS = 7  # accumulators: for each half three levels, and the level between the halves
-# A piece's words of decays. The first four are for each half: two levels, then from its start and
-# to its end. The lowest level needs a factor for only every other token, so both halves share one.
+# A piece's words of decays. Each half has four: two levels, from its start, and to its end. The
+# lowest level needs a factor for only every other token, so both halves share one word.
 _LEVEL_1, _LEVEL_2, _BACK, _ON, _LEVEL_0, _DECAYS = 0, 2, 4, 6, 8, 9
 
 
@@ -134,7 +134,8 @@ def _add_step(
     following = _load_step(thread, cutlass.min(step + 1, STEPS - 1))
     results: list[list[Int32]] = [[], [], [], []]
     for piece, gates in ((0, loaded[10:]), (2, following[8:10])):
-        raw, found = [loaded[first + piece :][:2] for first in (0, 4)], []
+        raw = [loaded[first + piece :][:2] for first in (0, 4)]
+        found: list[Int32] = []
         applying = _apply_decays(thread.lane, measures, raw, decays, sums, results)
         for _ in itertools.zip_longest(_find_decays(spans, gates, found), applying):
             pass
@@ -142,15 +143,16 @@ def _add_step(
     assign(ahead, following + decays)
 
     address = rows.at_step(thread, rows.fragment_offset(thread.lane), thread.warp, step)
-    queries, keys, *factors = results
-    carried = multiply_words(*factors, Float16)
+    queries, keys, k, to_end = results
+    carried = multiply_words(k, to_end, Float16)
     for matrix, words in ((rows.QUERIES, queries), (rows.KEYS, keys), (rows.CARRIED, carried)):
         ptx.stmatrix(address + matrix, words)
-    ptx.stmatrix(address + rows.LOW_CARRIED, multiply_add(*factors, carried, -1), only_if=repeats)
+    ptx.stmatrix(address + rows.LOW_CARRIED, multiply_add(k, to_end, carried, -1), only_if=repeats)
 
 
 def _start(thread: ThreadCoords, spans: list[Int32]) -> list[Int32]:
-    loaded, decays = _load_step(thread, Int32(0)), []
+    loaded = _load_step(thread, Int32(0))
+    decays: list[Int32] = []
     for _ in _find_decays(spans, loaded[8:10], decays):
         pass
     return loaded + decays

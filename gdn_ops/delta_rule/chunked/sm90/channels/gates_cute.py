@@ -136,7 +136,8 @@ class Gates(NamedTuple):
         biases = [Float32(0.0)] * 4
         if variant.dt_bias is not None:
             biases = [ptx.widen(late(bits), variant.dt_bias) * slope for bits in fetched.biases]
-        tokens, rounded, sums = self.chunk.tokens - BLOCK * thread.warp, [], []
+        tokens, rounded = self.chunk.tokens - BLOCK * thread.warp, []
+        sums: list[Float32] = []
         for token, words in enumerate(fetched.gates):
             is_ready = variant.A_log is None and variant.g.itemsize == 4  # for the factor
             gates = ptx.widen_words(words if is_ready else [*map(late, words)], variant.g)

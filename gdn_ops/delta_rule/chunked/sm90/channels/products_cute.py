@@ -289,7 +289,7 @@ def store_products(
     def add_writes(*terms: tuple[int, int, bool]) -> None:
         warpgroup.fence()
         for part, keys, accumulate in terms:
-            options = {"columns": DIM, "transposed": False, "a_transposed": True}
+            options: dict[str, Any] = {"columns": DIM, "transposed": False, "a_transposed": True}
             wgmma(
                 writes, inverse[part], thread.smem + keys, Float16, accumulate=accumulate, **options
             )
