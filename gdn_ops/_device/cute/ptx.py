@@ -113,6 +113,13 @@ def unpack(words: Sequence[Int32], dtype: Any) -> list[Float32]:
     return [x for word in words for x in asm(convert, [Float32] * 2, word, pure=True)]
 
 
+def unpack_again(words: Sequence[Int32]) -> list[Float32]:
+    """Of bf16, by other instructions than `unpack`'s, whose results are thus not kept till here."""
+    convert = "{.reg .b32 l, h; prmt.b32 l, $2, 0, 0x1044; prmt.b32 h, $2, 0, 0x3244; "
+    convert += "mov.b32 $0, l; mov.b32 $1, h;}"
+    return [x for word in words for x in asm(convert, [Float32] * 2, word, pure=True)]
+
+
 def multiply_words(xs: Sequence[Int32], ys: Sequence[Int32], dtype: Any) -> list[Int32]:
     text = f"mul.rn.{PTX_NAMES[dtype]}x2 $0, $1, $2;"
     return [asm(text, [Int32], x, y, pure=True)[0] for x, y in zip(xs, ys, strict=True)]
@@ -317,6 +324,12 @@ def arrive_expect_tx(barrier: cute.Pointer, count: Int32) -> None:
 def cp_async(target: Int32, source: Int64, only_if: Boolean | None = None) -> None:
     """Start to copy 16 bytes, without registers. `cp_async_wait_all` waits for the thread's own."""
     _run("cp.async.cg.shared.global [$0], [$1], 16;", [Int32(target), Int64(source)], only_if)
+
+
+def cp_async_or_zero(target: Int32, source: Int64, is_read: Boolean) -> None:
+    """Start to copy 16 bytes, or else to zero them."""
+    size = select(is_read, Int32(16), 0)
+    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], Int32(target), Int64(source), size)
 
 
 def cp_async_word(target: Int32, source: Int64, is_read: Boolean) -> None:
