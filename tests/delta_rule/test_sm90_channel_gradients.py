@@ -130,15 +130,23 @@ def test_every_channel_forgets(target, g):
     [
         {"v": 1e-12, "initial_state": 1e-12, "q": 300.0},
         {"v": 1e12, "initial_state": 1e12, "q": 300.0},
-        {"v": 1e-30, "k": 1e-30},  # the pairs vanish beside the states' terms
         {"beta": 1e-6, "initial_state": 0.0},
     ],
-    ids=["small", "large", "no pairs", "weak writes"],
+    ids=["small", "large", "weak writes"],
 )
 def test_the_size_of_the_input_does_not_matter(target, sizes):
     arguments = one_sequence(target, 70)
     arguments["beta"][:, ::3] = 0
     checked(arguments | {name: arguments[name] * size for name, size in sizes.items()})
+
+
+@in_kernel
+def test_vanishing_pairs_do_not_make_the_states_terms_overflow(target):
+    """They share a scale."""
+    arguments = one_sequence(target, 60)
+    arguments["g"].fill_(-65.0)
+    arguments["v"].zero_()
+    checked(arguments)
 
 
 @in_kernel

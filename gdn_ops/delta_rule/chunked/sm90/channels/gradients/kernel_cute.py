@@ -97,7 +97,7 @@ def _take_chunk(variant: Variant, call: Call, thread: ThreadCoords, fields: cute
     warpgroup.wait_group(0)
     pairs.post_largest_term(here(), terms)
     smem.fence_and_sync()
-    exponents = tokens.Exponents(of_rows, of_beta, pairs.pair_exponent(here(), of_rows))
+    exponents = tokens.Exponents(of_rows, of_beta, pairs.pair_exponent(here(), of_rows, of_beta))
     pairs.store_pairs(call, here(), d_pairs, exponents.pairs)
     upcoming = _settle(call, upcoming, fields)
     prefetch(variant, call, here(), upcoming)

@@ -211,13 +211,6 @@ def descend(
     return d_logs, over_chunk
 
 
-def _by_token(thread: ThreadCoords, vector: int) -> list[Float32]:
-    first = thread.smem + vector + 4 * BLOCK * (thread.lane & 3)
-    return [
-        x for more in range(0, 4 * BLOCK, 16) for x in ptx.load_shared(first + more, Float32, 4)
-    ]
-
-
 def _store_beta_terms(thread: ThreadCoords, terms: list[Float32]) -> None:
     """Summed over the warp's channels. At each step a lane keeps half of its tokens."""
     for distance in (16, 8, 4):
@@ -235,22 +228,25 @@ def _store_beta_terms(thread: ThreadCoords, terms: list[Float32]) -> None:
 
 def finish_tokens(thread: ThreadCoords, gradients: Sides, decays: Block, d_logs: Block) -> None:
     """A reader's own gate, and each token's pair with itself. dq, dk and dbeta then go to smem."""
-    operands, terms = _load_sides(thread, smem.LEVELS), [Float32(0.0)] * BLOCK
-    own, betas = _by_token(thread, smem.OWN), _by_token(thread, smem.BETAS)
-    for token, half in itertools.product(range(BLOCK), range(2)):
-        d_query, d_read, d_write, query, key, write = (
-            x[half][token] for x in (*gradients, *operands)
-        )
-        d_query, d_read = d_query * decays[half][token], d_read * decays[half][token]
-        d_logs[half][token] = d_logs[half][token] + d_query * query + d_read * key
-        d_write += own[token] * query
-        terms[token] += d_write * key
-        gradients.queries[half][token] = d_query + own[token] * write
-        gradients.reads[half][token] = d_read + betas[token] * d_write
+    terms = [Float32(0.0)] * BLOCK
+    for step in range(BLOCK // 4):
+        tokens = range(4 * step, 4 * step + 4)
+        operands = [_load(thread, x, tokens) for x in (smem.QUERIES, smem.KEYS, smem.WRITES)]
+        first = thread.smem + 4 * (BLOCK * (thread.lane & 3) + tokens[0])
+        owns, betas = (ptx.load_shared(first + x, Float32, 4) for x in (smem.OWN, smem.BETAS))
+        for (token, own, beta), half in itertools.product(
+            zip(tokens, owns, betas, strict=True), range(2)
+        ):
+            d_query, d_read, d_write = (x[half][token] for x in gradients)
+            query, key, write = (x[half][token] for x in operands)
+            d_query, d_read = d_query * decays[half][token], d_read * decays[half][token]
+            d_logs[half][token] = d_logs[half][token] + d_query * query + d_read * key
+            d_write += own * query
+            terms[token] += d_write * key
+            gradients.queries[half][token] = d_query + own * write
+            gradients.reads[half][token] = d_read + beta * d_write
+        for matrix, block in ((smem.D_QUERIES, gradients.queries), (smem.D_KEYS, gradients.reads)):
+            tile = thread.smem + matrix + thread.warp_group * TILE_BYTES
+            words = pack(entries_of(block, tokens), BFloat16)
+            ptx.stmatrix(transposed_matrix_address(thread, tile, step), words, transposed=True)
     _store_beta_terms(thread, terms)
-    for matrix, block in ((smem.D_QUERIES, gradients.queries), (smem.D_KEYS, gradients.reads)):
-        words: list[Int32] = pack(entries_of(block), BFloat16)
-        tile = thread.smem + matrix + thread.warp_group * TILE_BYTES
-        for step in range(4):
-            address = transposed_matrix_address(thread, tile, step)
-            ptx.stmatrix(address, words[4 * step : 4 * step + 4], transposed=True)

@@ -27,8 +27,7 @@ from gdn_ops.delta_rule.chunked.sm90.channels.gradients.smem_cute import BLOCK, 
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.variant import Call
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
-_HEADROOM = 56  # the states' terms share the pairs' scale, and may be so many powers of two larger
-_EXPONENT_RANGE = 100
+_EXPONENT_RANGE = 100  # of the scales, and of the states' terms once they share them
 
 
 @cute.jit
@@ -123,9 +122,10 @@ def post_largest_term(thread: ThreadCoords, terms: list[cute.Tensor]) -> None:
     smem.post_maximum(thread, smem.STATE_TERM, _largest([x for y in terms for x in elements(y)]))
 
 
-def pair_exponent(thread: ThreadCoords, of_rows: Int32) -> Int32:
-    of_terms = smem.largest_exponent(thread, smem.STATE_TERM) + of_rows - _HEADROOM
-    exponent = TOP_EXPONENT.value - cutlass.max(smem.largest_exponent(thread, smem.PAIR), of_terms)
+def pair_exponent(thread: ThreadCoords, of_rows: Int32, of_beta: Int32) -> Int32:
+    of_terms = smem.largest_exponent(thread, smem.STATE_TERM) + of_rows + cutlass.max(of_beta, 0)
+    exponent = TOP_EXPONENT.value - smem.largest_exponent(thread, smem.PAIR)
+    exponent = cutlass.min(exponent, _EXPONENT_RANGE - of_terms)
     exponent = cutlass.min(exponent, _EXPONENT_RANGE - cutlass.max(of_rows, 0))
     return Int32(cutlass.max(exponent, -_EXPONENT_RANGE - cutlass.min(of_rows, 0)))
 
