@@ -8,14 +8,17 @@ import torch
 from benchmarks.inputs import Shape, draw_tokens
 from benchmarks.kda import mixed_gates
 from gdn_ops._device.triton.sequences import Sequences
-from gdn_ops._runtime.device import gpu_of
+from gdn_ops._runtime.device import KNOWN_GPUS, gpu_of
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE, DeltaRule
 from gdn_ops.delta_rule.chunked.channels.prepare_triton import launch_channel_prepare, new_saved
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows
 from gdn_ops.delta_rule.chunked.passes import launch_backward
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.scan_triton import launch_backward_scans
+from gdn_ops.delta_rule.chunked.sm90.channels.gradients.kernel_cute import compile_gradients
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.launch import launch_gradients
+from gdn_ops.delta_rule.chunked.sm90.channels.gradients.smem_cute import SMEM_BYTES
+from gdn_ops.delta_rule.chunked.sm90.channels.gradients.variant import Variant
 from tests.delta_rule.chunk_support import (
     LAYOUTS,
     draw_cotangents,
@@ -23,6 +26,7 @@ from tests.delta_rule.chunk_support import (
     head_axis,
     make_channel_chunk,
 )
+from tests.delta_rule.test_sm90_codegen import BF16, FP32, checked_sass
 from tests.harness.compare import assert_same_bits, assert_within
 from tests.harness.targets import CUTE, EMULATED, SLOWLY_EMULATED, card_of, on
 
@@ -193,3 +197,18 @@ def test_strided_input_equals_dense(target, layout):
     want = gradients_of(arguments, (d_output, d_final))
     arguments |= {name: restride(arguments[name]) for name in ("q", "k", "v", "g", "beta")}
     assert_same_bits(gradients_of(arguments, (restride(d_output), d_final)), want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant(FP32, FP32, None, None, False, False, False, False),
+        Variant(BF16, BF16, FP32, FP32, False, True, True, False),
+        Variant(BF16, BF16, FP32, FP32, True, True, True, True),
+    ],
+    ids=["plain", "layer", "bounded and grouped"],
+)
+def test_it_fits_spills_little_and_overlaps_its_products(variant, tmp_path):
+    assert KNOWN_GPUS[90].shared_memory >= SMEM_BYTES
+    checked_sass(compile_gradients, variant, 1, tmp_path, spilling=["gradients_kernel"])

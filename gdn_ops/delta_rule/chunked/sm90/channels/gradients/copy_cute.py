@@ -1,4 +1,4 @@
-"""A chunk's way into smem. It is copied by lanes, which reorder its tokens and zero those it lacks."""
+"""A chunk's way into smem. Lanes copy it, which lets them reorder its tokens and zero the rest."""
 
 import functools
 from collections.abc import Callable

@@ -107,7 +107,7 @@ def _take_chunk(variant: Variant, call: Call, thread: ThreadCoords, fields: cute
     scale = power(sum(exponents))
     scales = (scale * call.scale, -scale, power(exponents.rows + exponents.pairs))
     d_logs, over_chunk = levels.descend(here, gradients, decays, scales, copies(call, upcoming))
-    raw = None if variant.A_log is None else gates.fetch_gates(variant, call, here(), chunk)
+    again = None if variant.A_log is None else gates.fetch_gates(variant, call, here(), chunk)
     smem.fence_and_sync()
     levels.finish_tokens(here(), gradients, decays, d_logs)
     unscale, shrink = power(-sum(exponents)), power(-exponents.rows)
@@ -115,7 +115,7 @@ def _take_chunk(variant: Variant, call: Call, thread: ThreadCoords, fields: cute
         [x * shrink * unscale + gradient * decay for x in row]
         for row, gradient, decay in zip(d_logs, d_over_chunk, over_chunk, strict=True)
     ]
-    gates.store_gate_gradients(variant, call, here(), chunk, raw, d_gates)
+    gates.store_gate_gradients(variant, call, here(), chunk, again, d_gates)
     cute.arch.sync_threads()
     tokens.store_row_gradients(variant, call, here(), chunk, factors, exponents)
     tokens.store_beta_gradient(variant, call, here(), chunk, token.beta, exponents)

@@ -11,10 +11,10 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import BFloat16, Float16, Float32, Int32
+from cutlass import BFloat16, Float16, Float32
 from cutlass.cute.nvgpu import warpgroup
 
 from gdn_ops._device.cute import ptx
@@ -109,7 +109,7 @@ def _add_pairs(
     by_reader, by_writer = make_accumulator(2 * rows), make_accumulator(rows)
     assign(by_reader, entries_of(gradients.queries, readers) + entries_of(gradients.reads, readers))
     assign(by_writer, entries_of(gradients.writes, writers))
-    shape = {"rows": rows, "columns": 2 * rows, "accumulate": True}
+    shape: dict[str, Any] = {"rows": rows, "columns": 2 * rows, "accumulate": True}
     warpgroup.fence()
     wgmma(by_reader, writes, matrix, Float16, transposed=False, **shape)
     wgmma(by_writer, queries + reads, matrix, Float16, **shape)
@@ -189,8 +189,8 @@ def descend(
 ) -> tuple[Block, list[Float32]]:
     """Bring `gradients`, which still lack their `scales`, from the top level to the lowest.
 
-    Returns the gates' gradients so far, and the decays over the chunk. Each level's MMAs hide one of
-    the `chores`.
+    Returns the gates' gradients so far, and the decays over the chunk. Each level's MMAs hide one
+    of the `chores`.
     """
     others, over_chunk = [], []
     for row in decays:

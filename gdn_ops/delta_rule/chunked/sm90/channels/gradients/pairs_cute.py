@@ -5,6 +5,7 @@ with a query, and the second those of two keys.
 """
 
 import functools
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -56,7 +57,7 @@ def issue_corrections(thread: ThreadCoords, inverse: ptx.Parts) -> tuple[cute.Te
     """With them, a matrix whose diagonal is the gradient of the decay over the chunk."""
     corrections, across = make_accumulator(DIM), make_accumulator()
     for index, part in enumerate(reversed(inverse)):
-        options = {"columns": DIM, "transposed": False, "accumulate": index > 0}
+        options: dict[str, Any] = {"columns": DIM, "transposed": False, "accumulate": index > 0}
         wgmma(corrections, part, thread.smem + smem.RESIDUALS, BFloat16, **options)
     halves = (_half(thread, smem.STATE), _half(thread, smem.D_STATE))
     wgmma(across, *halves, BFloat16, transposed=False, rows=DIM, a_transposed=True)

@@ -1,4 +1,4 @@
-"""The work that goes by token: the l2norm and beta on the way in, and their gradients on the way out.
+"""The work that goes by token: the l2norm and beta, and at the end their gradients.
 
 Four lanes share a token, and each has four pieces of eight channels.
 """
