@@ -40,6 +40,14 @@ def by_name(arguments, gradients):
     return {name: x for name, x in named if name in FILLED and arguments.get(name) is not None}
 
 
+def in_blocks(transposed):
+    """Triton's inverses as the kernel takes them."""
+    rows, columns = torch.tril_indices(4, 4)
+    blocks = transposed.mT.unflatten(3, (4, 16)).unflatten(2, (4, 16)).transpose(3, 4)
+    order = [2 * lane + more for lane in range(4) for more in (0, 1, 8, 9)]
+    return blocks[:, :, rows, columns][..., order].contiguous()
+
+
 def gradients_of(arguments, cotangents):
     call, (d_output, d_final) = DeltaRule(**arguments), cotangents
     gpu, gradients = gpu_of(call.q.device), [x.fill_(math.nan) for x in call.new_gradients()]
@@ -49,9 +57,8 @@ def gradients_of(arguments, cotangents):
     decayed, prepared = launch_channel_prepare(call, sequences, plan, d_v, saved)
     given = (sequences, plan, prepared, d_output, d_final, d_v, None)
     scanned = launch_backward_scans(decayed, *given)
-    launch_gradients(
-        call, sequences, plan, d_output, d_final, scanned, saved.inverses, gradients, gpu
-    )
+    inverses = in_blocks(saved.inverses)
+    launch_gradients(call, sequences, plan, d_output, d_final, scanned, inverses, gradients, gpu)
     return by_name(arguments, gradients)
 
 

@@ -163,6 +163,11 @@ def store_shared(address: Int32, values: Sequence[Any], only_if: Boolean | None 
     _store("shared", Int32(address), values, only_if)
 
 
+def store_shared_half(address: Int32, value: Float32, only_if: Boolean) -> None:
+    """Rounded to fp16."""
+    _store("shared", Int32(address), pack([value, value], cutlass.Float16), only_if, bits=16)
+
+
 def load_global(address: Int64, kind: Any, count: int = 1) -> list[Any]:
     text = f"ld.global{_width(count)}.b32 {vector(0, count)}, [${count}];"
     return asm(text, [kind] * count, Int64(address))

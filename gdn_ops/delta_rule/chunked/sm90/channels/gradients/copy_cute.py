@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64
+import torch
+from cutlass import BFloat16, Int32, Int64
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.threads import ThreadCoords
@@ -15,6 +16,8 @@ from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM
 
 _LINE_BYTES = 128
 _ROWS_AT_ONCE = 16  # each has 16 pieces of 16 bytes
+_INVERSE_BLOCKS = 10
+_BLOCK_ROWS = 0b11_11_11_11_10_10_10_01_01_00  # two bits for each
 
 
 class Chunk(NamedTuple):
@@ -39,16 +42,24 @@ def _row_and_piece(thread: ThreadCoords) -> tuple[Int32, Int32]:
     return 2 * smem.warp_in_block(thread) + (thread.lane >> 4), thread.lane & 15
 
 
+def next_rows(address: Int64, pitch: Int32, rows: int) -> Int64:
+    """In one instruction, which waits for no load that reads the address before it."""
+    return ptx.asm(f"mad.wide.u32 $0, $1, {rows}, $2;", [Int64], pitch, address, pure=True)[0]
+
+
 def _copy_tokens(
     target: int, source: Int64, strides: Any, chunk: Chunk, thread: ThreadCoords
 ) -> None:
-    place, piece = _row_and_piece(thread)
-    token = smem.token_at(place)
-    address = thread.smem + target + (piece >> 3) * TILE_BYTES + swizzled_offset(place, piece & 7)
+    row, piece = _row_and_piece(thread)
+    token, stride, tile_bytes = smem.token_at(row), 4, 2 * TILE_BYTES
+    if target == smem.RESIDUALS:
+        token, stride, tile_bytes = 2 * (row >> 2) + 4 * (row & 2) + (row & 1), 16, TILE_BYTES
+    address = thread.smem + target + (piece >> 3) * tile_bytes + swizzled_offset(row, piece & 7)
     source = row_address(source, strides, chunk.top + token, chunk.head) + Int64(16 * piece)
     for step in range(CHUNK // _ROWS_AT_ONCE):
-        offset, exists = step * _ROWS_AT_ONCE * ROW_BYTES, token < chunk.tokens - 4 * step
-        ptx.cp_async_or_zero(address + offset, source + 8 * step * strides[0], exists)
+        offset, exists = step * _ROWS_AT_ONCE * ROW_BYTES, token < chunk.tokens - stride * step
+        first = next_rows(source, Int32(strides[0]), 2 * stride * step)
+        ptx.cp_async_or_zero(address + offset, first, exists)
 
 
 def _copy_state(
@@ -63,29 +74,50 @@ def _copy_state(
         ptx.cp_async_or_zero(address + first * ROW_BYTES, source + first * 2 * DIM, exists)
 
 
-def _copy_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> None:
-    """The pieces of a row are swizzled by its block."""
-    row, piece = _row_and_piece(thread)
-    source = (Int64(chunk.head) * call.sizes.max_chunks + chunk.index) * (4 * CHUNK * CHUNK)
-    source += call.at.inverses + Int64(16 * smem.thread_in_block(thread))
-    for block in range(CHUNK // smem.BLOCK):
-        offset = block * smem.BLOCK * 4 * CHUNK
-        address = thread.smem + smem.INVERSE + 4 * CHUNK * row + 16 * (piece ^ block)
-        ptx.cp_async_or_zero(address + offset, source + offset, chunk.tokens > 0)
+def _inverse_blocks(thread: ThreadCoords) -> list[Int32]:
+    """Two warps take a block at a time."""
+    return [first + (smem.warp_in_block(thread) >> 1) for first in range(0, _INVERSE_BLOCKS, 4)]
+
+
+def _fetch_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> list[list[Int32]]:
+    first = (Int64(chunk.head) * call.sizes.max_chunks + chunk.index) * (_INVERSE_BLOCKS * 1024)
+    first += call.at.inverses + Int64(16 * smem.thread_in_block(thread))
+    return [
+        ptx.load_global_or_zero(first + 4096 * i, (block < _INVERSE_BLOCKS) & (chunk.tokens > 0))
+        for i, block in enumerate(_inverse_blocks(thread))
+    ]
+
+
+def _store_inverse(pieces: list[list[Int32]], thread: ThreadCoords) -> None:
+    row, lane = 8 * (thread.warp & 1) + (thread.lane >> 2), thread.lane & 3
+    for block, words in zip(_inverse_blocks(thread), pieces, strict=True):
+        above = Int32(_BLOCK_ROWS) >> 2 * block & 3
+        left = block - (above * (above + 1) >> 1)
+        place = 8 * (row >> 1) + 2 * above + (row & 1)
+        address = thread.smem + swizzled_offset(place, 2 * left + (lane >> 1)) + 8 * (lane & 1)
+        parts = ptx.split(ptx.widen_words(words, torch.float32), BFloat16, 2)
+        for tile, part in zip(smem.INVERSE, parts, strict=True):
+            ptx.store_shared(address + tile, part, only_if=block < _INVERSE_BLOCKS)
 
 
 def copies(call: Call, chunk: Chunk) -> list[Callable[[ThreadCoords], None]]:
-    """One to start at each level of the chunk before, so that no warp queues behind them all."""
+    """One step for each level of the chunk before, so that no warp queues behind them all."""
     at, sizes, dense = call.at, call.sizes, dense_strides(call.sizes.value_heads)
+    inverse: list[list[Int32]] = []
+
+    def residuals(thread: ThreadCoords) -> None:
+        inverse.extend(_fetch_inverse(call, chunk, thread))
+        _copy_tokens(smem.RESIDUALS, at.residuals, dense, chunk, thread)
+
     return [
         functools.partial(_copy_state, smem.STATE, at.states, sizes.slots, chunk.slot, chunk),
         functools.partial(
             _copy_state, smem.D_STATE, at.d_states, sizes.d_slots, chunk.d_slot, chunk
         ),
-        functools.partial(_copy_inverse, call, chunk),
-        functools.partial(_copy_tokens, smem.RESIDUALS, at.residuals, dense, chunk),
-        functools.partial(_copy_tokens, smem.D_OUTPUT, at.d_output, call.strides.d_output, chunk),
-        functools.partial(_copy_tokens, smem.D_VALUE, at.d_value, dense, chunk),
+        residuals,
+        functools.partial(_copy_tokens, smem.READERS, at.d_output, call.strides.d_output, chunk),
+        functools.partial(_copy_tokens, smem.READERS + TILE_BYTES, at.d_value, dense, chunk),
+        functools.partial(_store_inverse, inverse),
     ]
 
 

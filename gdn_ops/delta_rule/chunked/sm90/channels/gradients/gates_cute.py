@@ -16,15 +16,15 @@ from gdn_ops.delta_rule.chunked.sm90.channels.gradients import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.copy_cute import (
     Chunk,
     dense_strides,
+    next_rows,
     row_address,
 )
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.smem_cute import BLOCK, Block
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.variant import Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
 
-# log(1 + s) / s on [0, 1], as in `channels.gates_triton.softplus`.
-_LOG1P = (-0.00854356394, 0.0441569148, -0.107874095, 0.177684528, -0.24509302, 0.332795567)
-_LOG1P_END = (-0.499979274, 1.0)
+# log2(1 + s) / s on [0, 1], to a relative 7e-5. The forward's fp16 gates are coarser than that.
+_LOG1P = (0.05837191, -0.2245016, 0.4402088, -0.7166318, 1.442601)
 _MINUS_INFINITY = {torch.float32: 0xFF800000, torch.bfloat16: 0xFF80, torch.float16: 0xFC00}
 _LARGEST = 1e30  # stands in for an infinity that a zero multiplies
 
@@ -50,8 +50,7 @@ def _rows(
     address = row_address(first, strides, chunk.top + top, chunk.head, size)
     address, left = address + Int64(size * _channel(thread)), chunk.tokens - top
     for token in range(BLOCK):
-        yield address, left > token
-        address += size * strides[0]
+        yield next_rows(address, Int32(strides[0]), size * token), left > token
 
 
 def fetch_gates(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> Gates:
@@ -92,8 +91,7 @@ def _arguments(variant: Variant, gates: Gates) -> tuple[Block, Float32]:
 
 def _softplus(x: Float32, small: Float32) -> Float32:
     """In base 2. `small` is exp2(-|x|)."""
-    terms = [LOG2_E * term for term in _LOG1P + _LOG1P_END]
-    fit: Any = functools.reduce(lambda total, term: small * total + term, terms)
+    fit: Any = functools.reduce(lambda total, term: small * total + term, _LOG1P)
     return small * fit + cute.arch.fmax(x, 0.0)
 
 

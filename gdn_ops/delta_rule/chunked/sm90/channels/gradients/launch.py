@@ -50,7 +50,11 @@ def launch_gradients(
     gpu: Gpu,
     launch: Launch = UNRECORDED,
 ) -> None:
-    """Fill `gradients` but for those of v and the initial state. `scanned` has the residuals."""
+    """Fill `gradients` but for those of v and the initial state. `scanned` has the residuals.
+
+    `inverses` is fp32 [HV, chunks, 10, 16, 16]: the lower triangle's blocks, row by row. In a block's
+    row, entries 4 c to 4 c + 3 are those of the columns 2 c, 2 c + 1, 2 c + 8 and 2 c + 9.
+    """
     from gdn_ops.delta_rule.chunked.sm90.channels.gradients.kernel_cute import compile_gradients
 
     d_q, d_k, _, d_g, d_beta, _, d_A_log, d_dt_bias = gradients
@@ -78,10 +82,11 @@ def launch_gradients(
     strided = (call.q, call.k, call.g, d_output, call.beta)
     given = (*strided, call.A_log, call.dt_bias, *scanned, inverses)
     slots = (scanned.states.shape[1], scanned.d_states.shape[1])
+    head_counts = (plan.key_heads, heads, heads // plan.key_heads)
     launch.cute(
         cached_kernel(compile_gradients, variant, 90),
         Addresses._make((*given, table, group_sums, d_parameters, d_q, d_k, d_g, d_beta)),
-        Sizes(blocks, max_chunks, *slots, plan.key_heads, heads),
+        Sizes(blocks, *divmod(blocks, plan.key_heads), max_chunks, *slots, *head_counts),
         Strides._make(x.stride()[:2] for x in strided),
         *(float(x) for x in (call.query_scale, call.beta_scale, call.lower_bound or 0)),
     )

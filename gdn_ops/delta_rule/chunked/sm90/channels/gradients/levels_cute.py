@@ -20,7 +20,7 @@ from cutlass.cute.nvgpu import warpgroup
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.fragments import times, transposed_matrix_address
 from gdn_ops._device.cute.ptx import pack, select, unpack
-from gdn_ops._device.cute.threads import ThreadCoords
+from gdn_ops._device.cute.threads import ThreadCoords, pingpong_arrive, pingpong_wait
 from gdn_ops._device.cute.tiles import (
     ROW_BYTES,
     TILE_BYTES,
@@ -208,6 +208,8 @@ def descend(
             factors = scales if level == smem.LEVELS - 1 else [1.0] * 3
             operands = _between_blocks(thread, level, gradients, decays, others, factors, d_logs)
         _add_pairs(thread, level, gradients, operands, functools.partial(chore, thread))
+        if level == smem.INNER_LEVELS:
+            pingpong_arrive(thread)  # dq and dk may have the room of the pairs so far
     return d_logs, over_chunk
 
 
@@ -229,6 +231,7 @@ def _store_beta_terms(thread: ThreadCoords, terms: list[Float32]) -> None:
 def finish_tokens(thread: ThreadCoords, gradients: Sides, decays: Block, d_logs: Block) -> None:
     """A reader's own gate, and each token's pair with itself. dq, dk and dbeta then go to smem."""
     terms = [Float32(0.0)] * BLOCK
+    pingpong_wait(thread)
     for step in range(BLOCK // 4):
         tokens = range(4 * step, 4 * step + 4)
         operands = [_load(thread, x, tokens) for x in (smem.QUERIES, smem.KEYS, smem.WRITES)]

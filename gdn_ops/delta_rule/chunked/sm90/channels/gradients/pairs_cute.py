@@ -1,21 +1,22 @@
-"""The products over V: the corrections u, the gradients of the pairs, and the states' terms.
+"""The products over V: the gradients of the pairs, and the states' terms.
 
-The formulas are those of `channels.pair_gradients_triton`. The first warp group takes the pairs
-with a query, and the second those of two keys.
+The formulas are those of `channels.pair_gradients_triton`, but the products take the residuals r,
+and the inverse comes last. Among similar keys the tokens' u cancel, and then so do the rounding
+errors. The first warp group has the pairs with a query, and the second those of two keys.
 """
 
 import functools
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Constexpr, Float16, Float32, Int32
 
 from gdn_ops._device.cute import ptx
-from gdn_ops._device.cute.fragments import store_fragment
-from gdn_ops._device.cute.ptx import pack, select, split
+from gdn_ops._device.cute.fragments import transposed_matrix_address
+from gdn_ops._device.cute.ptx import pack, select
 from gdn_ops._device.cute.threads import WARPS, ThreadCoords
 from gdn_ops._device.cute.tiles import (
+    ROW_BYTES,
     TILE_BYTES,
     elements,
     make_accumulator,
@@ -41,27 +42,51 @@ def _half(thread: ThreadCoords, state: int) -> Int32:
     return thread.smem + state + thread.warp_group * 2 * TILE_BYTES
 
 
-def load_inverse(thread: ThreadCoords) -> ptx.Parts:
-    """As an A operand, with both its rows and its columns by place."""
-    lane, block = thread.lane, thread.lane & 3
-    piece = 4 * (lane >> 3) + (thread.warp ^ block)
-    first = thread.smem + smem.INVERSE + BLOCK * block * 4 * CHUNK + 16 * piece + (lane & 4)
-    rows = [
-        [ptx.load_shared(first + (4 * CHUNK * t + 8 * half), Float32)[0] for t in range(BLOCK)]
-        for half in range(2)
-    ]
-    return split(smem.entries_of(rows), BFloat16, 2)
+def issue_across(thread: ThreadCoords) -> cute.Tensor:
+    """Its diagonal is the gradient of the decay over the chunk."""
+    acc, halves = make_accumulator(), (_half(thread, smem.STATE), _half(thread, smem.D_STATE))
+    wgmma(acc, *halves, BFloat16, transposed=False, rows=DIM, a_transposed=True)
+    return acc
 
 
-def issue_corrections(thread: ThreadCoords, inverse: ptx.Parts) -> tuple[cute.Tensor, cute.Tensor]:
-    """With them, a matrix whose diagonal is the gradient of the decay over the chunk."""
-    corrections, across = make_accumulator(DIM), make_accumulator()
-    for index, part in enumerate(reversed(inverse)):
-        options: dict[str, Any] = {"columns": DIM, "transposed": False, "accumulate": index > 0}
-        wgmma(corrections, part, thread.smem + smem.RESIDUALS, BFloat16, **options)
-    halves = (_half(thread, smem.STATE), _half(thread, smem.D_STATE))
-    wgmma(across, *halves, BFloat16, transposed=False, rows=DIM, a_transposed=True)
-    return corrections, across
+def issue_readers(thread: ThreadCoords) -> cute.Tensor:
+    """do or dv, against r."""
+    acc, readers = make_accumulator(), thread.smem + smem.READERS + thread.warp_group * TILE_BYTES
+    for half in range(2):
+        residuals = thread.smem + smem.RESIDUALS + half * TILE_BYTES
+        wgmma(acc, readers + half * 2 * TILE_BYTES, residuals, BFloat16, accumulate=half > 0)
+    return acc
+
+
+def issue_d_state(thread: ThreadCoords) -> cute.Tensor:
+    """dS against r."""
+    acc, residuals = make_accumulator(), thread.smem + smem.RESIDUALS
+    wgmma(acc, _half(thread, smem.D_STATE), residuals, BFloat16, columns=DIM, a_transposed=True)
+    return acc
+
+
+def issue_state(thread: ThreadCoords) -> cute.Tensor:
+    """S against do and dv."""
+    acc = make_accumulator(2 * CHUNK)
+    readers = thread.smem + smem.READERS
+    wgmma(
+        acc,
+        _half(thread, smem.STATE),
+        readers,
+        BFloat16,
+        rows=2 * CHUNK,
+        columns=DIM,
+        a_transposed=True,
+    )
+    return acc
+
+
+def issue_inverse(thread: ThreadCoords, product: ptx.Parts) -> cute.Tensor:
+    """From a product against r, that against u."""
+    acc = make_accumulator()
+    for index, (i, j) in enumerate(x for x in ptx.part_pairs(2) if x[0] < len(product)):
+        wgmma(acc, product[i], thread.smem + smem.INVERSE[j], BFloat16, accumulate=index > 0)
+    return acc
 
 
 def diagonal(thread: ThreadCoords, matrix: cute.Tensor) -> list[Float32]:
@@ -77,34 +102,7 @@ def diagonal(thread: ThreadCoords, matrix: cute.Tensor) -> list[Float32]:
     return found
 
 
-def store_corrections(thread: ThreadCoords, words: list[Int32]) -> None:
-    """Both warp groups have them all."""
-    half = [select(thread.warp_group == 0, words[i], words[i + 16]) for i in range(16)]
-    store_fragment(thread, thread.smem + smem.CORRECTIONS + thread.warp_group * TILE_BYTES, half)
-
-
-def issue_pairs(thread: ThreadCoords, corrections: ptx.Parts) -> cute.Tensor:
-    """Rows are writers. Among similar keys their u cancel, so it has two parts."""
-    pairs = make_accumulator()
-    readers = thread.smem + smem.D_OUTPUT + thread.warp_group * (smem.D_VALUE - smem.D_OUTPUT)
-    for index, part in enumerate(reversed(corrections)):
-        wgmma(pairs, part, readers, BFloat16, columns=DIM, accumulate=index > 0)
-    return pairs
-
-
-def issue_state_terms(thread: ThreadCoords) -> list[cute.Tensor]:
-    """S do, S dv and dS u."""
-    terms = [make_accumulator() for _ in range(3)]
-    states = (smem.STATE, smem.STATE, smem.D_STATE)
-    tokens = (smem.D_OUTPUT, smem.D_VALUE, smem.CORRECTIONS)
-    for acc, state, rows in zip(terms, states, tokens, strict=True):
-        wgmma(
-            acc, _half(thread, state), thread.smem + rows, BFloat16, columns=DIM, a_transposed=True
-        )
-    return terms
-
-
-def _largest(entries: list[Float32]) -> Float32:
+def largest(entries: list[Float32]) -> Float32:
     magnitudes = [smem.magnitude(x) for x in entries]
     chains = [functools.reduce(cute.arch.fmax, magnitudes[i::4]) for i in range(4)]
     return functools.reduce(cute.arch.fmax, chains)
@@ -115,12 +113,8 @@ def _sign(call: Call, thread: ThreadCoords) -> Float32:
 
 
 def post_largest_pair(call: Call, thread: ThreadCoords, pairs: cute.Tensor) -> None:
-    largest = _largest(elements(pairs)) * smem.magnitude(_sign(call, thread))
-    smem.post_maximum(thread, smem.PAIR, largest)
-
-
-def post_largest_term(thread: ThreadCoords, terms: list[cute.Tensor]) -> None:
-    smem.post_maximum(thread, smem.STATE_TERM, _largest([x for y in terms for x in elements(y)]))
+    found = largest(elements(pairs)) * smem.magnitude(_sign(call, thread))
+    smem.post_maximum(thread, smem.PAIR, found)
 
 
 def pair_exponent(thread: ThreadCoords, of_rows: Int32, of_beta: Int32) -> Int32:
@@ -132,40 +126,38 @@ def pair_exponent(thread: ThreadCoords, of_rows: Int32, of_beta: Int32) -> Int32
 
 
 def _store_within_blocks(thread: ThreadCoords, pairs: Block, warp: int) -> None:
-    """In each block, the thread's two writers are 4 `warp` and 2 more, or the tokens after them."""
+    """In each block, the thread's two readers are 4 `warp` and 2 more, or the tokens after them."""
     lane, block, is_odd = thread.lane, thread.lane & 3, (thread.lane >> 2) & 1
     is_within = lane >> 3 == block
+    corner = swizzled_offset(2 * block, 4 * thread.warp_group) + 4 * block
     for half, row in enumerate(pairs):
-        writer = 4 * warp + 2 * half
+        reader = 4 * warp + 2 * half
         own = thread.smem + smem.OWN + thread.warp_group * (smem.WRITE_SCALE - smem.OWN)
-        entry = select(is_odd == 0, row[writer], row[writer + 1])
-        ptx.store_shared(own + 4 * (BLOCK * block + is_odd + writer), [entry], is_within)
-        for level in (level for level in range(smem.INNER_LEVELS) if not writer >> level & 1):
+        entry = select(is_odd == 0, row[reader], row[reader + 1])
+        ptx.store_shared(own + 4 * (BLOCK * block + is_odd + reader), [entry], is_within)
+        for writer in range(reader + 1):
+            level = ((reader + 1) ^ writer).bit_length() - 1
             writers, readers = smem.roles(level)
-            index = writers.index(writer)
-            place = 8 * (index // 2) + 2 * block + (is_odd if level else index % 2)
-            is_writer = is_within if level else is_within & (is_odd == 0)
-            for piece in range(4):
-                two = readers[2 * piece : 2 * piece + 2]
-                meets = [(reader ^ writer) >> level == 1 for reader in two]
-                if any(meets):
-                    entries = [
-                        row[t] if x else Float32(0.0) for t, x in zip(two, meets, strict=True)
-                    ]
-                    offset = swizzled_offset(place, 4 * thread.warp_group + piece) + 4 * block
-                    address = thread.smem + smem.PAIRS[level] + offset
-                    ptx.store_shared(address, pack(entries, Float16), is_writer)
+            down, across = writers.index(writer), readers.index(reader + (level == 0))
+            offset = (corner ^ 16 * (across // 2 ^ down % 2)) + 2 * (
+                is_odd if level else across % 2
+            )
+            offset += smem.PAIRS[level] + (8 * (down // 2) + down % 2) * ROW_BYTES
+            is_reader = is_within if level else is_within & (is_odd == 1)
+            ptx.store_shared_half(thread.smem + offset, row[writer], is_reader)
 
 
 def store_pairs(call: Call, thread: ThreadCoords, pairs: cute.Tensor, exponent: Int32) -> None:
     """Each goes to its level's matrix, and a token's with itself to a vector."""
     factor = _sign(call, thread) * smem.power(exponent)
     entries = [x * factor for x in elements(pairs)]
-    words, writer, reader = pack(entries, Float16), thread.lane >> 3, thread.lane & 3
+    words, reader, writer = pack(entries, Float16), thread.lane >> 3, thread.lane & 3
     for bit, matrix in enumerate(smem.PAIRS[smem.INNER_LEVELS :]):
         meets = (writer < reader) & ((writer ^ reader) >> bit == 1)
         tile = thread.smem + matrix + thread.warp_group * TILE_BYTES
-        store_fragment(thread, tile, [select(meets, word, 0) for word in words])
+        for step in range(4):
+            masked = [select(meets, word, 0) for word in words[4 * step : 4 * step + 4]]
+            ptx.stmatrix(transposed_matrix_address(thread, tile, step), masked, transposed=True)
     for warp in range(WARPS):
         store = functools.partial(_store_within_blocks, thread, smem.block_of(entries), warp)
         _only_if(thread.warp == warp, store)

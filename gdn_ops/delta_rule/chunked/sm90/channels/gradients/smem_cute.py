@@ -23,7 +23,9 @@ BLOCK = 16
 INNER_LEVELS, LEVELS = 4, 6  # those within a block come first
 ROWS_BYTES = 2 * TILE_BYTES  # a chunk of q, k, v or their like, by place
 
-D_OUTPUT, RESIDUALS, D_VALUE, INVERSE = (ROWS_BYTES * i for i in range(4))
+READERS = 0  # do above dv, as one matrix
+RESIDUALS = 2 * ROWS_BYTES  # in the order of the inverse's columns
+INVERSE = [3 * ROWS_BYTES, 3 * ROWS_BYTES + TILE_BYTES]  # its high and its low part
 STATE, D_STATE = 4 * ROWS_BYTES, 6 * ROWS_BYTES  # transposed, by halves of K
 QUERIES, KEYS, WRITES = (ROWS_BYTES * i for i in range(8, 11))  # scaled fp16; the last is beta k
 # Each level has the gradients of its pairs in scaled fp16: a row for each writer, and a column for
@@ -31,8 +33,7 @@ QUERIES, KEYS, WRITES = (ROWS_BYTES * i for i in range(8, 11))  # scaled fp16; t
 _INNER_PAIRS = 11 * ROWS_BYTES
 _OUTER_PAIRS = _INNER_PAIRS + INNER_LEVELS * TILE_BYTES // 2
 PAIRS = [*range(_INNER_PAIRS, _OUTER_PAIRS, TILE_BYTES // 2), _OUTER_PAIRS, 13 * ROWS_BYTES]
-CORRECTIONS = _OUTER_PAIRS  # before the pairs
-D_QUERIES, D_KEYS = PAIRS[INNER_LEVELS:]  # after them
+D_QUERIES, D_KEYS = PAIRS[INNER_LEVELS:]  # once those have been read
 # In fp32, by token.
 BETAS, OWN, WRITE_SCALE, D_BETAS = (14 * ROWS_BYTES + 4 * CHUNK * i for i in range(4))
 MAXIMA = D_BETAS + 2 * WARPS * 4 * CHUNK  # these two have a share for each warp
@@ -99,7 +100,8 @@ def fence_and_sync() -> None:
     cute.arch.sync_threads()
 
 
-def zero_inner_pairs(thread: ThreadCoords) -> None:
-    """Once: every chunk writes the same few entries."""
-    for offset in range(_INNER_PAIRS, _OUTER_PAIRS, 16 * THREADS):
-        ptx.store_shared(thread.smem + offset + 16 * thread_in_block(thread), [Int32(0)] * 4)
+def zero_sparse_matrices(thread: ThreadCoords) -> None:
+    """Once: every chunk writes the same entries of them."""
+    for first, end in ((INVERSE[0], STATE), (_INNER_PAIRS, _OUTER_PAIRS)):
+        for offset in range(first, end, 16 * THREADS):
+            ptx.store_shared(thread.smem + offset + 16 * thread_in_block(thread), [Int32(0)] * 4)

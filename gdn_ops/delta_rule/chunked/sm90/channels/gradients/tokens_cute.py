@@ -27,6 +27,7 @@ from gdn_ops.delta_rule.chunked.sm90.channels.gradients.smem_cute import power
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.variant import GROUP_SUMS, Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK
 
+FETCHED_WORDS = 33
 _PIECES = range(4)
 _BETA_RANGE = 24  # of the exponent that scales it
 
@@ -34,6 +35,10 @@ _BETA_RANGE = 24  # of the exponent that scales it
 class Token(NamedTuple):
     rows: list[list[Int32]]  # the words of q and of k
     beta: Int32  # its raw bits
+
+    @classmethod
+    def of(cls, fetched: list[Int32]) -> "Token":
+        return cls([fetched[:16], fetched[16:32]], fetched[32])
 
 
 class Exponents(NamedTuple):
@@ -71,18 +76,15 @@ def _dot(xs: list[Float32], ys: list[Float32]) -> Float32:
     return quad_reduce([sum(products[2::2], products[0]) + sum(products[3::2], products[1])])[0]
 
 
-def fetch_token(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> Token:
-    at, strides, token, rows = call.at, call.strides, _token(thread), []
+def fetch_token(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> list[Int32]:
+    at, strides, token, words = call.at, call.strides, _token(thread), []
     for first, stride in ((at.q, strides.q), (at.k, strides.k)):
-        row, exists = (
-            row_address(first, stride, chunk.top + token, chunk.key_head),
-            token < chunk.tokens,
-        )
-        pieces = [ptx.load_global_or_zero(_in_row(thread, row, i), exists) for i in _PIECES]
-        rows.append([word for piece in pieces for word in piece])
-    last = chunk.top + cutlass.min(token, chunk.tokens - 1)
+        row = row_address(first, stride, chunk.top + token, chunk.key_head)
+        for i in _PIECES:
+            words += ptx.load_global_or_zero(_in_row(thread, row, i), token < chunk.tokens)
+    last = select(token < chunk.tokens, chunk.top + token, 0)
     beta = row_address(at.beta, strides.beta, last, chunk.head, variant.beta.itemsize)
-    return Token(rows, ptx.load_bits(beta, variant.beta))
+    return [*words, ptx.load_bits(beta, variant.beta)]
 
 
 def _beta(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk, bits: Int32) -> Float32:
@@ -173,7 +175,7 @@ def store_row_gradients(
             along = _dot(row, unit) * shrink * -shrink
             row = [x + y * along for x, y in zip(row, unit, strict=True)]
         if variant.is_grouped:
-            group = sizes.value_heads // sizes.key_heads
+            group = sizes.group
             member = chunk.head - chunk.key_head * group
             row = _add_to_group(call, thread, which, member, member == group - 1, row)
             is_stored &= member == group - 1

@@ -36,7 +36,7 @@ class Addresses(NamedTuple):
     d_value: Any
     states: Any
     d_states: Any
-    inverses: Any
+    inverses: Any  # see `launch_gradients`
     table: Any  # see `table_triton`
     group_sums: Any  # fp32 [blocks, GROUP_SUMS]
     d_parameters: Any  # fp32 [chunks, HV, 2, K]: the terms of A_log's and of dt_bias's gradient
@@ -48,11 +48,14 @@ class Addresses(NamedTuple):
 
 class Sizes(NamedTuple):
     blocks: Any
+    chunk_step: Any  # the blocks divided by the key heads
+    head_step: Any  # and the remainder
     max_chunks: Any
     slots: Any  # of the states, as in `Sequences.state_slots`
     d_slots: Any
     key_heads: Any
     value_heads: Any
+    group: Any
 
 
 class Strides(NamedTuple):
