@@ -85,10 +85,10 @@ def test_a_block_takes_chunks_in_turn(target):
 
 @in_kernel
 @pytest.mark.parametrize(
-    ("gate", "heads"), [("given", (2, 4)), ("softplus", (2, 2)), ("bounded", (1, 3))], ids=str
+    ("gate", "heads"), [("given", (2, 4)), ("softplus", (4, 4)), ("bounded", (1, 3))], ids=str
 )
 def test_packed_input_on_any_number_of_sms(target, gate, heads):
-    options = {"rows": (1, 150), "edges": (1, 70, 70, 75, 147), "heads": heads}
+    options = {"rows": (1, 150), "edges": (1, 70, 70, 75, 147), "heads": heads, "rates": (1.0, 3.0)}
     arguments = make_channel_chunk(target.device, gate, **options)
     cotangents = draw_cotangents(arguments)
     want = checked(arguments, cotangents)

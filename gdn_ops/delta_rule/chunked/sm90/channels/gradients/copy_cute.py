@@ -79,9 +79,13 @@ def _inverse_blocks(thread: ThreadCoords) -> list[Int32]:
     return [first + (smem.warp_in_block(thread) >> 1) for first in range(0, _INVERSE_BLOCKS, 4)]
 
 
+def _inverse_address(call: Call, chunk: Chunk) -> Int64:
+    index = Int64(chunk.head) * call.sizes.max_chunks + chunk.index
+    return call.at.inverses + index * (_INVERSE_BLOCKS * 1024)
+
+
 def _fetch_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> list[list[Int32]]:
-    first = (Int64(chunk.head) * call.sizes.max_chunks + chunk.index) * (_INVERSE_BLOCKS * 1024)
-    first += call.at.inverses + Int64(16 * smem.thread_in_block(thread))
+    first = _inverse_address(call, chunk) + Int64(16 * smem.thread_in_block(thread))
     return [
         ptx.load_global_or_zero(first + 4096 * i, (block < _INVERSE_BLOCKS) & (chunk.tokens > 0))
         for i, block in enumerate(_inverse_blocks(thread))
@@ -121,8 +125,14 @@ def copies(call: Call, chunk: Chunk) -> list[Callable[[ThreadCoords], None]]:
     ]
 
 
-def prefetch(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> None:
-    """Into L2: q, k, g and beta, which go straight to registers."""
+def prefetch_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> None:
+    offset = _LINE_BYTES * smem.thread_in_block(thread)
+    exists = (offset < _INVERSE_BLOCKS * 1024) & (chunk.tokens > 0)
+    ptx.prefetch_line(_inverse_address(call, chunk) + Int64(offset), exists)
+
+
+def prefetch_rows(variant: Variant, call: Call, chunk: Chunk, thread: ThreadCoords) -> None:
+    """Into L2: q, k, g and beta, for which smem has no room yet."""
     at, strides, size = call.at, call.strides, variant.g.itemsize
     row, line = smem.thread_in_block(thread) >> 2, thread.lane & 3
     token, exists = chunk.top + row, row < chunk.tokens

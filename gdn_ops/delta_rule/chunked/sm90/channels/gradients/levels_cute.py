@@ -10,7 +10,7 @@ No term reaches a gate that it does not span, so none has to cancel.
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
@@ -33,6 +33,8 @@ from gdn_ops._device.cute.tiles import (
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.smem_cute import BLOCK, Block, entries_of
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK
+
+Chore = Callable[[ThreadCoords], None]
 
 
 class Sides(NamedTuple):
@@ -98,7 +100,7 @@ def _add_pairs(
     level: int,
     gradients: Sides,
     operands: Sides,
-    meanwhile: Callable[[], None],
+    chores: Sequence[Chore],
 ) -> None:
     writers, readers = smem.roles(level)
     tokens, matrix = (readers, readers, writers), thread.smem + smem.PAIRS[level]
@@ -114,7 +116,8 @@ def _add_pairs(
     wgmma(by_reader, writes, matrix, Float16, transposed=False, **shape)
     wgmma(by_writer, queries + reads, matrix, Float16, **shape)
     warpgroup.commit_group()
-    meanwhile()
+    for chore in chores:
+        chore(thread)
     warpgroup.wait_group(0)
     sums, count = elements(by_reader) + elements(by_writer), rows // 2
     for side, (block, own) in enumerate(zip(gradients, tokens, strict=True)):
@@ -136,7 +139,6 @@ def _between_blocks(
     scales: Sequence[Float32 | float],
     d_logs: Block,
 ) -> Sides:
-    """`others` has, for each channel, the decay over the other block and over the other half."""
     bit, operands, tokens = level - smem.INNER_LEVELS, _load_sides(thread, level), range(BLOCK)
     is_later, is_odd = (thread.lane >> bit) & 1 != 0, thread.lane & 1 != 0
     for half in range(2):
@@ -180,18 +182,8 @@ def _within_blocks(
     return operands
 
 
-def descend(
-    here: Callable[[], ThreadCoords],
-    gradients: Sides,
-    decays: Block,
-    scales: Sequence[Float32],
-    chores: Sequence[Callable[[ThreadCoords], None]],
-) -> tuple[Block, list[Float32]]:
-    """Bring `gradients`, which still lack their `scales`, from the top level to the lowest.
-
-    Returns the gates' gradients so far, and the decays over the chunk. Each level's MMAs hide one
-    of the `chores`.
-    """
+def decays_beside(decays: Block) -> tuple[Block, list[Float32]]:
+    """For each channel, those over the other block and the other half, and that over the chunk."""
     others, over_chunk = [], []
     for row in decays:
         # In an order that shares no product with a level, which would keep it in a register.
@@ -199,18 +191,33 @@ def descend(
         beside = _exchange(own, 1)
         others.append([beside, _exchange(own * beside, 2)])
         over_chunk.append(own * beside * others[-1][1])
+    return others, over_chunk
+
+
+def descend(
+    here: Callable[[], ThreadCoords],
+    gradients: Sides,
+    decays: Block,
+    others: Block,
+    scales: Sequence[Float32],
+    chores: Sequence[Sequence[Chore]],
+) -> Block:
+    """Bring `gradients`, which still lack their `scales`, from the top level to the lowest.
+
+    Returns the gates' gradients so far. Each level's MMAs hide its `chores`.
+    """
     d_logs: Block = [[Float32(0.0)] for _ in decays]
-    for level, chore in zip(reversed(range(smem.LEVELS)), chores, strict=True):
+    for level, meanwhile in zip(reversed(range(smem.LEVELS)), chores, strict=True):
         thread = here()
         if level < smem.INNER_LEVELS:
             operands = _within_blocks(thread, level, gradients, decays, d_logs)
         else:
             factors = scales if level == smem.LEVELS - 1 else [1.0] * 3
             operands = _between_blocks(thread, level, gradients, decays, others, factors, d_logs)
-        _add_pairs(thread, level, gradients, operands, functools.partial(chore, thread))
+        _add_pairs(thread, level, gradients, operands, meanwhile)
         if level == smem.INNER_LEVELS:
             pingpong_arrive(thread)  # dq and dk may have the room of the pairs so far
-    return d_logs, over_chunk
+    return d_logs
 
 
 def _store_beta_terms(thread: ThreadCoords, terms: list[Float32]) -> None:
@@ -228,12 +235,14 @@ def _store_beta_terms(thread: ThreadCoords, terms: list[Float32]) -> None:
     )
 
 
-def finish_tokens(thread: ThreadCoords, gradients: Sides, decays: Block, d_logs: Block) -> None:
-    """A reader's own gate, and each token's pair with itself. dq, dk and dbeta then go to smem."""
+def finish_tokens(thread: ThreadCoords, gradients: Sides, decays: Block, d_logs: Block) -> Iterator[range]:
+    """A reader's own gate, and each token's pair with itself. dq, dk and dbeta then go to smem.
+
+    Yields the tokens whose `d_logs` are complete.
+    """
     terms = [Float32(0.0)] * BLOCK
     pingpong_wait(thread)
-    for step in range(BLOCK // 4):
-        tokens = range(4 * step, 4 * step + 4)
+    for step, tokens in enumerate(smem.FOURS):
         operands = [_load(thread, x, tokens) for x in (smem.QUERIES, smem.KEYS, smem.WRITES)]
         first = thread.smem + 4 * (BLOCK * (thread.lane & 3) + tokens[0])
         owns, betas = (ptx.load_shared(first + x, Float32, 4) for x in (smem.OWN, smem.BETAS))
@@ -252,4 +261,5 @@ def finish_tokens(thread: ThreadCoords, gradients: Sides, decays: Block, d_logs:
             tile = thread.smem + matrix + thread.warp_group * TILE_BYTES
             words = pack(entries_of(block, tokens), BFloat16)
             ptx.stmatrix(transposed_matrix_address(thread, tile, step), words, transposed=True)
+        yield tokens
     _store_beta_terms(thread, terms)

@@ -34,11 +34,15 @@ _INNER_PAIRS = 11 * ROWS_BYTES
 _OUTER_PAIRS = _INNER_PAIRS + INNER_LEVELS * TILE_BYTES // 2
 PAIRS = [*range(_INNER_PAIRS, _OUTER_PAIRS, TILE_BYTES // 2), _OUTER_PAIRS, 13 * ROWS_BYTES]
 D_QUERIES, D_KEYS = PAIRS[INNER_LEVELS:]  # once those have been read
+GATES = _OUTER_PAIRS  # before the pairs
+D_GATES = WRITES  # at the end, if they have 16 bits
 # In fp32, by token.
 BETAS, OWN, WRITE_SCALE, D_BETAS = (14 * ROWS_BYTES + 4 * CHUNK * i for i in range(4))
 MAXIMA = D_BETAS + 2 * WARPS * 4 * CHUNK  # these two have a share for each warp
 SQUARE, BETA, PAIR, STATE_TERM = range(4)
 SMEM_BYTES = MAXIMA + 4 * 4 * 2 * WARPS
+
+FOURS = [range(first, first + 4) for first in range(0, BLOCK, 4)]  # of tokens: one ldmatrix
 
 Block = list[list[Any]]  # a thread's numbers, by channel and token
 
@@ -73,6 +77,11 @@ def roles(level: int) -> tuple[list[int], list[int]]:
     return writers, [token + (1 << level) for token in writers]
 
 
+def parked(thread: ThreadCoords) -> Int32:
+    """Room for a quad's four words during the levels: in the warp's share of D_BETAS."""
+    return thread.smem + D_BETAS + 4 * CHUNK * warp_in_block(thread) + 4 * (thread.lane & 28)
+
+
 def post_maximum(thread: ThreadCoords, kind: int, magnitude: Float32) -> None:
     bits = ptx.asm("mov.b32 $0, $1;", [Int32], magnitude, pure=True)[0]
     largest = ptx.asm("redux.sync.max.u32 $0, $1, 0xffffffff;", [Int32], bits)
@@ -93,6 +102,16 @@ def power(exponent: Int32) -> Float32:
 
 def magnitude(x: Float32) -> Float32:
     return ptx.asm("abs.f32 $0, $1;", [Float32], x, pure=True)[0]
+
+
+import os
+OPT = set(os.environ.get("OPT", "").split(","))
+
+
+def keep_order(thread: ThreadCoords, name: str) -> None:
+    """A loop that never repeats. ptxas orders instructions only within a basic block."""
+    if name in OPT:
+        ptx.asm("{.reg .pred p; AGAIN: setp.lt.s32 p, $0, 0; @p nanosleep.u32 0; @p bra.uni AGAIN;}", [], thread.warp_group)
 
 
 def fence_and_sync() -> None:

@@ -23,6 +23,7 @@ from gdn_ops.delta_rule.chunked.sm90.channels.gradients.copy_cute import (
     dense_strides,
     row_address,
 )
+from gdn_ops.delta_rule.chunked.sm90.channels.gradients.gates_cute import absent_gates
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.smem_cute import power
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.variant import GROUP_SUMS, Call, Variant
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK
@@ -155,36 +156,53 @@ def _add_to_group(
     return sums
 
 
-def store_row_gradients(
+def store_row_gradient(
     variant: Variant,
     call: Call,
     thread: ThreadCoords,
     chunk: Chunk,
+    which: int,
     factors: list[Float32],
     exponents: Exponents,
 ) -> None:
-    """dq and dk, from those of the normalised rows in smem."""
+    """dq or dk, from that of the normalised row in smem."""
     at, sizes, token = call.at, call.sizes, _token(thread)
-    unscale, shrink = power(-sum(exponents)), power(-exponents.rows)
     sides = ((smem.D_QUERIES, smem.QUERIES, at.d_q), (smem.D_KEYS, smem.KEYS, at.d_k))
-    for which, (staged, operand, target) in enumerate(sides):
-        gradient, factor = _load_row(thread, staged, BFloat16), factors[which] * unscale
-        row, is_stored = [x * factor for x in gradient], token < chunk.tokens
-        if variant.l2norm_qk:
-            unit = _load_row(thread, operand, Float16)
-            along = _dot(row, unit) * shrink * -shrink
-            row = [x + y * along for x, y in zip(row, unit, strict=True)]
-        if variant.is_grouped:
-            group = sizes.group
-            member = chunk.head - chunk.key_head * group
-            row = _add_to_group(call, thread, which, member, member == group - 1, row)
-            is_stored &= member == group - 1
-        first = row_address(
-            target, dense_strides(sizes.key_heads), chunk.top + token, chunk.key_head
-        )
-        for i in _PIECES:
-            words = pack(row[8 * i : 8 * i + 8], BFloat16)
-            ptx.store_global(_in_row(thread, first, i), words, only_if=is_stored)
+    (staged, operand, target), factor = sides[which], power(-sum(exponents))
+    factor *= factors[which] if variant.l2norm_qk else 1.0
+    row, is_stored = [x * factor for x in _load_row(thread, staged, BFloat16)], token < chunk.tokens
+    if variant.l2norm_qk:
+        unit, shrink = _load_row(thread, operand, Float16), power(-exponents.rows)
+        along = _dot(row, unit) * shrink * -shrink
+        row = [x + y * along for x, y in zip(row, unit, strict=True)]
+    if variant.is_grouped:
+        member = chunk.head - chunk.key_head * sizes.group
+        row = _add_to_group(call, thread, which, member, member == sizes.group - 1, row)
+        is_stored &= member == sizes.group - 1
+    first = row_address(target, dense_strides(sizes.key_heads), chunk.top + token, chunk.key_head)
+    for i in _PIECES:
+        words = pack(row[8 * i : 8 * i + 8], BFloat16)
+        ptx.store_global(_in_row(thread, first, i), words, only_if=is_stored)
+
+
+def copy_gates(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> None:
+    """Start to. They take the room of just the gradients that this thread has read."""
+    token, size = _token(thread), variant.g.itemsize
+    first = row_address(call.at.g, call.strides.g, chunk.top + token, chunk.head, size)
+    for i in range(2 * size):
+        target = _in_smem(thread, smem.GATES, i)
+        ptx.cp_async(target, _in_row(thread, first, i), only_if=token < chunk.tokens)
+        ptx.store_shared(target, [Int32(absent_gates(variant))] * 4, only_if=token >= chunk.tokens)
+
+
+def copy_gate_gradients(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> None:
+    """If they went to smem."""
+    if variant.g.itemsize == 2:
+        token, strides = _token(thread), dense_strides(call.sizes.value_heads)
+        first = row_address(call.at.d_g, strides, chunk.top + token, chunk.head)
+        pieces = [ptx.load_shared(_in_smem(thread, smem.D_GATES, i), Int32, 4) for i in _PIECES]
+        for i, words in enumerate(pieces):
+            ptx.store_global(_in_row(thread, first, i), words, only_if=token < chunk.tokens)
 
 
 def store_beta_gradient(
