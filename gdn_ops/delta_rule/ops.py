@@ -17,6 +17,7 @@ from gdn_ops.delta_rule.chunked.sm90.backward.launch import (
     launch_hopper_backward,
     suits_hopper_backward,
 )
+from gdn_ops.delta_rule.chunked.sm90.channels.backward.launch import launch_hopper_channel_backward
 from gdn_ops.delta_rule.chunked.sm90.forward.launch import launch_hopper_forward, unsupported_reason
 from gdn_ops.delta_rule.recurrent.recurrence_triton import launch_recurrence
 from gdn_ops.delta_rule.recurrent.reference import recurrent_reference
@@ -106,7 +107,10 @@ def backward_op(backward: DeltaRuleBackward, backend: str, launch: Launch) -> li
         return reference_backward(call, d_output.detach(), d_final)
     is_empty = call.v.numel() == 0 or call.state_shape[0] == 0  # TMA takes no empty tensor
     if backend == "cute" and not is_empty:
-        return launch_hopper_backward(call, d_output, d_final, gpu_of(call.q.device), launch)
+        hopper = (
+            launch_hopper_channel_backward if call.has_channel_gates else launch_hopper_backward
+        )
+        return hopper(call, d_output, d_final, gpu_of(call.q.device), launch)
     return launch_backward(call, d_output, d_final, gpu_of(call.q.device))
 
 

@@ -97,9 +97,11 @@ def tma_prefetch(tensor: TensorMap, coord: tuple[Any, ...]) -> None:
 
 
 @cute.jit
-def tma_store(tensor: TensorMap, coord: tuple[Any, Any, Any], address: Int32) -> None:
+def tma_store(
+    tensor: TensorMap, coord: tuple[Any, Any, Any], address: Int32, rows: cutlass.Constexpr = SIDE
+) -> None:
     with cute.arch.elect_one():
-        cute.copy(tensor.atom, *_partition(tensor, coord, address))
+        cute.copy(tensor.atom, *_partition(tensor, coord, address, rows))
     cute.arch.cp_async_bulk_commit_group()
 
 

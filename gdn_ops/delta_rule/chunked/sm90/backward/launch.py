@@ -24,7 +24,7 @@ LARGEST_GROUP = 16
 
 def suits_hopper_backward(call: DeltaRule) -> bool:
     if call.has_channel_gates:
-        return False
+        return True
     return int(call.v.shape[2]) <= LARGEST_GROUP * int(call.k.shape[2])
 
 

@@ -85,6 +85,7 @@ def _prepare(
     thread: ThreadCoords,
     chunk: Chunk,
     is_short: Any,
+    kept: Any = None,
 ) -> None:
     here = functools.partial(rematerialize, thread)
     prefetch_gates(variant, call, channels, thread, chunk)
@@ -107,7 +108,7 @@ def _prepare(
     grow, shrink = products.weight_powers(here())
     cute.arch.sync_threads()
     # A short sequence's final state gets more than 16 bits.
-    is_split = products.store_inverse(here(), grow) | repeats | is_short
+    is_split = products.store_inverse(here(), grow, kept) | repeats | is_short
     flag = select(is_split, Int32(1), 0)
     ptx.store_global(chunk.record + IS_SPLIT, [flag], only_if=is_leader(here()))
     products.store_scores(here(), chunk, scores, shrink, is_split)
@@ -115,7 +116,8 @@ def _prepare(
 
 
 @cute.kernel
-def prepare_kernel(variant: Constexpr, call: Call, channels: Channels) -> None:
+def prepare_kernel(variant: Constexpr, call: Call, channels: Channels, kept: Any = None) -> None:
+    """The backward has the inverses `kept`, as `backward.inverses_cute` does it."""
     thread, tidx, _ = thread_coords()
     index, heads = Uint32(cute.arch.block_idx()[0]), Uint32(call.sizes.value_heads)
     place, head = Int32(index // heads), Int32(index % heads)
@@ -127,4 +129,6 @@ def prepare_kernel(variant: Constexpr, call: Call, channels: Channels) -> None:
     is_first = (tokens > 0) & (head == 0) & (tidx == 0)
     ptx.store_global(place_entry(call, channels, top), [place], only_if=is_first)
     prepare = functools.partial(_prepare, variant, call, channels, thread, chunk, length < CHUNK)
+    if cutlass.const_expr(kept is not None):
+        prepare = functools.partial(prepare, kept.of_chunk(call, place, chunk))
     products.only_if(tokens > 0, prepare)

@@ -158,7 +158,7 @@ def weight_powers(thread: ThreadCoords) -> tuple[Float32, Float32]:
     return grow, shrink
 
 
-def store_inverse(thread: ThreadCoords, grow: Float32) -> Boolean:
+def store_inverse(thread: ThreadCoords, grow: Float32, kept: Any = None) -> Boolean:
     """Its rows times their weights. This synchronises the block, and says if it is large."""
     squares = cute.make_rmem_tensor(1, Float32)
     squares.fill(0.0)
@@ -168,6 +168,8 @@ def store_inverse(thread: ThreadCoords, grow: Float32) -> Boolean:
         total = Float32(0.0)
         for column, block in substitute(thread, _triangles(thread, rows.LOWER), row):
             _store_block(thread, rows.INVERSE, row, column, _by_row(block, weights))
+            if kept is not None:
+                kept.store(thread, row, column, block)
             total = sum(times(block, block), total)
         squares[0] = total
 
