@@ -91,7 +91,8 @@ def recurrent_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor,
 
 def _choose_backward(call: DeltaRuleBackward) -> str:
     chosen = _choose(call.forward)
-    return "triton" if chosen == "cute" and not suits_hopper_backward(call.forward) else chosen
+    suits = call.forward.has_channel_gates or suits_hopper_backward(call.forward)
+    return "triton" if chosen == "cute" and not suits else chosen
 
 
 @define_op(

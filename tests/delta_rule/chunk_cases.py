@@ -13,6 +13,7 @@ _dense = functools.partial(make_chunk, rows=(2, 5), heads=(2, 2), dims=(16, 48),
 _by_channel = functools.partial(
     make_channel_chunk, gate="bounded", rows=(1, 20), edges=(0, 3, 18), heads=(1, 2), dims=(16, 16)
 )
+_wide_by_channel = functools.partial(_by_channel, dims=(128, 128))
 
 
 def _backward(device, make=_packed):
@@ -44,11 +45,7 @@ CASES = [
         launches=3,
     ),
     on_hopper("chunk_gated_delta_rule", _packed),
-    on_hopper(
-        "chunk_gated_delta_rule",
-        functools.partial(_by_channel, dims=(128, 128)),
-        "hopper-by-channel",
-    ),
+    on_hopper("chunk_gated_delta_rule", _wide_by_channel, "hopper-by-channel"),
     Case("_chunk_gated_delta_rule_backward", "packed", _backward, launches=6),
     Case(
         "_chunk_gated_delta_rule_backward",
@@ -57,4 +54,9 @@ CASES = [
         launches=7,
     ),
     on_hopper("_chunk_gated_delta_rule_backward", _backward),
+    on_hopper(
+        "_chunk_gated_delta_rule_backward",
+        functools.partial(_backward, make=_wide_by_channel),
+        "hopper-by-channel",
+    ),
 ]

@@ -8,7 +8,11 @@ import itertools
 import pytest
 import torch
 
+from gdn_ops._runtime.device import KNOWN_GPUS
 from gdn_ops.delta_rule.arguments import DIFFERENTIABLE
+from gdn_ops.delta_rule.chunked.sm90.channels.backward.kernel_cute import compile_scans
+from gdn_ops.delta_rule.chunked.sm90.channels.backward.smem_cute import SMEM_BYTES
+from gdn_ops.delta_rule.chunked.sm90.channels.backward.variant import ScansVariant
 from tests.delta_rule.chunk_support import (
     draw_cotangents,
     everything_in_fp64,
@@ -16,6 +20,7 @@ from tests.delta_rule.chunk_support import (
     make_channel_chunk,
 )
 from tests.delta_rule.test_sm90_channels import with_split_chunks
+from tests.delta_rule.test_sm90_codegen import checked_sass
 from tests.delta_rule.test_sm90_forward import ONE_HEAD
 from tests.harness.compare import assert_same_bits, assert_within
 from tests.harness.emulator import emulate
@@ -123,3 +128,20 @@ def test_a_full_card_agrees_with_the_portable_kernels(target, heads, lengths):
     assert_same_bits(gradients(arguments, cotangents), got)
     for name, portable in gradients(arguments, cotangents, "triton").items():
         assert_within(got[name], portable, 1.5e-2, head_axis(name), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant",
+    [
+        ScansVariant(torch.bfloat16, torch.float32, torch.float32, None, None, False, False),
+        ScansVariant(*[torch.bfloat16] * 3, torch.float32, torch.float32, True, True),
+    ],
+    ids=["plain", "layer"],
+)
+def test_the_scans_spill_nothing_and_overlap_their_products(variant, tmp_path):
+    assert "UTMASTG" in checked_sass(compile_scans, variant, 3, tmp_path, ["prepare_kernel"])
+
+
+def test_a_block_fits_in_shared_memory():
+    assert KNOWN_GPUS[90].shared_memory >= SMEM_BYTES

@@ -6,7 +6,7 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import gdn_ops
 from gdn_ops._runtime.device import simulate
-from tests.delta_rule.chunk_support import make_chunk
+from tests.delta_rule.chunk_support import make_channel_chunk, make_chunk
 from tests.harness.offline import compile_only
 
 
@@ -24,13 +24,13 @@ def test_one_graph_serves_every_length_and_batch():
     assert node.args[-2] is True
 
 
-def gdn_nodes_of_the_backward(heads, **options):
+def gdn_nodes_of_the_backward(heads, make=make_chunk, **options):
     graphs = AotEagerAndRecordGraphs()
     compiled = torch.compile(
         gdn_ops.chunk_gated_delta_rule, backend=graphs, fullgraph=True, dynamic=True
     )
     for edges in ((0, 3, 70), (0, 5, 9, 40000)):
-        arguments = make_chunk("meta", (1, edges[-1]), edges, heads)
+        arguments = make("meta", rows=(1, edges[-1]), edges=edges, heads=heads)
         arguments["k"].requires_grad_()
         compiled(**arguments, **options)[0].sum().backward()
     (graph,) = graphs.bw_graphs
@@ -42,6 +42,11 @@ def test_so_does_one_backward_graph(batch_invariant):
     (node,) = gdn_nodes_of_the_backward((5, 10), batch_invariant=batch_invariant)
     assert node.target == torch.ops.gdn._opaque_chunk_gated_delta_rule_backward.default
     assert node.args[-2] is batch_invariant
+
+
+def test_and_one_with_per_channel_gates_for_any_group_of_value_heads():
+    (node,) = gdn_nodes_of_the_backward((5, 85), make_channel_chunk)
+    assert node.target == torch.ops.gdn._opaque_chunk_gated_delta_rule_backward.default
 
 
 @pytest.mark.slow

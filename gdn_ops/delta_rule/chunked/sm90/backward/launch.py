@@ -23,8 +23,6 @@ LARGEST_GROUP = 16
 
 
 def suits_hopper_backward(call: DeltaRule) -> bool:
-    if call.has_channel_gates:
-        return True
     return int(call.v.shape[2]) <= LARGEST_GROUP * int(call.k.shape[2])
 
 
