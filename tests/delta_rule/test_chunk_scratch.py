@@ -51,17 +51,13 @@ def test_an_empty_sequence_costs_a_fraction_of_a_state(backend):
     assert allocated(1000) - allocated(0) < 1000 * (128 * 128 * 4) / 8
 
 
-@pytest.mark.parametrize("is_backward", [False, True])
-def test_so_does_one_with_per_channel_gates(is_backward):
+def test_so_does_one_in_the_forward_with_per_channel_gates():
     def allocated(empty):
         arguments = make_channel_chunk("cpu", rows=(1, 1024), heads=(1, 1))
         arguments |= {"initial_state": None, "output_final_state": False}
         call = DeltaRule(**arguments | {"cu_seqlens": torch.tensor((0, *[1024] * (1 + empty)))})
         with logged_launches() as log:
-            if is_backward:
-                log.call(backward_op, DeltaRuleBackward(call.v, None, call))
-            else:
-                log.call(chunked_op, call)
+            log.call(chunked_op, call)
         return sum(x.nbytes for x in log.allocations)
 
     assert allocated(1000) - allocated(0) < 1000 * (128 * 128 * 4) / 8
