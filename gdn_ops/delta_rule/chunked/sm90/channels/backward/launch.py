@@ -19,6 +19,7 @@ from gdn_ops.delta_rule.chunked.sm90.channels.backward.variant import (
     ScansVariant,
     Slots,
 )
+from gdn_ops.delta_rule.chunked.sm90.channels.gradients.launch import launch_gradients
 from gdn_ops.delta_rule.chunked.sm90.channels.launch import new_arguments
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHUNK,
@@ -42,25 +43,10 @@ def launch_hopper_channel_backward(
     scanned, inverses = launch_scans(
         call, sequences, (d_output, d_final), (d_v, d_initial), gpu, launch
     )
-    _interim(call, sequences, plan, d_output, d_final, scanned, inverses, gradients, launch)
-    return gradients
-
-
-def _interim(call, sequences, plan, d_output, d_final, scanned, inverses, gradients, launch):  # type: ignore
-    from gdn_ops._runtime import rehearsal
-    from gdn_ops.delta_rule.chunked.channels import backward as b
-
-    launch.is_recording = False
-    if rehearsal.is_active():
-        return
-    d_q, d_k, d_v, d_g = gradients[:4]
-    saved = b.new_saved(d_v, sequences, plan)
-    b.launch_channel_prepare(call, sequences, plan, torch.empty_like(d_v), saved)
-    pairs = b.launch_pair_gradients(call, sequences, plan, d_output, scanned, inverses)
-    partials = b.launch_key_gradients(
-        call, sequences, plan, d_output, d_final, scanned, pairs, saved.factors, (d_q, d_k, d_g)
+    launch_gradients(
+        call, sequences, plan, d_output, d_final, scanned, inverses, gradients, gpu, launch
     )
-    b.launch_finish(call, sequences, plan, pairs.terms, partials, gradients)
+    return gradients
 
 
 def _load_kernel(call: DeltaRule) -> Kernel:
