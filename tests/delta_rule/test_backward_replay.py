@@ -7,17 +7,24 @@ import torch
 
 import gdn_ops
 from gdn_ops._runtime import replay
-from tests.delta_rule.chunk_support import differentiate, draw_cotangents, make_chunk
+from tests.delta_rule.chunk_support import (
+    differentiate,
+    draw_cotangents,
+    make_channel_chunk,
+    make_chunk,
+)
 from tests.every_op.launches import logged_launches
 from tests.harness.compare import assert_same_bits
 from tests.harness.cuda import capture
 
 backward = torch.ops.gdn._chunk_gated_delta_rule_backward
 SHAPES = [{}, {"rows": (1, 1100), "edges": (0, 3, 1100), "fused": True}]
+BY_CHANNEL = {"rows": (1, 1100), "edges": (0, 3, 1100), "gate": "softplus"}
 
 
 def draw(device, **options):
-    arguments = make_chunk(device, **options) | {"backend": "cute"}
+    make = make_channel_chunk if "gate" in options else make_chunk
+    arguments = make(device, **options) | {"backend": "cute"}
     return draw_cotangents(arguments), arguments
 
 
@@ -31,6 +38,15 @@ def test_what_follows_the_scan_takes_the_scan_s_scratch(options):
     used = [{x[0] for x in launch.arguments if type(x) is tuple} for launch in launches]
     gates = {x[0] for x in launches[-1].arguments[9:11]}  # d_g and d_beta
     assert len(used) == 5 and set.union(*used[3:]) - gates <= set.union(*used[:3])
+
+
+def test_with_per_channel_gates_the_gradients_take_the_records_room():
+    with logged_launches() as log:
+        cotangents, arguments = draw("cpu", **BY_CHANNEL)
+        log.call(backward, *cotangents, **arguments)
+        was_replay, _, (launches, _) = log.call(backward, *cotangents, **arguments)
+    scans, table = ([x[0] for x in launch.arguments if type(x) is tuple] for launch in launches[:2])
+    assert was_replay and table[0] in scans
 
 
 def test_a_replay_repeats_aten_s_work_on_its_own_tensors():
@@ -76,7 +92,7 @@ def two_calls(options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", SHAPES)
+@pytest.mark.parametrize("options", [*SHAPES, BY_CHANNEL])
 def test_autograd_s_thread_replays_on_the_forward_s_stream(options):
     def step(cotangents, arguments):
         return differentiate(gdn_ops.chunk_gated_delta_rule, arguments, cotangents)
@@ -92,7 +108,7 @@ def test_autograd_s_thread_replays_on_the_forward_s_stream(options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", SHAPES)
+@pytest.mark.parametrize("options", [*SHAPES, BY_CHANNEL])
 def test_a_replay_has_the_bits_and_the_peak_memory_of_a_call_without_one(options):
     first, second = two_calls(options)
     with mock.patch.object(replay, "DEVICE_TYPES", ()):
