@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from triton.runtime.jit import JITFunction
 
 from gdn_ops._runtime import cute_cache, rehearsal, replay
-from gdn_ops.nn import GatedDeltaNet
+from gdn_ops.nn import GatedDeltaNet, KimiDeltaAttention
 from tests.every_op.calls import arguments_of, for_cases, op_of, tensors_in
 from tests.every_op.launches import logged_launches
 from tests.harness.compare import assert_same_bits
@@ -107,6 +107,18 @@ def test_a_first_forward_compiles_its_backward_too(is_checkpointed):
     assert compiled_by(ahead, "thread", str) == compiled_by(events, "caller", str)
     assert cute_names(events, "caller") == ["compile_forward"]
     assert cute_names(ahead, "process") == ["compile_backward"]
+
+
+def test_so_does_one_with_per_channel_gates():
+    _, x, cu_seqlens = small_layer()
+    layer = KimiDeltaAttention(16, 1, 2, dtype=torch.bfloat16)
+    with cold_caches() as events:
+        y = layer(x.requires_grad_(), cu_seqlens)
+        ahead = list(events)
+        y.backward(x.detach())
+    assert compiled_by(ahead, "thread", str) == compiled_by(events, "caller", str)
+    assert cute_names(events, "caller") == ["compile_channels"]
+    assert sorted(cute_names(ahead, "process")) == ["compile_gradients", "compile_scans"]
 
 
 def test_without_gradients_no_backward_is_compiled():

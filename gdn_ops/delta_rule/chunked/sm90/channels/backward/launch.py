@@ -66,6 +66,15 @@ def _new_tables(like: Tensor, sizes: Sizes, launch: Launch) -> dict[str, Any]:
     return {x: (tables, n * RECORD_BYTES) for n, x in enumerate(("later_tasks", "chains", "tasks"))}
 
 
+def _slots(sequences: Sequences, first_states: Tensor | None) -> Slots:
+    number = sequences.state_slots(CHUNK, first_states)
+    return Slots(number, int(sequences.skips_zeros(first_states)))
+
+
+def _strides(states: Tensor | None) -> tuple[int, ...]:
+    return (0, 0, 0, 0) if states is None else states.stride()
+
+
 def launch_scans(
     call: DeltaRule,
     sequences: Sequences,
@@ -75,42 +84,37 @@ def launch_scans(
     launch: Launch,
 ) -> tuple[Scanned, Tensor]:
     """What the scans leave, and the inverses. `gradients` are those of v and the initial state."""
-    (q, k, v, g, beta), (d_output, d_final), (d_v, d_initial) = (
-        call.per_token,
-        cotangents,
-        gradients,
-    )
-    v, (tokens, heads, _), max_chunks = with_head_stride(v), v.shape, sequences.max_chunks(CHUNK)
+    (d_output, d_final), (d_v, d_initial) = cotangents, gradients
+    q, k, v, g, beta = call._replace(v=with_head_stride(call.v)).per_token
+    (tokens, heads, _), max_chunks = v.shape, sequences.max_chunks(CHUNK)
     shape = (sequences.number, sequences.length, tokens, k.shape[1], heads, gpu.sm_count)
     sizes = Sizes(*shape, segments=0, slots=0, checkpoints=0, most_stepped=-1)
-    firsts = [x if x is None else x.float() for x in (call.initial_state, d_final)]
-    slots = [Slots(sequences.state_slots(CHUNK, x), int(sequences.skips_zeros(x))) for x in firsts]
-    state_strides = [(0, 0, 0, 0) if x is None else x.stride() for x in firsts]
+    state, d_final = (x if x is None else x.float() for x in (call.initial_state, d_final))
+    slots, d_slots = (_slots(sequences, x) for x in (state, d_final))
 
-    states = [launch.empty(v, (heads, x.number, DIM, DIM)) for x in slots]
+    states = [launch.empty(v, (heads, x.number, DIM, DIM)) for x in (slots, d_slots)]
     scanned = Scanned(launch.empty(v, v.shape), d_v, *states)
     inverses = launch.empty(v, (heads, max_chunks, CHUNK, CHUNK), torch.float32)
-    wide_d_initial = d_initial
+    wide = None
     if d_initial is not None and d_initial.dtype != torch.float32:
-        wide_d_initial = launch.empty(inverses, d_initial.shape)
+        wide = launch.empty(inverses, d_initial.shape)
     records, *channels = new_arguments(call, sizes, launch)
     named = call._asdict() | _new_tables(v, sizes, launch)
-    named |= {"v": v, "cu_seqlens": sequences.cu_seqlens, "initial_state": firsts[0], "output": d_v}
-    own = (d_output, firsts[1], wide_d_initial, scanned.corrections, *states)
+    named |= {"v": v, "cu_seqlens": sequences.cu_seqlens, "initial_state": state, "output": d_v}
+    own = (d_output, d_final, d_initial if wide is None else wide, scanned.corrections, *states)
+    rows = [x.stride()[:2] for x in (q, k, v)]
     launch.cute(
         _load_kernel(call),
         (*map(named.get, Addresses._fields), *ScanAddresses(records, inverses, *own)),
         sizes,
         Widths._make(0 if x is None else x.itemsize for x in map(named.get, Widths._fields)),
-        Strides(
-            *(x.stride()[:2] for x in (q, k, v)), g.stride(0), beta.stride(0), state_strides[0]
-        ),
+        Strides._make((*rows, g.stride(0), beta.stride(0), _strides(state))),
         float(call.query_scale),
         float(call.beta_scale),
         *channels,
-        ScanSizes(max_chunks, *slots, d_output.stride()[:2], state_strides[1]),
+        ScanSizes(max_chunks, slots, d_slots, d_output.stride()[:2], _strides(d_final)),
     )
     launch.release(records)
-    if wide_d_initial is not d_initial:
-        launch.aten(Tensor.copy_, d_initial, wide_d_initial)
+    if d_initial is not None and wide is not None:
+        launch.aten(Tensor.copy_, d_initial, wide)
     return scanned, inverses
