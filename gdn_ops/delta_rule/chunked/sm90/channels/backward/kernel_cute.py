@@ -7,9 +7,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from gdn_ops._device.cute.threads import WARP_GROUP
 from gdn_ops._device.cute.tiles import TensorMap, tensor_map
-from gdn_ops.delta_rule.chunked.sm90.channels import rows_cute
 from gdn_ops.delta_rule.chunked.sm90.channels.backward.inverses_cute import Inverses
 from gdn_ops.delta_rule.chunked.sm90.channels.backward.scan_cute import (
     WARP_ROWS,
@@ -25,8 +23,7 @@ from gdn_ops.delta_rule.chunked.sm90.channels.backward.variant import (
     ScansVariant,
     Slots,
 )
-from gdn_ops.delta_rule.chunked.sm90.channels.kernel_cute import PREPARING_BLOCKS
-from gdn_ops.delta_rule.chunked.sm90.channels.prepare_cute import prepare_kernel
+from gdn_ops.delta_rule.chunked.sm90.channels.kernel_cute import launch_prepare
 from gdn_ops.delta_rule.chunked.sm90.channels.scan_cute import THREADS
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import Channels
 from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import blank_call, launch_plan
@@ -85,15 +82,8 @@ def _launch(
     channels = Channels(scans.at.records, places, g_head_stride, lower_bound)
     maps = _tensor_maps(variant, call, scans)
     launch_plan(variant, _for_planning(call, scans), stream)
-    inverses = Inverses(scans.at.inverses, scan_sizes.max_chunks)
-    prepare_kernel(variant, call, channels, inverses).launch(
-        grid=(places * sizes.value_heads, 1, 1),
-        block=(WARP_GROUP, 1, 1),
-        smem=rows_cute.SMEM_BYTES,
-        stream=stream,
-        min_blocks_per_mp=PREPARING_BLOCKS,
-        preferred_smem_carveout=100,
-        use_pdl=True,
+    launch_prepare(
+        variant, call, channels, stream, Inverses(scans.at.inverses, scan_sizes.max_chunks)
     )
     scan_kernel(variant, call, channels, scans, maps).launch(
         grid=(sizes.blocks, 1, 1),

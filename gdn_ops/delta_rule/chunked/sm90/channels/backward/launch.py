@@ -85,7 +85,7 @@ def launch_scans(
 ) -> tuple[Scanned, Tensor]:
     """What the scans leave, and the inverses. `gradients` are those of v and the initial state."""
     (d_output, d_final), (d_v, d_initial) = cotangents, gradients
-    q, k, v, g, beta = call._replace(v=with_head_stride(call.v)).per_token
+    (q, k, v), g, beta = map(with_head_stride, (call.q, call.k, call.v)), call.g, call.beta
     (tokens, heads, _), max_chunks = v.shape, sequences.max_chunks(CHUNK)
     shape = (sequences.number, sequences.length, tokens, k.shape[1], heads, gpu.sm_count)
     sizes = Sizes(*shape, segments=0, slots=0, checkpoints=0, most_stepped=-1)
@@ -99,8 +99,8 @@ def launch_scans(
     if d_initial is not None and d_initial.dtype != torch.float32:
         wide = launch.empty(inverses, d_initial.shape)
     records, *channels = new_arguments(call, sizes, launch)
-    named = call._asdict() | _new_tables(v, sizes, launch)
-    named |= {"v": v, "cu_seqlens": sequences.cu_seqlens, "initial_state": state, "output": d_v}
+    named = call._asdict() | {"q": q, "k": k, "v": v, "cu_seqlens": sequences.cu_seqlens}
+    named |= _new_tables(v, sizes, launch) | {"initial_state": state, "output": d_v}
     own = (d_output, d_final, d_initial if wide is None else wide, scanned.corrections, *states)
     rows = [x.stride()[:2] for x in (q, k, v)]
     launch.cute(
