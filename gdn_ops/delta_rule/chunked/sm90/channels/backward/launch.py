@@ -14,6 +14,7 @@ from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_he
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.scan_triton import Scanned
 from gdn_ops.delta_rule.chunked.sm90.channels.backward.variant import (
+    INVERSE_SHAPE,
     ScanAddresses,
     ScanSizes,
     ScansVariant,
@@ -94,7 +95,7 @@ def launch_scans(
 
     states = [launch.empty(v, (heads, x.number, DIM, DIM)) for x in (slots, d_slots)]
     scanned = Scanned(launch.empty(v, v.shape), d_v, *states)
-    inverses = launch.empty(v, (heads, max_chunks, CHUNK, CHUNK), torch.float32)
+    inverses = launch.empty(v, (heads, max_chunks, *INVERSE_SHAPE), torch.float32)
     wide = None
     if d_initial is not None and d_initial.dtype != torch.float32:
         wide = launch.empty(inverses, d_initial.shape)

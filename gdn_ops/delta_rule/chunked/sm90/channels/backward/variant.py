@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import ChannelVariant
 
 DIRECTIONS = 2
+INVERSE_SHAPE = (10, 16, 16)  # the blocks of a chunk's lower triangle
 
 
 @dataclasses.dataclass(frozen=True)
