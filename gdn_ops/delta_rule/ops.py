@@ -17,7 +17,9 @@ from gdn_ops.delta_rule.chunked.sm90.backward.launch import (
     launch_hopper_backward,
     suits_hopper_backward,
 )
+from gdn_ops.delta_rule.chunked.sm90.channels.backward.launch import launch_hopper_channel_backward
 from gdn_ops.delta_rule.chunked.sm90.forward.launch import launch_hopper_forward, unsupported_reason
+from gdn_ops.delta_rule.chunked.sm90.forward.variant import DIM
 from gdn_ops.delta_rule.recurrent.recurrence_triton import launch_recurrence
 from gdn_ops.delta_rule.recurrent.reference import recurrent_reference
 from gdn_ops.delta_rule.recurrent.steps import Options, Steps
@@ -90,7 +92,9 @@ def recurrent_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor,
 
 def _choose_backward(call: DeltaRuleBackward) -> str:
     chosen = _choose(call.forward)
-    return "triton" if chosen == "cute" and not suits_hopper_backward(call.forward) else chosen
+    suits = call.forward.has_channel_gates or suits_hopper_backward(call.forward)
+    suits &= int(call.forward.v.shape[-1]) == DIM  # only the forward has slabs
+    return "triton" if chosen == "cute" and not suits else chosen
 
 
 @define_op(
@@ -106,7 +110,10 @@ def backward_op(backward: DeltaRuleBackward, backend: str, launch: Launch) -> li
         return reference_backward(call, d_output.detach(), d_final)
     is_empty = call.v.numel() == 0 or call.state_shape[0] == 0  # TMA takes no empty tensor
     if backend == "cute" and not is_empty:
-        return launch_hopper_backward(call, d_output, d_final, gpu_of(call.q.device), launch)
+        hopper = (
+            launch_hopper_channel_backward if call.has_channel_gates else launch_hopper_backward
+        )
+        return hopper(call, d_output, d_final, gpu_of(call.q.device), launch)
     return launch_backward(call, d_output, d_final, gpu_of(call.q.device))
 
 
