@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.replay import UNRECORDED
-from gdn_ops.delta_rule.chunked.sm90.backward.launch import LARGEST_GROUP
+from gdn_ops.delta_rule.chunked.sm90.backward.launch import LARGEST_GROUP, MOST_SMS_IN_TURN
 from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
 from tests.delta_rule.chunk_support import (
     draw_cotangents,
@@ -73,29 +73,50 @@ def test_the_largest_group_of_value_heads_is_as_accurate_as_promised(target):
     checked(target, make_chunk(target.device, (1, 80), None, heads, rates=(0.1,)), 1)
 
 
+@on(SLOWLY_EMULATED, CUTE)
+def test_value_heads_side_by_side_give_the_bits_of_heads_in_turn(target):
+    arguments = make_chunk(target.device, (1, 150), (0, 140, 150), (1, 3), rates=(0.01, 0.3))
+    cotangents = draw_cotangents(arguments)
+    want = checked(target, arguments, 1, cotangents=cotangents)
+    assert_same_bits(checked(target, arguments, 3, cotangents=cotangents), want)
+
+
+@on(SLOWLY_EMULATED, CUTE)
+def test_split_chunks_are_found_all_along_a_long_task(target):
+    """A warp reads the flags of 32 chunks at a time, from either end."""
+    arguments = make_chunk(target.device, (1, 35 * 64), None, ONE_HEAD)
+    for chunk in (1, 33):
+        run_of_keys = slice(64 * chunk, 64 * chunk + 64)
+        arguments["k"][:, run_of_keys] = arguments["k"][:, :1].clone()
+        arguments["beta"][:, run_of_keys] = 2.0
+    checked(target, arguments, 1, 6e-2)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("sm_count", [1, 2], ids=["heads in turn", "side by side"])
 @pytest.mark.parametrize("seed", range(12))
-def test_no_order_of_warps_and_copies_makes_a_race(seed):
+def test_no_order_of_warps_and_copies_makes_a_race(seed, sm_count):
     arguments = make_chunk("cpu", (1, 330), (0, 256, 330), (1, 2), fused=True, rates=(1e-3, 1.0))
     with interpreted(), emulate(seed):
-        checked(EMULATED.values[0], arguments, 1)
+        checked(EMULATED.values[0], arguments, sm_count)
 
 
 @on(SLOWLY_EMULATED, CUTE)
 def test_segments_carry_the_history_both_ways(target):
-    checked(target, with_long_memory(target.device, (0, 16 * 64 - 20)), 4)
+    checked(target, with_long_memory(target.device, (0, 24 * 64 - 20)), 6)
 
 
 @on(SLOWLY_EMULATED, CUTE)
+@pytest.mark.parametrize("in_turn", [False, True])
 @pytest.mark.parametrize("stateless", [False, True])
-def test_whole_sequences_among_those_with_two_three_and_five_segments(target, stateless):
+def test_whole_sequences_among_those_with_two_three_and_five_segments(target, stateless, in_turn):
     edges = tuple(itertools.accumulate([0, 70, 13 * 64, 0, 9 * 64 + 1, 23 * 64 - 5]))
-    arguments = with_long_memory(target.device, edges, (1, 2))
+    arguments = with_long_memory(target.device, edges, (1, 2)) | {"batch_invariant": in_turn}
     cotangents = draw_cotangents(arguments)
     if stateless:
         arguments |= {"initial_state": None, "output_final_state": False}
         cotangents = (cotangents[0], None)
-    checked(target, arguments, 12, cotangents=cotangents)
+    checked(target, arguments, 24, cotangents=cotangents)
 
 
 @on(EMULATED, CUTE)
@@ -112,8 +133,9 @@ def test_batch_invariant_segments_give_the_bits_of_a_whole_sequence(target):
     arguments = with_long_memory(target.device, (0, 900, 930))
     cotangents, invariant = draw_cotangents(arguments), arguments | {"batch_invariant": True}
     whole = checked(target, arguments, 1, cotangents=cotangents)
-    assert_same_bits(checked(target, invariant, 4, cotangents=cotangents), whole)
-    assert not torch.equal(checked(target, arguments, 4, cotangents=cotangents)["k"], whole["k"])
+    assert_same_bits(checked(target, invariant, 6, cotangents=cotangents), whole)
+    assert_same_bits(checked(target, arguments, MOST_SMS_IN_TURN, cotangents=cotangents), whole)
+    assert not torch.equal(checked(target, arguments, 6, cotangents=cotangents)["k"], whole["k"])
 
 
 @on(SLOWLY_EMULATED, CUTE)
@@ -153,10 +175,14 @@ def test_tasks_cover_each_sequence_once_and_segments_fit_their_scratch(target, l
     edges = [0, *itertools.accumulate(lengths)]
     cu_seqlens = torch.tensor(edges, device=target.device)
     sequences = Sequences(cu_seqlens, len(lengths), edges[-1])
-    plan = SimpleNamespace(chunk=64, key_heads=1, key_dim=16)
+    plan = SimpleNamespace(chunk=64, key_heads=1, key_dim=16, value_heads=1, value_dim=16)
     segments = segments_for(sequences, plan, sm_count)
     rows = torch.zeros(edges[-1] + 1, 16, device=target.device)
-    tasks = launch_plan(sequences, plan, segments, rows, rows, UNRECORDED)[:, :6].tolist()
+    tasks, chunks = launch_plan(sequences, plan, segments, [rows] * 3, UNRECORDED)
+    spans = itertools.pairwise(edges)
+    tops = [[top, end - top] for start, end in spans for top in range(start, end, 64)]
+    assert [chunk for chunk in chunks.tolist() if chunk[1] > 0] == tops
+    tasks = tasks[:, :6].tolist()
     used = [task for task in tasks if task[5] > 0]
     assert used == tasks[: len(used)] and all(task[5] == 1 for task in used[segments:])
     reached = []

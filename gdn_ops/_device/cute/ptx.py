@@ -113,6 +113,13 @@ def unpack(words: Sequence[Int32], dtype: Any) -> list[Float32]:
     return [x for word in words for x in asm(convert, [Float32] * 2, word, pure=True)]
 
 
+def unpack_again(words: Sequence[Int32]) -> list[Float32]:
+    """Of bf16, by other instructions than `unpack`'s, whose results are thus not kept till here."""
+    convert = "{.reg .b32 l, h; prmt.b32 l, $2, 0, 0x1044; prmt.b32 h, $2, 0, 0x3244; "
+    convert += "mov.b32 $0, l; mov.b32 $1, h;}"
+    return [x for word in words for x in asm(convert, [Float32] * 2, word, pure=True)]
+
+
 def multiply_words(xs: Sequence[Int32], ys: Sequence[Int32], dtype: Any) -> list[Int32]:
     text = f"mul.rn.{PTX_NAMES[dtype]}x2 $0, $1, $2;"
     return [asm(text, [Int32], x, y, pure=True)[0] for x, y in zip(xs, ys, strict=True)]
@@ -154,6 +161,11 @@ def _store(
 def store_shared(address: Int32, values: Sequence[Any], only_if: Boolean | None = None) -> None:
     """A branch that lanes take apart could cost the loops around it their uniform registers."""
     _store("shared", Int32(address), values, only_if)
+
+
+def store_shared_half(address: Int32, value: Float32, only_if: Boolean) -> None:
+    """Rounded to fp16."""
+    _store("shared", Int32(address), pack([value, value], cutlass.Float16), only_if, bits=16)
 
 
 def load_global(address: Int64, kind: Any, count: int = 1) -> list[Any]:
@@ -314,9 +326,20 @@ def arrive_expect_tx(barrier: cute.Pointer, count: Int32) -> None:
     _elect_one(text, Int32(barrier.toint()), count)
 
 
+def expect_tx(barrier: cute.Pointer, count: Int32) -> None:
+    """One warp calls this, before it arrives."""
+    _elect_one("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", Int32(barrier.toint()), count)
+
+
 def cp_async(target: Int32, source: Int64, only_if: Boolean | None = None) -> None:
     """Start to copy 16 bytes, without registers. `cp_async_wait_all` waits for the thread's own."""
     _run("cp.async.cg.shared.global [$0], [$1], 16;", [Int32(target), Int64(source)], only_if)
+
+
+def cp_async_or_zero(target: Int32, source: Int64, is_read: Boolean) -> None:
+    """Start to copy 16 bytes, or else to zero them."""
+    size = select(is_read, Int32(16), 0)
+    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], Int32(target), Int64(source), size)
 
 
 def cp_async_word(target: Int32, source: Int64, is_read: Boolean) -> None:
@@ -338,6 +361,13 @@ def cp_async_bulk(target: Int32, source: Int64, count: int, barrier: Int32) -> N
     """One warp calls this. The bytes go to smem by TMA, and count towards the barrier."""
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
     _elect_one(f"{copy} [$0], [$1], {count}, [$2];", Int32(target), Int64(source), Int32(barrier))
+
+
+def bulk_store(target: Int64, source: Int32, count: int) -> None:
+    """One warp calls this. TMA copies so many bytes from smem to global memory."""
+    copy = "cp.async.bulk.global.shared::cta.bulk_group"
+    _elect_one(f"{copy} [$0], [$1], {count};", Int64(target), Int32(source))
+    cute.arch.cp_async_bulk_commit_group()
 
 
 def bulk_add(target: Int64, source: Int32, count: Int32) -> None:

@@ -1,54 +1,55 @@
-"""How the prepare kernel holds a chunk: in its threads, and in its smem.
+"""How a warp group holds the chunk that it prepares: in its threads, and in its smem.
 
-Warp w has *block* w, which is 16 tokens. It takes the channels in *groups* of 32. Lane 4 r + c has
-tokens r and r + 8 of the block, its two *halves*, and channels 8 c to 8 c + 7 of a group: four
-words, which it moves to and from global memory at once. An MMA may sum over channels in any order,
-so its *step* s takes words s and s + 2 as they lie.
+Warp w has *block* w, which is 16 tokens, or two *halves* of 8. It takes the channels in *steps* of
+16, as A operands: a word for each half, first of one *piece* of 8 channels and then of the other.
 """
 
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, Int64
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.fragments import load_at_rows
 from gdn_ops._device.cute.threads import WARPS, ThreadCoords
+from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, swizzled_offset
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import (
     CHUNK_RECORD_BYTES,
     HIGH_BYTES,
-    LOW_WRITES,
+    SCORES,
+    WRITES,
     Channels,
 )
-from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import BLOCK_BYTES, LOWER_BYTES
+from gdn_ops.delta_rule.chunked.sm90.forward.smem_cute import LOWER_BYTES
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import CHUNK, DIM, Call
 
 BLOCK = CHUNK // WARPS
-GROUP = 32
-GROUPS = DIM // GROUP
+STEPS = DIM // 16
 
-# In fp16: q and k decayed from their block's start, and k decayed to its end.
-QUERIES, KEYS, CARRIED = (2 * CHUNK * DIM * i for i in range(3))
-# Once the first two have been read, their room has these. The triangles have two parts.
-LOWER = [QUERIES, QUERIES + LOWER_BYTES]
-INVERSE = [x + 2 * LOWER_BYTES for x in LOWER]
-STAGING = [QUERIES + 4 * LOWER_BYTES, LOWER[0]]  # of the scores, which come after the inverse
-# In fp32: for each block and channel, the decay over the block and that before it.
-OVER = CARRIED + 2 * CHUNK * DIM
-BEFORE = OVER + 4 * WARPS * DIM
-BIASES = BEFORE + 4 * WARPS * DIM
+# Swizzled tiles. They start as q, k and the gates. Then they are, in fp16, q and k decayed from
+# their block's start, and k decayed to its end.
+QUERIES, KEYS, CARRIED = (2 * TILE_BYTES * i for i in range(3))
+LOW_RECORD = QUERIES  # once the first two have been read: the low parts of a split chunk
+RECORD = CARRIED + 2 * TILE_BYTES
+LOW_CARRIED = RECORD + WRITES  # until the writes come: what rounding took from repeated keys
+# The matrix to invert, in two parts. It borrows the room of the scores and of the next vector.
+LOWER = [RECORD + SCORES, RECORD + SCORES + LOWER_BYTES]
+# Vectors for blocks, with their channels in the order of `channel_offset`.
+BEFORE = RECORD + HIGH_BYTES  # fp32: the sum of the block's gates, then the decay before it
+AFTER = BEFORE + 4 * WARPS * DIM  # fp16: the decay after each but the last
+ACROSS = AFTER + 2 * (WARPS - 2) * DIM  # fp16: that across each but the first and the last
 # In fp32, for each token. Rows are scaled to suit fp16, and their factors restore them.
-QUERY_FACTORS = BIASES + 4 * DIM  # with the scale
+QUERY_FACTORS = ACROSS + 2 * (WARPS - 1) * DIM  # with the scale
 KEY_FACTORS = QUERY_FACTORS + 4 * CHUNK
-WEIGHTS = KEY_FACTORS + 4 * CHUNK  # beta times the key's factor
-OWN = WEIGHTS + 4 * CHUNK  # q . k
-SMEM_BYTES = OWN + 4 * CHUNK
+WEIGHTS = KEY_FACTORS + 4 * CHUNK  # beta, and then that times the key's factor
+WORK_BYTES = WEIGHTS + 4 * CHUNK  # a multiple of a tile's alignment
+SMEM_BYTES = WORK_BYTES + 8  # of the prepare kernel, with its barrier
 
 
 class Chunk(NamedTuple):
     top: Int32
     tokens: Int32  # from there to the end of its sequence, or to a checkpoint
     head: Int32
-    record: Int64
 
 
 def record_of(call: Call, channels: Channels, place: Int32, head: Int32) -> Int64:
@@ -60,15 +61,33 @@ def place_entry(call: Call, channels: Channels, token: Int32) -> Int64:
     return record_of(call, channels, channels.places, Int32(0)) + 4 * Int64(token)
 
 
-def operand(thread: ThreadCoords, matrix: int, block: Int32, group: Int32, step: int) -> Int32:
-    """The address of 16 bytes a lane, which hold a block's A operand for one step."""
-    return thread.smem + matrix + ((block * GROUPS + group) * 2 + step) * BLOCK_BYTES
+@cute.jit
+def only_if(condition: Boolean, work: Constexpr) -> None:
+    """For a condition that all lanes share, and work that changes only tensors and memory."""
+    if cute.arch.vote_any_sync(condition):
+        work()
 
 
-def low_carried(thread: ThreadCoords, chunk: Chunk, block: Int32, group: Int32, step: int) -> Int64:
-    """What rounding took from repeated keys in CARRIED. It waits in the room of the low writes."""
-    offset = ((group * WARPS + block) * 2 + step) * BLOCK_BYTES + 16 * thread.lane
-    return chunk.record + Int64(offset) + (HIGH_BYTES + LOW_WRITES)
+def afresh(thread: ThreadCoords) -> ThreadCoords:
+    """As `rematerialize`, but ptxas cannot read the lane again at each use, which is slow."""
+    lane = Int32(cute.arch.shuffle_sync(thread.lane, thread.lane))
+    return thread._replace(warp=ptx.opaque(thread.warp), lane=lane)
+
+
+def fragment_offset(lane: Int32) -> Int32:
+    """For ldmatrix and stmatrix, of a block's first step."""
+    return swizzled_offset(lane & 15, lane >> 4)
+
+
+def at_step(thread: ThreadCoords, offset: Int32, block: Int32 | int, step: Int32 | int) -> Int32:
+    """From an offset in the first block and step to its address in another, but for the matrix."""
+    first = thread.smem + block * (BLOCK * ROW_BYTES) + (step >> 2) * TILE_BYTES
+    return first + (offset ^ (32 * (step & 3)))
+
+
+def channel_offset(channel: Int32) -> Int32:
+    """In elements. The four channels that a thread has of a step lie together."""
+    return (channel & 0x71) + 2 * (channel & 6) + ((channel & 8) >> 2)
 
 
 def load_by_token(
@@ -78,7 +97,9 @@ def load_by_token(
     return [x * factor for x in load_at_rows(thread, thread.smem + vector)]
 
 
-def load_decays(thread: ThreadCoords, vector: int, block: Int32, group: Int32) -> list[Float32]:
-    """At the thread's eight channels."""
-    first = thread.smem + vector + 4 * (block * DIM + group * GROUP + 8 * (thread.lane & 3))
-    return ptx.load_shared(first, Float32, 4) + ptx.load_shared(first + 16, Float32, 4)
+def load_decays(
+    thread: ThreadCoords, vector: int, block: Int32 | int, step: Int32 | int
+) -> list[Int32]:
+    """Of an fp16 vector, for each word of a step."""
+    first = thread.smem + vector + 2 * (block * DIM + 16 * step) + 8 * (thread.lane & 3)
+    return [word for word in ptx.load_shared(first, Int32, 2) for _ in range(2)]
