@@ -10,7 +10,7 @@ from gdn_ops._runtime.device import KNOWN_GPUS
 from gdn_ops.delta_rule.chunked.sm90.backward import smem_cute as backward_smem
 from gdn_ops.delta_rule.chunked.sm90.backward.kernel_cute import compile_backward
 from gdn_ops.delta_rule.chunked.sm90.backward.variant import Variant as BackwardVariant
-from gdn_ops.delta_rule.chunked.sm90.channels import scan_cute
+from gdn_ops.delta_rule.chunked.sm90.channels import fused_cute, scan_cute
 from gdn_ops.delta_rule.chunked.sm90.channels.kernel_cute import compile_channels
 from gdn_ops.delta_rule.chunked.sm90.channels.variant import ChannelVariant
 from gdn_ops.delta_rule.chunked.sm90.forward.kernel_cute import compile_forward
@@ -81,10 +81,10 @@ def test_the_backward_spills_nothing_and_overlaps_its_products(variant, tmp_path
     ],
     ids=["plain", "layer", "pooled"],
 )
-def test_per_channel_gates_spill_little_and_overlap_their_products(variant, tmp_path):
-    checked_sass(compile_channels, variant, 4, tmp_path, spilling=["prepare_kernel"])
+def test_per_channel_gates_spill_nothing_and_overlap_their_products(variant, tmp_path):
+    checked_sass(compile_channels, variant, 6, tmp_path)
 
 
 def test_the_blocks_fit_in_shared_memory():
-    largest = max(SMEM_BYTES, backward_smem.SMEM_BYTES, scan_cute.SMEM_BYTES)
+    largest = max(SMEM_BYTES, backward_smem.SMEM_BYTES, scan_cute.SMEM_BYTES, fused_cute.SMEM_BYTES)
     assert largest <= KNOWN_GPUS[90].shared_memory

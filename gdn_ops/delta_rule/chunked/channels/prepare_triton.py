@@ -231,14 +231,15 @@ def channel_prepare_kernel(
     query_factor, weights = query_factor * scale, betas * key_factor
     pairs = find_pairs(queries, keys, gates, spans, LEVELS)
 
+    # The stores come last, since a load of spans would wait behind them.
+    to_end = span_decays(load_spans(spans, TO_END, CHUNK), gates, 2)
+    carried, low_carried = split_operand(to_end * keys.to(tl.float32), tl.bfloat16)
     from_start = span_decays(load_spans(spans, FROM_START, CHUNK), gates, 2)
     decayed = from_start * queries.to(tl.float32) * query_factor[:, None]
     tl.store(decayed_q + (decayed_row + channel), decayed, valid[:, None])
     decayed = from_start * keys.to(tl.float32) * -key_factor[:, None]
     decayed_k += KEY_KINDS * decayed_row + channel
     tl.store(decayed_k + READS * BLOCK_K, decayed, valid[:, None])
-    to_end = span_decays(load_spans(spans, TO_END, CHUNK), gates, 2)
-    carried, low_carried = split_operand(to_end * keys.to(tl.float32), tl.bfloat16)
     upper = masked_operand(row < column, pairs * weights[:, None] * key_factor[None, :])
     inverse = unit_lower_inverse(upper, CHUNK, 3 if DTYPE == tl.float32 else 1)  # transposed
     split = False

@@ -5,7 +5,6 @@ holds the whole state, and does for each half of V in turn what one of the scan'
 """
 
 import functools
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -117,40 +116,30 @@ class _HalfStep(Step):
     def multiply(
         self, state: cute.Tensor, values: cute.Tensor, output: cute.Tensor, parts: int
     ) -> None:
-        """A queue of wgmmas would starve the producers' own MMAs, so each pair runs by itself."""
+        """For want of registers, the state is rounded a step at a time."""
         at, known = self.stage.address, make_accumulator()
-
-        def run(step: int, *terms: tuple[cute.Tensor, list[Int32], Int32, dict[str, Any]]) -> None:
-            warpgroup.fence()
-            for acc, words, matrix, options in terms:
-                options = {"accumulate": True, "first_k_step": step, **options}
-                wgmma(acc, words, matrix, BFloat16, **options)
-            warpgroup.commit_group()
-            warpgroup.wait_group(0)
-
         assign(known, unpack(elements(values), BFloat16))
-        wide = {"columns": DIM}
         for step in range(DIM // 16):
-            for part, words in enumerate(split(elements(state, 8 * step, 8), BFloat16, parts)):
-                queries = (
-                    output,
-                    words,
-                    at + record.QUERIES,
-                    {**wide, "accumulate": step + part > 0},
-                )
-                run(step, (known, words, at + record.READS, wide), queries)
+            read = functools.partial(wgmma, dtype=BFloat16, columns=DIM, first_k_step=step)
+            for part in range(parts):
+                words = split(elements(state, 8 * step, 8), BFloat16, part + 1)[part]
+                warpgroup.fence()
+                read(known, words, at + record.READS, accumulate=True)
+                read(output, words, at + record.QUERIES, accumulate=part + step > 0)
+                warpgroup.commit_group()
+                warpgroup.wait_group(1)
         self._decay(state)
+        warpgroup.wait_group(0)
         residual, low = split(elements(known), BFloat16, parts), at + rows.LOW_RECORD - rows.RECORD
         scores = (at + record.SCORES, low + record.LOW_SCORES)
         writes = (at + record.WRITES, low + record.LOW_WRITES)
+        add = functools.partial(wgmma, dtype=BFloat16, accumulate=True)
+        warpgroup.fence()
         for i, j in ptx.part_pairs(parts):
-            for step in range(CHUNK // 16):
-                words = residual[i][4 * step : 4 * step + 4]
-                run(
-                    step,
-                    (output, words, scores[j], {}),
-                    (state, words, writes[j], {**wide, "transposed": False}),
-                )
+            add(output, residual[i], scores[j])
+            add(state, residual[i], writes[j], columns=DIM, transposed=False)
+        warpgroup.commit_group()
+        warpgroup.wait_group(0)
 
 
 @cute.jit

@@ -118,18 +118,16 @@ class Gates(NamedTuple):
         _load_rows(words, first, Int32(call.strides.g) * size, chunk.tokens - BLOCK * thread.warp)
         return Fetched([elements(words, size * i, size) for i in range(BLOCK)], biases, A_log, beta)
 
-    def activate(
-        self, thread: ThreadCoords, fetched: Fetched, zero: Int32 | None = None
-    ) -> Activated:
+    def activate(self, thread: ThreadCoords, fetched: Fetched, zero: Int32) -> Activated:
         """ptxas would move this up to the loads and wait for them there, but for a late `zero`."""
         variant, factor, slope = self.variant, Float32(LOG2_E), Float32(LOG2_E)
 
         def late(bits: Any) -> Int32:
-            return bits if zero is None else bits + zero
+            return bits + zero
 
         if variant.A_log is not None:
             factor = -exp(ptx.widen(late(fetched.A_log), variant.A_log))
-        elif zero is not None:
+        else:
             factor += ptx.widen(zero, torch.float32)
         if variant.is_bounded:
             slope, factor = factor * LOG2_E, self.channels.lower_bound * LOG2_E
