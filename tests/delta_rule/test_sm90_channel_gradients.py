@@ -155,7 +155,7 @@ def test_the_size_of_the_input_does_not_matter(target, sizes):
 def test_vanishing_pairs_do_not_make_the_states_terms_overflow(target):
     """They share a scale."""
     arguments = one_sequence(target, 60)
-    arguments["g"].fill_(-65.0)
+    arguments["g"].fill_(-1e-3)[:, 0] = -65.0
     arguments["v"].zero_()
     checked(arguments)
 

@@ -84,7 +84,7 @@ def _inverse_address(call: Call, chunk: Chunk) -> Int64:
     return call.at.inverses + index * (_INVERSE_BLOCKS * 1024)
 
 
-def _fetch_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> list[list[Int32]]:
+def fetch_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> list[list[Int32]]:
     first = _inverse_address(call, chunk) + Int64(16 * smem.thread_in_block(thread))
     return [
         ptx.load_global_or_zero(first + 4096 * i, (block < _INVERSE_BLOCKS) & (chunk.tokens > 0))
@@ -92,7 +92,7 @@ def _fetch_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> list[list[
     ]
 
 
-def _store_inverse(pieces: list[list[Int32]], thread: ThreadCoords) -> None:
+def store_inverse(pieces: list[list[Int32]], thread: ThreadCoords) -> None:
     row, lane = 8 * (thread.warp & 1) + (thread.lane >> 2), thread.lane & 3
     for block, words in zip(_inverse_blocks(thread), pieces, strict=True):
         above = Int32(_BLOCK_ROWS) >> 2 * block & 3
@@ -105,34 +105,21 @@ def _store_inverse(pieces: list[list[Int32]], thread: ThreadCoords) -> None:
 
 
 def copies(call: Call, chunk: Chunk) -> list[Callable[[ThreadCoords], None]]:
-    """One step for each level of the chunk before, so that no warp queues behind them all."""
+    """Each starts at a level of the chunk before, so that no warp queues behind them all."""
     at, sizes, dense = call.at, call.sizes, dense_strides(call.sizes.value_heads)
-    inverse: list[list[Int32]] = []
-
-    def residuals(thread: ThreadCoords) -> None:
-        inverse.extend(_fetch_inverse(call, chunk, thread))
-        _copy_tokens(smem.RESIDUALS, at.residuals, dense, chunk, thread)
-
     return [
         functools.partial(_copy_state, smem.STATE, at.states, sizes.slots, chunk.slot, chunk),
         functools.partial(
             _copy_state, smem.D_STATE, at.d_states, sizes.d_slots, chunk.d_slot, chunk
         ),
-        residuals,
+        functools.partial(_copy_tokens, smem.RESIDUALS, at.residuals, dense, chunk),
         functools.partial(_copy_tokens, smem.READERS, at.d_output, call.strides.d_output, chunk),
         functools.partial(_copy_tokens, smem.READERS + TILE_BYTES, at.d_value, dense, chunk),
-        functools.partial(_store_inverse, inverse),
     ]
 
 
-def prefetch_inverse(call: Call, chunk: Chunk, thread: ThreadCoords) -> None:
-    offset = _LINE_BYTES * smem.thread_in_block(thread)
-    exists = (offset < _INVERSE_BLOCKS * 1024) & (chunk.tokens > 0)
-    ptx.prefetch_line(_inverse_address(call, chunk) + Int64(offset), exists)
-
-
-def prefetch_rows(variant: Variant, call: Call, chunk: Chunk, thread: ThreadCoords) -> None:
-    """Into L2: q, k, g and beta, for which smem has no room yet."""
+def prefetch(variant: Variant, call: Call, chunk: Chunk, thread: ThreadCoords) -> None:
+    """Into L2: q, k, g, beta and the inverse, for which smem has no room yet."""
     at, strides, size = call.at, call.strides, variant.g.itemsize
     row, line = smem.thread_in_block(thread) >> 2, thread.lane & 3
     token, exists = chunk.top + row, row < chunk.tokens
@@ -143,3 +130,6 @@ def prefetch_rows(variant: Variant, call: Call, chunk: Chunk, thread: ThreadCoor
     ptx.prefetch_line(gates, exists & (line < size))
     beta = row_address(at.beta, strides.beta, token, chunk.head, variant.beta.itemsize)
     ptx.prefetch_line(beta, exists & (line == 0))
+    offset = _LINE_BYTES * smem.thread_in_block(thread)
+    exists = (offset < _INVERSE_BLOCKS * 1024) & (chunk.tokens > 0)
+    ptx.prefetch_line(_inverse_address(call, chunk) + Int64(offset), exists)

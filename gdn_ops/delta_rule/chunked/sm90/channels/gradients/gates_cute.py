@@ -11,9 +11,9 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from gdn_ops._device.cute import ptx
 from gdn_ops._device.cute.fragments import transposed_matrix_address
-from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, swizzled_offset
 from gdn_ops._device.cute.gates import LOG2_E, exp
 from gdn_ops._device.cute.threads import ThreadCoords, quad_reduce
+from gdn_ops._device.cute.tiles import ROW_BYTES, TILE_BYTES, swizzled_offset
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients import smem_cute as smem
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.copy_cute import (
     Chunk,
@@ -72,7 +72,10 @@ def load_gates(variant: Variant, thread: ThreadCoords) -> Block:
         steps = (transposed_matrix_address(thread, tile, step) for step in range(4))
         words = [word for address in steps for word in ptx.ldmatrix(address, transposed=True)]
         return smem.block_of(ptx.widen_words(words, variant.g))
-    lane, tile = thread.lane, thread.smem + smem.GATES + (smem.warp_in_block(thread) >> 1) * TILE_BYTES
+    lane, tile = (
+        thread.lane,
+        thread.smem + smem.GATES + (smem.warp_in_block(thread) >> 1) * TILE_BYTES,
+    )
 
     def load(half: int, token: int) -> Float32:
         piece = 4 * (thread.warp & 1) + 2 * half + (lane >> 4)
@@ -84,7 +87,10 @@ def load_gates(variant: Variant, thread: ThreadCoords) -> Block:
 
 def fetch_gates(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> Block:
     """Their words, from global memory."""
-    size, text = variant.g.itemsize, "{.reg .pred p; .reg .b64 x; mov.b64 x, $2; setp.ne.b32 p, $3, 0; "
+    size, text = (
+        variant.g.itemsize,
+        "{.reg .pred p; .reg .b64 x; mov.b64 x, $2; setp.ne.b32 p, $3, 0; ",
+    )
     for half in range(2):
         text += f"mov.b32 ${half}, {absent_gates(variant)}; "
         text += f"@p ld.global.b32 ${half}, [x+{8 * size * half}]; "
@@ -95,7 +101,9 @@ def fetch_gates(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk
     return [list(row) for row in zip(*pairs, strict=True)]
 
 
-def fetch_parameters(variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk) -> Parameters:
+def fetch_parameters(
+    variant: Variant, call: Call, thread: ThreadCoords, chunk: Chunk
+) -> Parameters:
     at, A_log, dt_bias = call.at, None, None
     if variant.A_log is not None:
         A_log = ptx.load_bits(at.A_log + Int64(variant.A_log.itemsize * chunk.head), variant.A_log)
@@ -182,7 +190,9 @@ def store_gate_gradients(
     if variant.g.itemsize == 2:  # a warp's stores would fill only halves of sectors
         words = ptx.pack(smem.entries_of(d_gates, tokens), ptx.ELEMENT_TYPES[variant.g])
         tile = thread.smem + smem.D_GATES + thread.warp_group * TILE_BYTES
-        ptx.stmatrix(transposed_matrix_address(thread, tile, tokens[0] // 4), words, transposed=True)
+        ptx.stmatrix(
+            transposed_matrix_address(thread, tile, tokens[0] // 4), words, transposed=True
+        )
         return
     rows = list(_rows(variant, thread, chunk, call.at.d_g, dense_strides(call.sizes.value_heads)))
     for token in tokens:

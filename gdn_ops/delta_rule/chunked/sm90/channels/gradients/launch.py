@@ -52,8 +52,8 @@ def launch_gradients(
 ) -> None:
     """Fill `gradients` but for those of v and the initial state. `scanned` has the residuals.
 
-    `inverses` is fp32 [HV, chunks, 10, 16, 16]: the lower triangle's blocks, row by row. In a block's
-    row, entries 4 c to 4 c + 3 are those of the columns 2 c, 2 c + 1, 2 c + 8 and 2 c + 9.
+    `inverses` is fp32 [HV, chunks, 10, 16, 16]: the lower triangle's blocks, row by row. In a
+    block's row, entries 4 c to 4 c + 3 are those of the columns 2 c, 2 c + 1, 2 c + 8 and 2 c + 9.
     """
     from gdn_ops.delta_rule.chunked.sm90.channels.gradients.kernel_cute import compile_gradients
 

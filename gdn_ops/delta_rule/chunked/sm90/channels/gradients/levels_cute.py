@@ -100,7 +100,7 @@ def _add_pairs(
     level: int,
     gradients: Sides,
     operands: Sides,
-    chores: Sequence[Chore],
+    meanwhile: Chore,
 ) -> None:
     writers, readers = smem.roles(level)
     tokens, matrix = (readers, readers, writers), thread.smem + smem.PAIRS[level]
@@ -116,8 +116,7 @@ def _add_pairs(
     wgmma(by_reader, writes, matrix, Float16, transposed=False, **shape)
     wgmma(by_writer, queries + reads, matrix, Float16, **shape)
     warpgroup.commit_group()
-    for chore in chores:
-        chore(thread)
+    meanwhile(thread)
     warpgroup.wait_group(0)
     sums, count = elements(by_reader) + elements(by_writer), rows // 2
     for side, (block, own) in enumerate(zip(gradients, tokens, strict=True)):
@@ -200,11 +199,11 @@ def descend(
     decays: Block,
     others: Block,
     scales: Sequence[Float32],
-    chores: Sequence[Sequence[Chore]],
+    chores: Sequence[Chore],
 ) -> Block:
     """Bring `gradients`, which still lack their `scales`, from the top level to the lowest.
 
-    Returns the gates' gradients so far. Each level's MMAs hide its `chores`.
+    Returns the gates' gradients so far. Each level's MMAs hide one of the `chores`.
     """
     d_logs: Block = [[Float32(0.0)] for _ in decays]
     for level, meanwhile in zip(reversed(range(smem.LEVELS)), chores, strict=True):
@@ -235,7 +234,9 @@ def _store_beta_terms(thread: ThreadCoords, terms: list[Float32]) -> None:
     )
 
 
-def finish_tokens(thread: ThreadCoords, gradients: Sides, decays: Block, d_logs: Block) -> Iterator[range]:
+def finish_tokens(
+    thread: ThreadCoords, gradients: Sides, decays: Block, d_logs: Block
+) -> Iterator[range]:
     """A reader's own gate, and each token's pair with itself. dq, dk and dbeta then go to smem.
 
     Yields the tokens whose `d_logs` are complete.

@@ -81,11 +81,11 @@ def issue_state(thread: ThreadCoords) -> cute.Tensor:
     return acc
 
 
-def issue_inverse(thread: ThreadCoords, product: list[Int32]) -> cute.Tensor:
+def issue_inverse(thread: ThreadCoords, product: ptx.Parts) -> cute.Tensor:
     """From a product against r, that against u."""
-    acc = make_accumulator()
-    for index, part in enumerate(reversed(smem.INVERSE)):
-        wgmma(acc, product, thread.smem + part, BFloat16, accumulate=index > 0)
+    acc, terms = make_accumulator(), (x for x in ptx.part_pairs(2) if x[0] < len(product))
+    for index, (i, j) in enumerate(terms):
+        wgmma(acc, product[i], thread.smem + smem.INVERSE[j], BFloat16, accumulate=index > 0)
     return acc
 
 

@@ -104,14 +104,10 @@ def magnitude(x: Float32) -> Float32:
     return ptx.asm("abs.f32 $0, $1;", [Float32], x, pure=True)[0]
 
 
-import os
-OPT = set(os.environ.get("OPT", "").split(","))
-
-
-def keep_order(thread: ThreadCoords, name: str) -> None:
-    """A loop that never repeats. ptxas orders instructions only within a basic block."""
-    if name in OPT:
-        ptx.asm("{.reg .pred p; AGAIN: setp.lt.s32 p, $0, 0; @p nanosleep.u32 0; @p bra.uni AGAIN;}", [], thread.warp_group)
+def keep_order(thread: ThreadCoords) -> None:
+    """A loop that never repeats: it ends the basic block, within which ptxas moves instructions."""
+    loop = "AGAIN: setp.lt.s32 p, $0, 0; @p nanosleep.u32 0; @p bra.uni AGAIN;"
+    ptx.asm(f"{{.reg .pred p; {loop}}}", [], thread.warp_group)
 
 
 def fence_and_sync() -> None:
