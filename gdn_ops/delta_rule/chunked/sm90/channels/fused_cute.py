@@ -127,7 +127,7 @@ class _HalfStep(Step):
                 read(known, words, at + record.READS, accumulate=True)
                 read(output, words, at + record.QUERIES, accumulate=part + step > 0)
                 warpgroup.commit_group()
-                warpgroup.wait_group(1)
+                warpgroup.wait_group(2 - parts)  # two parts leave no room to work ahead
         self._decay(state)
         warpgroup.wait_group(0)
         residual, low = split(elements(known), BFloat16, parts), at + rows.LOW_RECORD - rows.RECORD
@@ -219,7 +219,8 @@ def _run_consumer(
         for index in cutlass.range(legs_of(variant, task), unroll=1):
             leg = leg_of(variant, call, task, index)
             for done in cutlass.range(0, leg.tokens, CHUNK, unroll=1):
-                chunk = Chunk(leg.start + done, leg.tokens - done, head)
+                # Or each value that follows from these would get a counter, and so a register.
+                chunk = Chunk(*map(ptx.opaque, (leg.start + done, leg.tokens - done, head)))
                 _advance(call, values, thread, _stage(thread.smem, iteration), chunk, left, right)
                 iteration += 1
             store_state(variant, call, _as_half(thread, 0), leg.target, head, left)
