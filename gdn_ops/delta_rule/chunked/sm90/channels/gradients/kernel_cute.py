@@ -157,8 +157,8 @@ def _take_chunk(variant: Variant, call: Call, thread: ThreadCoords, carried: Car
 
     scale = power(sum(exponents))
     scales = (scale * call.scale, -scale, power(exponents.rows + exponents.pairs))
-    *earlier, last = copy_cute.copies(call, upcoming)
-    chores = (*earlier, functools.partial(copy_cute.prefetch, variant, call, upcoming), last)
+    chores = copy_cute.copies(call, upcoming)
+    chores.insert(-1, functools.partial(copy_cute.prefetch, variant, call, upcoming))
     d_logs = levels.descend(here, gradients, decays, others, scales, chores)
     smem.keep_order(thread)  # the loads below would rise into the levels, and spill
     inverse = copy_cute.fetch_inverse(call, upcoming, here())
