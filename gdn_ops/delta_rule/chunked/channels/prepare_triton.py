@@ -30,6 +30,7 @@ from gdn_ops.delta_rule.chunked.channels.spans_triton import (
     FROM_START,
     TO_END,
     fp16_scale,
+    level_pairs,
     levels_of,
     load_spans,
     make_spans,
@@ -57,6 +58,7 @@ FACTORS = tl.constexpr(4)
 # A chunk is split when the mean of the squares in a row of its inverse is above this. It is at most
 # 2 wherever beta <= 1 and no key is longer than 1. One repeated key passes it at a beta of 1.6.
 INVERSE_LIMIT = tl.constexpr(5.0)
+CHANNEL_BLOCK = 64
 
 
 class Saved(NamedTuple):
@@ -67,57 +69,41 @@ class Saved(NamedTuple):
 
 
 @triton.jit
-def scale_rows(
-    rows: tl.tensor, OPERAND: tl.constexpr, L2NORM: tl.constexpr
+def measure_rows(
+    queries: tl.tensor, keys: tl.tensor, L2NORM: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The rows, scaled by powers of two to suit fp16, and what makes normalised rows of those.
-
-    With them come the l2norm's factors, and a bound on the entries of each row as it was given.
-    """
-    rows = rows.to(tl.float32)
-    norm_factor = l2norm_factors(rows, L2NORM)
-    bound = 1.0 / norm_factor if L2NORM else tl.max(tl.abs(rows), 1)
-    grow, shrink = fp16_scale(bound)
-    return (rows * grow[:, None]).to(OPERAND), shrink * norm_factor, norm_factor, bound
-
-
-@triton.jit
-def choose_rows(takes_first: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """By a 0 or a 1 for each row. `tl.where` would take 16-bit numbers out of their pairs."""
-    BITS: tl.constexpr = tl.int32 if first.dtype == tl.float32 else tl.int16
-    x, y = first.to(BITS, bitcast=True), second.to(BITS, bitcast=True)
-    return (y ^ ((x ^ y) & (-takes_first).to(BITS)[:, None])).to(first.dtype, bitcast=True)
-
-
-@triton.jit
-def decayed(rows: tl.tensor, decays: tl.tensor) -> tl.tensor:
-    """In fp16, a decay near 1 would be rounded alike in all channels. What it takes away is not."""
-    if rows.dtype == tl.float32:
-        result = rows * decays
+    """Each token's two l2norm factors and normalised q . k, and a bound on their entries."""
+    queries, keys = queries.to(tl.float32), keys.to(tl.float32)
+    query_factor, key_factor = l2norm_factors(queries, L2NORM), l2norm_factors(keys, L2NORM)
+    if L2NORM:
+        largest = tl.full([], 1.0, tl.float32)
     else:
-        result = tl.fma(rows, (decays - 1.0).to(rows.dtype), rows)
-    return result
+        largest = tl.max(tl.max(tl.maximum(tl.abs(queries), tl.abs(keys)), 1))
+    return query_factor, key_factor, tl.sum(queries * keys, 1) * query_factor * key_factor, largest
 
 
 @triton.jit
-def find_pairs(
-    queries: tl.tensor, keys: tl.tensor, gates: tl.tensor, spans: tl.tensor, LEVELS: tl.constexpr
+def add_pairs(
+    pairs: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    gates: tl.tensor,
+    spans: tl.tensor,
+    DTYPE: tl.constexpr,
+    LEVELS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """<q, k> on the diagonal and below it, and <k, k> above it.
-
-    Each level leaves wrong entries only where a later one has the right ones.
-    """
-    CHUNK: tl.constexpr = keys.shape[0]
-    OPERAND: tl.constexpr = keys.dtype
-    token = tl.arange(0, CHUNK)
-    pairs = mma(queries, tl.trans(keys), None, OPERAND)
-    for level in tl.static_range(LEVELS):
+    """Add these channels' <q, k> below the diagonal, and <k, k> above it."""
+    CHUNK: tl.constexpr = pairs.shape[0]
+    OPERAND: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
+    for level in tl.range(LEVELS, num_stages=STAGES):
         spanned = load_spans(spans, FIRST_LEVEL + level, CHUNK)
-        decays = span_decays(spanned, gates, 2 if OPERAND == tl.float32 else 1)
-        columns = decayed(keys, decays)
-        rows = choose_rows((token >> level) & 1, decayed(queries, decays), columns)
+        decays = span_decays(spanned, gates, 2 if DTYPE == tl.float32 else 1)
+        is_later, meet = level_pairs(level, CHUNK)
+        columns = decays * keys
+        rows = tl.where(is_later, decays * queries, columns)  # so it stays in the MMA's layout
         products = mma(rows, tl.trans(columns), None, OPERAND)
-        pairs = tl.where((token[:, None] ^ token[None, :]) < (1 << level), pairs, products)
+        pairs = tl.where(meet, pairs + products, pairs)
     return pairs
 
 
@@ -178,6 +164,8 @@ def channel_prepare_kernel(
     CHUNK: tl.constexpr,
     LEVELS: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    STAGES: tl.constexpr,
     L2NORM: tl.constexpr,
     SIGMOID_BETA: tl.constexpr,
 ) -> None:
@@ -207,40 +195,56 @@ def channel_prepare_kernel(
 
     raw_beta = tl.load(beta + (top + token) * beta_stride + head, valid, 0.0).to(tl.float32)
     betas = activate_beta(raw_beta, beta_scale, valid, SIGMOID_BETA)
-    channel, column = tl.arange(0, BLOCK_K)[None, :], token[None, :]
-    in_key = valid[:, None] & (channel < K)
-    raw = tl.load(g + (g_row + channel), in_key, 0.0)
-    queries = tl.load(q + (q_row + channel), in_key, 0.0)
-    keys = tl.load(k + (k_row + channel), in_key, 0.0)
-    parameters = gate_parameters(A_log, dt_bias, head, channel, K)
-    log_decays = activate_gates(raw, parameters, lower_bound, in_key, A_log is not None)
-    tl.store(gains + chunk * BLOCK_K + channel, tl.exp(tl.sum(log_decays, 0))[None, :])
-    gates = split_gates(log_decays, tl.float16)
+    whole = tl.arange(0, BLOCK_K)[None, :]
+    in_row = valid[:, None] & (whole < K)
+    queries, keys = (
+        tl.load(q + (q_row + whole), in_row, 0.0),
+        tl.load(k + (k_row + whole), in_row, 0.0),
+    )
 
-    OPERAND: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
-    queries, query_factor, query_norm, query_bound = scale_rows(queries, OPERAND, L2NORM)
-    keys, key_factor, key_norm, key_bound = scale_rows(keys, OPERAND, L2NORM)
-    betas = compute_once(betas, key_factor)
+    # Registers hold BLOCK_C channels at a time, while the gates wait in shared memory.
+    gates = ()  # type: tuple[tl.tensor, ...]
+    for left in tl.static_range(0, BLOCK_K, BLOCK_C):
+        channel = left + tl.arange(0, BLOCK_C)[None, :]
+        in_key = valid[:, None] & (channel < K)
+        parameters = gate_parameters(A_log, dt_bias, head, channel, K)
+        raw = tl.load(g + (g_row + channel), in_key, 0.0)
+        log_decays = activate_gates(raw, parameters, lower_bound, in_key, A_log is not None)
+        tl.store(gains + chunk * BLOCK_K + channel, tl.exp(tl.sum(log_decays, 0))[None, :])
+        gates += (split_gates(log_decays, tl.float16),)
+
+    query_factor, key_factor, own, largest = measure_rows(queries, keys, L2NORM)
+    betas = compute_once(betas, own)
     if factors is not None:
         factors += chunk * (FACTORS * CHUNK) + token
         tl.store(factors + BETA * CHUNK, betas)
-        tl.store(factors + KEY_FACTOR * CHUNK, key_norm)
-        tl.store(factors + QUERY_FACTOR * CHUNK, query_norm)
-        largest = 1.0 if L2NORM else tl.max(tl.maximum(query_bound, key_bound))
+        tl.store(factors + KEY_FACTOR * CHUNK, key_factor)
+        tl.store(factors + QUERY_FACTOR * CHUNK, query_factor)
         tl.store(factors + LARGEST * CHUNK, largest)
-    query_factor, weights = query_factor * scale, betas * key_factor
-    pairs = find_pairs(queries, keys, gates, spans, LEVELS)
+    grow, shrink = fp16_scale(largest)
+    pairs, before = tl.zeros([CHUNK, CHUNK], tl.float32), load_spans(spans, FROM_START, CHUNK)
+    for block in tl.static_range(BLOCK_K // BLOCK_C):
+        channel = block * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+        in_key = valid[:, None] & (channel < K)
+        queries = (
+            tl.load(q + (q_row + channel), in_key, 0.0).to(tl.float32)
+            * (query_factor * grow)[:, None]
+        )
+        keys = (
+            tl.load(k + (k_row + channel), in_key, 0.0).to(tl.float32)
+            * (key_factor * grow)[:, None]
+        )
+        from_start = span_decays(before, gates[block], 2) * -shrink
+        tl.store(decayed_q + (decayed_row + channel), from_start * -scale * queries, valid[:, None])
+        reads = from_start * keys
+        tl.store(
+            decayed_k + (KEY_KINDS * decayed_row + READS * BLOCK_K + channel), reads, valid[:, None]
+        )
+        pairs = add_pairs(pairs, queries, keys, gates[block], spans, DTYPE, LEVELS, STAGES)
 
-    # The stores come last, since a load of spans would wait behind them.
-    to_end = span_decays(load_spans(spans, TO_END, CHUNK), gates, 2)
-    carried, low_carried = split_operand(to_end * keys.to(tl.float32), tl.bfloat16)
-    from_start = span_decays(load_spans(spans, FROM_START, CHUNK), gates, 2)
-    decayed = from_start * queries.to(tl.float32) * query_factor[:, None]
-    tl.store(decayed_q + (decayed_row + channel), decayed, valid[:, None])
-    decayed = from_start * keys.to(tl.float32) * -key_factor[:, None]
-    decayed_k += KEY_KINDS * decayed_row + channel
-    tl.store(decayed_k + READS * BLOCK_K, decayed, valid[:, None])
-    upper = masked_operand(row < column, pairs * weights[:, None] * key_factor[None, :])
+    column = token[None, :]
+    pairs = tl.where(row == column, own[:, None], pairs * (shrink * shrink))
+    upper = masked_operand(row < column, pairs * betas[:, None])
     inverse = unit_lower_inverse(upper, CHUNK, 3 if DTYPE == tl.float32 else 1)  # transposed
     split = False
     if DTYPE != tl.float32:
@@ -253,14 +257,23 @@ def channel_prepare_kernel(
     if inverses is not None:
         tl.store(inverses + chunk * (CHUNK * CHUNK) + (row * CHUNK + column), inverse)
 
-    inverse *= weights[None, :]
-    scores = masked_operand(row >= column, pairs * query_factor[:, None])
+    after = load_spans(spans, TO_END, CHUNK)
+    scores = masked_operand(row >= column, pairs * (scale * betas)[None, :])
     scores = mma(scores, tl.trans(inverse), None, DTYPE, True)
     triangles += (head * tokens + top) * (2 * CHUNK) + (row * (2 * CHUNK) + column)
     store_in_parts(triangles, scores, valid[:, None], split, CHUNK)
-    high, low = split_operand(inverse, tl.bfloat16)
-    writes = tl.dot(high, carried, tl.dot(low, carried, tl.dot(high, low_carried)))
-    store_in_parts(decayed_k + WRITES * BLOCK_K, writes, valid[:, None], split, BLOCK_K)
+    for block in tl.static_range(BLOCK_K // BLOCK_C):
+        channel = block * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+        keys = tl.load(k + (k_row + channel), valid[:, None] & (channel < K), 0.0).to(tl.float32)
+        to_end = span_decays(after, gates[block], 2)
+        writes = mma(inverse, to_end * keys * (key_factor * betas)[:, None], None, DTYPE, True)
+        store_in_parts(
+            decayed_k + (KEY_KINDS * decayed_row + WRITES * BLOCK_K + channel),
+            writes,
+            valid[:, None],
+            split,
+            BLOCK_K,
+        )
 
 
 def new_saved(like: Tensor, sequences: Sequences, plan: Plan) -> Saved:
@@ -318,6 +331,8 @@ def launch_channel_prepare(
         **plan.constants,
         LEVELS=levels_of(plan.chunk),
         BLOCK_K=plan.key_block,
+        BLOCK_C=min(plan.key_block, CHANNEL_BLOCK),
+        STAGES=2,
         L2NORM=call.l2norm_qk,
         SIGMOID_BETA=call.sigmoid_beta,
         num_warps=4,
