@@ -55,9 +55,8 @@ from gdn_ops.delta_rule.chunked.layout import head_strides
 from gdn_ops.delta_rule.chunked.plan import Plan
 from gdn_ops.delta_rule.chunked.scan_triton import Scanned
 
-# Tokens times channels in a program: more would spill. All tiles that wgmma reads from smem must
-# then be as narrow: see the traps in docs/contributing.md.
-TILE = 2048
+# 32 would spill less, but wgmma's tiles must have one width: see the traps in docs/contributing.md.
+CHANNEL_BLOCK = 64
 
 
 class Partials(NamedTuple):
@@ -70,15 +69,9 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def in_registers(spanned: tl.tensor) -> tl.tensor:
-    """Times a one that no compiler can foresee, or wgmma would read this wide tile from smem."""
-    return spanned * (tl.program_id(2) + 1).to(spanned.dtype)
-
-
-@triton.jit
 def spread(spanned: tl.tensor, d_sums: tl.tensor, d_g: tl.tensor) -> tl.tensor:
     """Add each span's gradient to its gates, in two parts: among similar keys these cancel."""
-    return split_mma(in_registers(tl.trans(spanned)), d_sums, d_g, tl.bfloat16)
+    return split_mma(tl.trans(spanned), d_sums, d_g, tl.bfloat16)
 
 
 @triton.jit
@@ -102,7 +95,7 @@ def add_levels(
     scale, unscale = scales
     for level in tl.range(LEVELS, num_stages=STAGES):
         spanned = load_spans(spans, FIRST_LEVEL + level, CHUNK)
-        decays = span_decays(in_registers(spanned), gates, GATE_PARTS)
+        decays = span_decays(spanned, gates, GATE_PARTS)
         is_later, meet = level_pairs(level, CHUNK)
         weights = tl.where(is_later, 1.0, betas)
         in_lower = keys * weights
@@ -175,7 +168,6 @@ def key_gradients_kernel(
     DTYPE: tl.constexpr = k.dtype.element_ty
     BLOCKS: tl.constexpr = (K + BLOCK_C - 1) // BLOCK_C
     STATE: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V * BLOCK_V * K
-    STEP: tl.constexpr = min(BLOCK_V, BLOCK_C)
     GATE_PARTS: tl.constexpr = 3 if DTYPE == tl.float32 else 2
     chunk_index, block = tl.program_id(0) // (HV * BLOCKS), tl.program_id(0) % BLOCKS
     head = (tl.program_id(0) // BLOCKS % HV).to(tl.int64)
@@ -207,8 +199,8 @@ def key_gradients_kernel(
     d_queries = tl.zeros([CHUNK, BLOCK_C], tl.float32)
     d_reads, d_writes = tl.zeros_like(d_queries), tl.zeros_like(d_queries)
     across = tl.zeros([BLOCK_C, BLOCK_C], tl.float32)
-    for left in range(0, V, STEP):
-        value = left + tl.arange(0, STEP)
+    for left in range(0, V, BLOCK_V):
+        value = left + tl.arange(0, BLOCK_V)
         in_value = valid & (value < V)[None, :]
         tile = (top * HV + head) * V + (row * (HV * V) + value[None, :])
         do_tile = row * do_stride * STRIDE_UNIT + value[None, :]
@@ -235,10 +227,10 @@ def key_gradients_kernel(
         keys *= tl.load(factors + KEY_FACTOR * CHUNK)
 
     before, after = load_spans(spans, FROM_START, CHUNK), load_spans(spans, TO_END, CHUNK)
-    from_start = span_decays(in_registers(before), gates, GATE_PARTS)
+    from_start = span_decays(before, gates, GATE_PARTS)
     d_queries *= from_start * tl.cast(scale, tl.float32)
     d_reads *= from_start
-    d_writes *= span_decays(in_registers(after), gates, GATE_PARTS)
+    d_writes *= span_decays(after, gates, GATE_PARTS)
     d_gates = spread(before, d_queries * queries - d_reads * keys, None)
     d_gates = spread(after, d_writes * keys * betas, d_gates)
     d_gates += (across * tl.exp(tl.sum(log_decays, 0)))[None, :]
@@ -282,7 +274,7 @@ def launch_key_gradients(
     """`gradients` are those of q, k and g."""
     d_q, d_k, d_g = gradients
     heads, max_chunks = plan.value_heads, sequences.max_chunks(plan.chunk)
-    block = min(plan.key_block, TILE // plan.chunk)
+    block = min(plan.key_block, CHANNEL_BLOCK)
     blocks, is_grouped = cdiv(plan.key_dim, block), heads != plan.key_heads
     if is_grouped:
         d_q, d_k = (call.k.new_empty(call.g.shape) for _ in range(2))
