@@ -39,7 +39,7 @@ from gdn_ops.delta_rule.chunked.prepare_triton import FACTORS, KEY_FACTOR
 from gdn_ops.delta_rule.chunked.repeated_key_gradients_triton import RepeatedKeys
 from gdn_ops.delta_rule.chunked.sm90.backward.terms_triton import load_hopper_terms
 
-MOST_HEADS = 4  # of a program
+MOST_HEADS, HEADS_PER_WARP = 8, 2  # of a program
 
 
 @triton.jit
@@ -231,7 +231,7 @@ def launch_gate_gradients(
         SIGMOID_BETA=call.sigmoid_beta,
         HEADS=heads,
         **pdl_options(factors),
-        num_warps=1,
+        num_warps=max(heads // HEADS_PER_WARP, 1),
     )
     if parameter_sums is not None:
         wanted = (d_A_log, None if call.dt_bias is None else d_dt_bias)
