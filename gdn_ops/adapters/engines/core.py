@@ -116,9 +116,11 @@ class Core(NamedTuple):
         nowhere = qkv.new_full((1,), PADDING, dtype=torch.int32)
         one, zero = (qkv[:1], a[:1], b[:1]), torch.zeros_like(nowhere)
         self.run(*one, Step(nowhere))
-        prefill = Step(nowhere, nowhere.new_tensor([0, len(qkv)]), fresh=nowhere < 0)
+        # On Hopper, a lone sequence would leave out the kernel of the stepped ones.
+        two = nowhere.repeat(2)
+        prefill = Step(two, nowhere.new_tensor([0, 1, len(qkv)]), fresh=two < 0)
         self.run(qkv, a, b, prefill)
-        self.run(qkv, a, b, prefill.with_checkpoints(zero, nowhere))
+        self.run(qkv, a, b, prefill.with_checkpoints(zero.repeat(2), two))
         if (count := self.conv_pool.shape[2] - self.conv_weight.shape[1] + 2) > 1:
             token_slots, edges = nowhere.repeat(1, count), nowhere.new_tensor([0, 1])
             self.verify(*one, Drafts(nowhere, token_slots, nowhere, edges, zero.long()))

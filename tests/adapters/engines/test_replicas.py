@@ -200,9 +200,11 @@ def test_a_random_schedule_in_cuda_graphs(
 
 @pytest.mark.slow
 @each_mode
-def test_warm_up_on_scratch_pools_asks_for_every_kernel(engine, drafts):
+@pytest.mark.parametrize("dim", [64, 128])  # the second takes the Hopper prefill
+def test_warm_up_on_scratch_pools_asks_for_every_kernel(engine, drafts, dim, monkeypatch):
     """vLLM has no pages yet when it warms up. Triton's compilations are only recorded."""
-    replica = REPLICAS[engine](Sizes(4, 8, 64, 64), BF16, FP32, "cpu", no_graph, drafts=drafts)
+    monkeypatch.setattr("gdn_ops.delta_rule.chunked.sm90.forward.launch._launch_scan", mock.Mock())
+    replica = REPLICAS[engine](Sizes(4, 8, dim, dim), BF16, FP32, "cpu", no_graph, drafts=drafts)
     core, x = replica.cores[0], replica.new_embeddings(512)
     scratch = core._replace(conv_pool=core.conv_pool[:2].clone(), pool=core.pool[:2].clone())
     replica.replay = lambda metadata, x, tokens: replica.forward(metadata, pad_rows(x, tokens))
