@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from gdn_ops._device.triton.sequences import Sequences
 from gdn_ops._runtime.replay import UNRECORDED
+from gdn_ops.delta_rule.chunked.sm90.backward import launch
 from gdn_ops.delta_rule.chunked.sm90.backward.launch import LARGEST_GROUP, MOST_SMS_IN_TURN
 from gdn_ops.delta_rule.chunked.sm90.backward.plan_triton import launch_plan, segments_for
 from tests.delta_rule.chunk_support import (
@@ -102,8 +103,10 @@ def test_no_order_of_warps_and_copies_makes_a_race(seed, sm_count):
 
 
 @on(SLOWLY_EMULATED, CUTE)
-def test_segments_carry_the_history_both_ways(target):
-    checked(target, with_long_memory(target.device, (0, 24 * 64 - 20)), 6)
+@pytest.mark.parametrize("most_in_turn", [0, 4], ids=["by maps", "in turn"])
+def test_segments_carry_the_history_both_ways(target, most_in_turn, monkeypatch):
+    monkeypatch.setattr(launch, "MOST_SMS_IN_TURN", most_in_turn)
+    checked(target, with_long_memory(target.device, (0, 16 * 64 - 20)), 4)
 
 
 @on(SLOWLY_EMULATED, CUTE)

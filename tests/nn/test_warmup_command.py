@@ -103,4 +103,4 @@ def test_after_it_has_run_without_a_gpu_no_cute_kernel_compiles(model, monkeypat
         mock.patch.object(cute_cache, "_compile_to_disk", side_effect=AssertionError),
     ):
         use_a_layer(device)
-    assert len(loaded) == 4
+    assert len(loaded) == 5
