@@ -46,8 +46,9 @@ def test_with_per_channel_gates_the_gradients_take_the_records_room():
         cotangents, arguments = draw("cpu", **BY_CHANNEL)
         log.call(backward, *cotangents, **arguments)
         was_replay, _, (launches, _) = log.call(backward, *cotangents, **arguments)
-    scans, table = ([x[0] for x in launch.arguments if type(x) is tuple] for launch in launches[:2])
-    assert was_replay and table[0] in scans
+    used = [{x[0] for x in launch.arguments if type(x) is tuple} for launch in launches]
+    scans, table, gradients, sums, _ = used
+    assert was_replay and gradients <= scans | table | sums
 
 
 def test_a_replay_repeats_aten_s_work_on_its_own_tensors():

@@ -15,6 +15,7 @@ from gdn_ops.delta_rule.chunked.sm90.channels.backward.smem_cute import SMEM_BYT
 from gdn_ops.delta_rule.chunked.sm90.channels.backward.variant import ScansVariant
 from tests.delta_rule.chunk_support import (
     draw_cotangents,
+    everything,
     everything_in_fp64,
     head_axis,
     make_channel_chunk,
@@ -145,3 +146,17 @@ def test_the_scans_spill_nothing_and_overlap_their_products(variant, tmp_path):
 
 def test_a_block_fits_in_shared_memory():
     assert KNOWN_GPUS[90].shared_memory >= SMEM_BYTES
+
+
+@on(SLOWLY_EMULATED, CUTE)
+@pytest.mark.parametrize("gate, has_d_final", [("given", True), ("softplus", False)])
+def test_a_steep_first_gate_leaves_the_initial_state_its_gradient(target, gate, has_d_final):
+    edges = (1, 71, 71, 76)
+    shape = {"rows": (1, 78), "edges": edges, "heads": (1, 2), "rates": (0.3,)}
+    arguments = make_channel_chunk(target.device, gate, **shape)
+    arguments["g"][:, [1, 71]] = -25.0 if gate == "given" else 70.0
+    d_output, d_final = draw_cotangents(arguments)
+    cotangents = (d_output, d_final if has_d_final else None)
+    got = everything(target, arguments, cotangents)["initial_state"]
+    want = everything_in_fp64(arguments, cotangents)["initial_state"]
+    assert_within(got.flatten(0, 1), want.flatten(0, 1), 1.5e-2, 0)

@@ -16,7 +16,7 @@ from gdn_ops.delta_rule.chunked.passes import launch_backward
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.scan_triton import launch_backward_scans
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.kernel_cute import compile_gradients
-from gdn_ops.delta_rule.chunked.sm90.channels.gradients.launch import launch_gradients
+from gdn_ops.delta_rule.chunked.sm90.channels.gradients.launch import launch_gradients, new_tables
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.smem_cute import SMEM_BYTES
 from gdn_ops.delta_rule.chunked.sm90.channels.gradients.variant import Variant
 from tests.delta_rule.chunk_support import (
@@ -57,8 +57,8 @@ def gradients_of(arguments, cotangents):
     decayed, prepared = launch_channel_prepare(call, sequences, plan, d_v, saved)
     given = (sequences, plan, prepared, d_output, d_final, d_v, None)
     scanned = launch_backward_scans(decayed, *given)
-    inverses = in_blocks(saved.inverses)
-    launch_gradients(call, sequences, plan, d_output, d_final, scanned, inverses, gradients, gpu)
+    scratch = (scanned, in_blocks(saved.inverses), new_tables(call, sequences))
+    launch_gradients(call, sequences, plan, (d_output, d_final), *scratch, gradients, gpu)
     return by_name(arguments, gradients)
 
 

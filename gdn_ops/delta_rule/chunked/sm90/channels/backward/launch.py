@@ -13,6 +13,7 @@ from gdn_ops.delta_rule.arguments import DeltaRule
 from gdn_ops.delta_rule.chunked.layout import kernel_layout, token_rows, with_head_stride
 from gdn_ops.delta_rule.chunked.plan import make_plan
 from gdn_ops.delta_rule.chunked.scan_triton import Scanned
+from gdn_ops.delta_rule.chunked.sm90.channels.backward.first_state_triton import launch_first_state
 from gdn_ops.delta_rule.chunked.sm90.channels.backward.variant import (
     INVERSE_SHAPE,
     ScanAddresses,
@@ -20,7 +21,7 @@ from gdn_ops.delta_rule.chunked.sm90.channels.backward.variant import (
     ScansVariant,
     Slots,
 )
-from gdn_ops.delta_rule.chunked.sm90.channels.gradients.launch import launch_gradients
+from gdn_ops.delta_rule.chunked.sm90.channels.gradients.launch import launch_gradients, new_tables
 from gdn_ops.delta_rule.chunked.sm90.channels.launch import new_arguments
 from gdn_ops.delta_rule.chunked.sm90.forward.variant import (
     CHUNK,
@@ -41,12 +42,14 @@ def launch_hopper_channel_backward(
     plan, sequences = make_plan(call, gpu), Sequences.of(call.v, call.cu_seqlens)
     call, d_output = kernel_layout(call), with_head_stride(token_rows(d_output))
     d_v, d_initial = gradients[2], None if call.initial_state is None else gradients[5]
-    scanned, inverses = launch_scans(
-        call, sequences, (d_output, d_final), (d_v, d_initial), gpu, launch
-    )
+    # These come first, so that the room of the scans' records is left for the larger scratch.
+    tables, cotangents = new_tables(call, sequences, launch), (d_output, d_final)
+    scanned, inverses = launch_scans(call, sequences, cotangents, (d_v, d_initial), gpu, launch)
     launch_gradients(
-        call, sequences, plan, d_output, d_final, scanned, inverses, gradients, gpu, launch
+        call, sequences, plan, cotangents, scanned, inverses, tables, gradients, gpu, launch
     )
+    if d_initial is not None:
+        launch_first_state(call, sequences, cotangents, scanned, d_initial, launch)
     return gradients
 
 
@@ -60,7 +63,7 @@ def _load_kernel(call: DeltaRule) -> Kernel:
     return cached_kernel(compile_scans, variant, 90)
 
 
-def _new_tables(like: Tensor, sizes: Sizes, launch: Launch) -> dict[str, Any]:
+def _new_tasks(like: Tensor, sizes: Sizes, launch: Launch) -> dict[str, Any]:
     """Without segments, the planning kernel writes only the count of the other two tables."""
     tasks = sizes.sequences + 2 * (sizes.blocks // sizes.value_heads) + 1
     tables = launch.empty(like, ((2 + tasks) * RECORD_BYTES,), torch.uint8)
@@ -101,7 +104,7 @@ def launch_scans(
         wide = launch.empty(inverses, d_initial.shape)
     records, *channels = new_arguments(call, sizes, launch)
     named = call._asdict() | {"q": q, "k": k, "v": v, "cu_seqlens": sequences.cu_seqlens}
-    named |= _new_tables(v, sizes, launch) | {"initial_state": state, "output": d_v}
+    named |= _new_tasks(v, sizes, launch) | {"initial_state": state, "output": d_v}
     own = (d_output, d_final, d_initial if wide is None else wide, scanned.corrections, *states)
     rows = [x.stride()[:2] for x in (q, k, v)]
     launch.cute(

@@ -38,14 +38,25 @@ def _variant_of(call: DeltaRule, plan: Plan) -> Variant:
     )
 
 
+def new_tables(
+    call: DeltaRule, sequences: Sequences, launch: Launch = UNRECORDED
+) -> tuple[Tensor, Tensor | None]:
+    """Room for each chunk's place, and for its terms of the gate parameters' gradients."""
+    chunks, heads = sequences.max_chunks(CHUNK), call.v.shape[1]
+    table = launch.empty(call.v, (chunks, FIELDS.value), torch.int32)
+    if call.A_log is None:
+        return table, None
+    return table, launch.empty(call.v, (chunks, heads, 2, DIM), torch.float32)
+
+
 def launch_gradients(
     call: DeltaRule,
     sequences: Sequences,
     plan: Plan,
-    d_output: Tensor,
-    d_final: Tensor | None,
+    cotangents: tuple[Tensor, Tensor | None],
     scanned: Scanned,
     inverses: Tensor,
+    tables: tuple[Tensor, Tensor | None],
     gradients: list[Tensor],
     gpu: Gpu,
     launch: Launch = UNRECORDED,
@@ -61,12 +72,9 @@ def launch_gradients(
     variant, heads = _variant_of(call, plan), plan.value_heads
     max_chunks = sequences.max_chunks(CHUNK)
     blocks = min(gpu.sm_count, max_chunks * plan.key_heads)
-    table = launch.empty(d_q, (max_chunks, FIELDS.value), torch.int32)
-    group_sums = d_parameters = None
+    (d_output, d_final), (table, d_parameters), group_sums = cotangents, tables, None
     if variant.is_grouped:
         group_sums = launch.empty(d_q, (blocks, GROUP_SUMS), torch.float32)
-    if call.A_log is not None:
-        d_parameters = launch.empty(d_q, (max_chunks, heads, 2, DIM), torch.float32)
 
     launch.triton(
         chunk_table_kernel,
