@@ -88,7 +88,7 @@ def test_liger_takes_the_mlps_and_the_loss(target, liger_goes_first):
         result = model(ids, position_ids=positions, labels=labels)
         result.loss.backward()
     assert result.logits is None  # Liger's loss never makes them
-    want = mean_loss(stock, samples)
+    want = mean_loss(stock.double(), samples)
     assert_within(result.loss, want, 1e-5)
     want.backward()
     for name, weight in stock.named_parameters():
