@@ -22,6 +22,8 @@ def armed_for_kernel(like: Tensor) -> Tensor | None:
     """A traced launch's argument `armed`, which a kernel passes to `is_armed`."""
     if not torch_private.tries_kernels_on_stand_ins():
         return None
+    if torch_private.exports_a_program():  # which has no place for a tensor that it did not trace
+        return new_armed(like.device)
     # Under a tracer's modes, `torch.tensor` would add a kernel that copies it in every call.
     with torch_private.outside_dispatch_modes():
         return new_armed(like.device)

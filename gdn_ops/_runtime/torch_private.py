@@ -12,6 +12,7 @@ import torch._inductor.config
 from torch import Tensor
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.virtualized import V
 from torch._library.triton import set_wrap_triton_enabled
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -152,6 +153,11 @@ def tries_kernels_on_stand_ins() -> bool:
     config = torch._inductor.config
     has_cpp_wrapper = torch.compiler.is_exporting() or config.cpp_wrapper
     return has_cpp_wrapper or bool(config.triton.autotune_at_compile_time)
+
+
+def exports_a_program() -> bool:
+    """AOTInductor too says that it is exporting, while it builds a package."""
+    return torch.compiler.is_exporting() and V.aot_compilation is not True
 
 
 def mark_static_address(tensor: Tensor) -> None:
