@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from gdn_ops._pools.indices import PADDING
+from gdn_ops._runtime import replay
 from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
 from gdn_ops._runtime.triton_launchers import make_loading_thread_safe
 from gdn_ops.core.step.layout import MAX_DRAFTS
@@ -79,6 +80,7 @@ def warmup(
                 bar.update()
         # Threads that meet a kernel together can overwrite each other's entry in Triton's memory
         # cache. This pass mends that from the disk, and raises whatever made a call fail.
+        replay.forget()  # a replay would not look there
         for call in leaders + followers:
             run(call)
     if device.type == "cuda":

@@ -1,11 +1,14 @@
 """After `warmup` no call needs a new kernel. Compilation is only recorded, to keep this quick."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
+from triton.runtime.jit import JITFunction
 
 import gdn_ops
+from tests.every_op.launches import logged_launches
 from tests.harness.offline import wanted_kernels
 from tests.nn.support import every_serving_call, every_training_call, make_layer
 
@@ -54,6 +57,20 @@ def test_it_shows_progress_uses_threads_and_changes_nothing(capsys):
     assert all(map(torch.equal, (pool.conv, pool.recurrent), saved))
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(parameter.grad is None for parameter in layer.parameters())
+
+
+def test_the_caller_asks_triton_again_for_what_the_threads_may_have_overwritten():
+    layer, asked = make_layer(), {True: set(), False: set()}
+    with logged_launches():
+        logged = JITFunction.run
+
+        def run(kernel, *args, **kwargs):
+            asked[threading.current_thread() is threading.main_thread()].add(kernel.fn.__name__)
+            return logged(kernel, *args, **kwargs)
+
+        with mock.patch.object(JITFunction, "run", run):
+            gdn_ops.warmup(layer, layer.new_pool(2, ring_size=8), workers=1, progress=False)
+    assert "_accept_kernel" in asked[False] <= asked[True]
 
 
 def test_a_call_that_fails_is_raised():
