@@ -8,8 +8,13 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from gdn_ops.adapters.transformers import patch
-from tests.adapters.transformers_models import VOCABULARY, draw_tokens, stock_model, transformers
+from tests.adapters.transformers_models import (
+    VOCABULARY,
+    draw_tokens,
+    patch,
+    stock_model,
+    transformers,
+)
 from tests.harness.compare import assert_within
 from tests.harness.targets import INTERPRETER, TRITON, on
 
