@@ -7,6 +7,7 @@ constants too, so an assertion counts only while a certain constant is not zero.
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from gdn_ops._runtime import torch_private
 
@@ -22,11 +23,16 @@ def armed_for_kernel(like: Tensor) -> Tensor | None:
     """A traced launch's argument `armed`, which a kernel passes to `is_armed`."""
     if not torch_private.tries_kernels_on_stand_ins():
         return None
-    if torch_private.exports_a_program():  # which has no place for a tensor that it did not trace
+    if torch_private.builds_a_package():  # other graphs refuse a real tensor
+        with torch_private.outside_dispatch_modes():
+            return new_armed(like.device)
+    if (mode := get_proxy_mode()) is None:
         return new_armed(like.device)
-    # Under a tracer's modes, `torch.tensor` would add a kernel that copies it in every call.
-    with torch_private.outside_dispatch_modes():
-        return new_armed(like.device)
+    # A kernel copies each traced constant when the graph runs, so its ops share one.
+    constants = vars(mode.tracer).setdefault("gdn_ops_armed", {})
+    if like.device not in constants:
+        constants[like.device] = new_armed(like.device)
+    return constants[like.device]
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -155,9 +155,9 @@ def tries_kernels_on_stand_ins() -> bool:
     return has_cpp_wrapper or bool(config.triton.autotune_at_compile_time)
 
 
-def exports_a_program() -> bool:
-    """AOTInductor too says that it is exporting, while it builds a package."""
-    return torch.compiler.is_exporting() and V.aot_compilation is not True
+def builds_a_package() -> bool:
+    """Whether AOTInductor is tracing. `is_exporting` is true for `torch.export` too."""
+    return V.aot_compilation is True
 
 
 def mark_static_address(tensor: Tensor) -> None:

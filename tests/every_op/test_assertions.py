@@ -57,7 +57,7 @@ def test_a_cpp_wrapper_arms_assertions_with_a_constant(cpp_wrapper):
     compiled = torch.compile(call, fullgraph=True, options={"cpp_wrapper": cpp_wrapper})
     (launch,) = (x for x in inductor_nodes(compiled, backend="triton") if "kernel_idx" in x.kwargs)
     armed = launch.kwargs["kwargs"].get("armed")
-    assert armed.op == "get_attr" if cpp_wrapper else armed is None
+    assert armed.args[0].op == "get_attr" if cpp_wrapper else armed is None
 
 
 @on(SLOWLY_EMULATED)
