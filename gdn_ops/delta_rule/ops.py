@@ -24,6 +24,9 @@ from gdn_ops.delta_rule.recurrent.recurrence_triton import launch_recurrence
 from gdn_ops.delta_rule.recurrent.reference import recurrent_reference
 from gdn_ops.delta_rule.recurrent.steps import Options, Steps
 
+# So many sequences of a token or two take the per-channel backward to Triton, as warm-up must know.
+MANY_SEQUENCES = 128
+
 
 def choose_chunked_backend(
     backend: str, like: Tensor, K: int, V: int, by_channel: bool = False
@@ -33,19 +36,9 @@ def choose_chunked_backend(
     return choose_backend(backend, like.device, reason, prefer_cute=True)
 
 
-def _has_too_many_records(call: DeltaRule) -> bool:
-    """The Hopper kernels give even an empty sequence one, which is as large as its state."""
-    has_states = call.initial_state is not None or call.output_final_state
-    if not call.has_channel_gates or has_states or call.batch_invariant:
-        return False
-    return statically_known_true(call.state_shape[0] > 64 + call.v.shape[0] * call.v.shape[1] // 32)
-
-
 def _choose(call: DeltaRule) -> str:
     dims = (call.k.shape[-1], call.v.shape[-1])
-    chosen = choose_chunked_backend(call.backend, call.q, *dims, call.has_channel_gates)
-    is_free = (call.backend, chosen) == ("auto", "cute")
-    return "triton" if is_free and _has_too_many_records(call) else chosen
+    return choose_chunked_backend(call.backend, call.q, *dims, call.has_channel_gates)
 
 
 def _as_results(call: DeltaRule, output: Tensor, final_state: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,10 +83,20 @@ def recurrent_op(call: DeltaRule, backend: str, launch: Launch) -> tuple[Tensor,
     return output, final_state
 
 
+def _has_too_many_records(call: DeltaRule) -> bool:
+    """The Hopper backward gives even an empty sequence one, which is as large as its state."""
+    has_states = call.initial_state is not None or call.output_final_state
+    if not call.has_channel_gates or has_states or call.batch_invariant:
+        return False
+    tokens = call.v.shape[0] * call.v.shape[1]
+    return statically_known_true(call.state_shape[0] > MANY_SEQUENCES // 2 + tokens // 32)
+
+
 def _choose_backward(call: DeltaRuleBackward) -> str:
     chosen = _choose(call.forward)
     suits = call.forward.has_channel_gates or suits_hopper_backward(call.forward)
     suits &= int(call.forward.v.shape[-1]) == DIM  # only the forward has slabs
+    suits &= call.forward.backend != "auto" or not _has_too_many_records(call.forward)
     return "triton" if chosen == "cute" and not suits else chosen
 
 

@@ -51,13 +51,27 @@ def test_an_empty_sequence_costs_a_fraction_of_a_state(backend):
     assert allocated(1000) - allocated(0) < 1000 * (128 * 128 * 4) / 8
 
 
-def test_so_does_one_in_the_forward_with_per_channel_gates():
+def padded_channel_call(empty):
+    arguments = make_channel_chunk("cpu", rows=(1, 1024), heads=(1, 1))
+    arguments |= {"initial_state": None, "output_final_state": False}
+    return DeltaRule(**arguments | {"cu_seqlens": torch.tensor((0, *[1024] * (1 + empty)))})
+
+
+def test_the_hopper_forward_keeps_per_channel_records_for_at_most_two_sequences_an_sm():
     def allocated(empty):
-        arguments = make_channel_chunk("cpu", rows=(1, 1024), heads=(1, 1))
-        arguments |= {"initial_state": None, "output_final_state": False}
-        call = DeltaRule(**arguments | {"cu_seqlens": torch.tensor((0, *[1024] * (1 + empty)))})
         with logged_launches() as log:
-            log.call(chunked_op, call)
+            log.call(chunked_op, padded_channel_call(empty))
+        assert [x.kernel[0].__name__ for x in log.entries] == ["compile_channels"]
         return sum(x.nbytes for x in log.allocations)
 
-    assert allocated(1000) - allocated(0) < 1000 * (128 * 128 * 4) / 8
+    assert allocated(2 * 132 + 1000) - allocated(2 * 132) < 1000 * 256
+
+
+def test_the_per_channel_backward_keeps_no_state_for_an_empty_sequence():
+    def allocated(empty):
+        call = padded_channel_call(empty)
+        with logged_launches() as log:
+            log.call(backward_op, DeltaRuleBackward(call.v, None, call))
+        return sum(x.nbytes for x in log.allocations)
+
+    assert allocated(2000) - allocated(1000) < 1000 * 40 * 1024  # one chunk's matrices
