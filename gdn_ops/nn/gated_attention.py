@@ -64,6 +64,8 @@ class GatedAttention(nn.Module):
         backend: handed to every op, except that "cute" means Triton for all but attention.
     """
 
+    norm_per_head = output_gate = True  # what a layer pickled in format 1 means
+
     def __init__(
         self,
         hidden_size: int,
@@ -144,7 +146,7 @@ class GatedAttention(nn.Module):
         )
 
     def new_cache(self, pages: int, page_size: int, *, dtype: torch.dtype | None = None) -> KVCache:
-        """An empty cache on the layer's device, of its dtype unless autocast calls for another."""
+        """An empty cache with the layer's device and dtype. Under autocast, give its `dtype`."""
         check_positive(pages=pages, page_size=page_size)
         check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
         shape = (pages, page_size, self.num_kv_heads, self.head_dim)

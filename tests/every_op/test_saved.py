@@ -104,6 +104,12 @@ def test_a_module_loads_its_state_dict(name, saved):
     assert_same_values(loaded(name, saved)(*saved[name]["arguments"]), saved[name]["result"])
 
 
+def test_attention_that_was_pickled_whole_lacks_only_options_with_defaults(saved):
+    layer, stored = loaded("GatedAttention", saved), saved["GatedAttention"]
+    del layer.norm_per_head, layer.output_gate
+    assert_same_values(layer(*stored["arguments"]), stored["result"])
+
+
 @pytest.mark.parametrize("ring_size", [None, 2])
 @pytest.mark.parametrize("name", ["StatePool", "RingPool"])
 def test_either_pool_continues_from_the_state_dict_of_either(name, ring_size, saved):
