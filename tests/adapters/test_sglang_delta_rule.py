@@ -99,8 +99,17 @@ def test_other_pool_shapes_are_refused(update, shape):
         call(update, **make_update("cpu") | {"pool": torch.zeros(shape)})
 
 
-def test_kda_names_itself():
-    with pytest.raises(NotImplementedError, match="is_kda"):
+@pytest.mark.parametrize("shape", [(3, 1, 2, 32), (3, 1, 64), (3, 2, 32), (3, 64)])
+def test_a_decay_per_channel(shape):
+    def kda(a, A_log, **arguments):
+        gates = {"a": a.view(shape), "A_log": A_log.view(1, 1, -1, 1)}
+        return call(triton_update, **gates, **arguments, is_kda=True)
+
+    gates = {"a": torch.randn(3, 1, 2, 32).bfloat16(), "dt_bias": torch.randn(64)}
+    assert_update_is_right(kda, make_update("cpu") | gates)
+    with pytest.raises(ValueError, match="^is_kda must be True"):
+        call(triton_update, **make_update("cpu") | gates)
+    with pytest.raises(ValueError, match="^a must have shape .* with is_kda"):
         call(triton_update, **make_update("cpu"), is_kda=True)
 
 

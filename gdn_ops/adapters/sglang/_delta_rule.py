@@ -89,13 +89,16 @@ def fused_sigmoid_gating_delta_rule_update(
 ) -> Tensor:
     """`gdn_ops.gated_delta_rule_update`, for any number of tokens a sequence. Returns o.
 
-    `state_v_first` says that the pool is `[P, HV, V, K]`, and not `[P, HV, K, V]`.
+    `state_v_first` says that the pool is `[P, HV, V, K]`, and not `[P, HV, K, V]`. With `is_kda`,
+    a has `HV * K` values a token, and dt_bias as many.
     A negative index gives a zero row, where the original computes one from a zero state.
     """
-    if is_kda:
-        raise NotImplementedError("gdn_ops does not support SGLang's is_kda, a decay per channel")
-    check_tensors(k=k, v=v)
+    check_tensors(A_log=A_log, a=a, dt_bias=dt_bias, k=k, v=v)
     pool = _as_pool(initial_state_source, initial_state_indices, k, v, state_v_first)
+    if is_kda:
+        a, A_log, dt_bias = _by_channel(a, k, v), A_log.flatten(), dt_bias.flatten()
+    elif a.dim() == 4:
+        raise ValueError(f"is_kda must be True for an a of shape {show_shape(a.shape)}, got False")
     return gated_delta_rule_update(
         *(q, k, v, a, b, A_log, dt_bias, pool, _without_dummy_rows(initial_state_indices)),
         cu_seqlens=cu_seqlens,
@@ -104,6 +107,16 @@ def fused_sigmoid_gating_delta_rule_update(
         softplus_beta=softplus_beta,
         softplus_threshold=softplus_threshold,
     )
+
+
+def _by_channel(a: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    B, T, HV, K = shape = (*v.shape[:3], k.shape[3])
+    if a.shape not in (shape, (B, T, HV * K), (B * T, HV, K), (B * T, HV * K)):
+        raise ValueError(
+            f"a must have shape [B, T, HV, K] = {show_shape(shape)} with is_kda, or its tokens or "
+            f"channels flat, got {show_shape(a.shape)}"
+        )
+    return a.reshape(shape)
 
 
 def _check_default_layout() -> None:
