@@ -86,10 +86,7 @@ def flashinfer(batch: int, contiguous: str, pool_dtype: torch.dtype) -> Call:
 
 
 def sglang(batch: int, contiguous: str, pool_dtype: torch.dtype) -> Call:
-    try:
-        from sglang.jit_kernel import cutedsl_gdn
-    except ImportError:  # that one file of SGLang also works alone on the path
-        import cutedsl_gdn  # type: ignore[no-redef]
+    from sglang.kernels.ops.attention import cutedsl_gdn
 
     q, k, v, a, b, A_log, dt_bias, pool, indices = draw_inputs(batch, pool_dtype)
     update = cutedsl_gdn.cutedsl_fused_sigmoid_gating_delta_rule_update
@@ -106,7 +103,7 @@ def _row(batch: int, contiguous: str, pool_dtype: torch.dtype) -> Row:
         contenders["FlashInfer"] = lambda batch, _, dtype: flashinfer(batch, "K", dtype)
     else:
         contenders |= {"fla": fla, "FlashInfer": flashinfer}
-        if contiguous == "V":
+        if contiguous == "K":
             contenders["SGLang"] = sglang
     precision = "bf16" if pool_dtype == torch.bfloat16 else "fp32"
     return Row(
