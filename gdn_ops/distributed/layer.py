@@ -25,6 +25,7 @@ class ParallelGatedDeltaNet(GatedDeltaNet):
 
     head_mesh: DeviceMesh | None = None
     context_mesh: DeviceMesh | None = None
+    _has_collectives = True
 
     def forward(self, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
         if self.context_mesh is not None and self.batch_invariant:

@@ -28,6 +28,7 @@ class PooledMixer(Mixer):
     """Serves with one op for each stage."""
 
     _public_name: str  # the public class's, for errors
+    _has_collectives = False
 
     def new_pool(
         self, size: int, *, state_dtype: torch.dtype = torch.float32, k_contiguous: bool = False

@@ -50,7 +50,7 @@ class StatePool:
 
     Attributes:
         conv: `[P, C, W - 1]` or `[P, C, W]`, the conv's latest inputs, oldest first.
-        recurrent: `[P, HV, K, V]`, fp32 or bf16, with either K or V contiguous.
+        recurrent: `[P, HV, K, V]`, fp32, bf16 or fp16. It is fastest with K or V contiguous.
     """
 
     conv: Tensor

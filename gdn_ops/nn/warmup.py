@@ -17,7 +17,8 @@ from gdn_ops._runtime import replay
 from gdn_ops._runtime.checks import INDEX_DTYPES, check_choice
 from gdn_ops._runtime.triton_launchers import make_loading_thread_safe
 from gdn_ops.core.step.layout import MAX_DRAFTS
-from gdn_ops.nn import RingPool, StatePool
+from gdn_ops.delta_rule.ops import MANY_SEQUENCES
+from gdn_ops.nn import KimiDeltaAttention, RingPool, StatePool
 from gdn_ops.nn.pooled_mixer import PooledMixer
 from gdn_ops.nn.ring_mixer import RingMixer
 
@@ -43,16 +44,21 @@ def warmup(
     Args:
         layer: a `GatedDeltaNet`, a `KimiDeltaAttention` or a patched transformers model. For a
             model it compiles what training and `generate` need, but for attention's variants for
-            other lengths.
+            other lengths. Under `HeadParallel` or `ContextParallel`, every rank must call this.
         pool: with one, it compiles the serving methods, for pools of that kind, dtypes and layout.
             Without, it compiles `forward` and its backward pass.
         index_dtypes: those that slots, `cu_seqlens` and the other integers will have.
-        workers: threads that compile; one for each processor by default.
+        workers: threads that compile; one for each processor by default. A parallel layer has
+            only the caller's, so that the ranks meet its collectives in the same order.
         progress: whether to show a progress bar.
     """
     _check_options(index_dtypes, workers)
+    is_parallel = isinstance(layer, PooledMixer) and layer._has_collectives
+    if is_parallel and workers not in (None, 1):
+        raise ValueError(f"workers must be 1 or None for a parallel layer, got {workers}")
     if isinstance(layer, PooledMixer):
         _check_loaded(layer)
+        _check_not_sharded(layer)
         if pool is None:
             groups = list(training_calls(layer, index_dtypes))
         else:
@@ -75,7 +81,7 @@ def warmup(
         tqdm(total=len(leaders + followers), desc="gdn_ops warmup", disable=not progress) as bar,
         _threads(workers or len(os.sched_getaffinity(0))) as threads,
     ):
-        for calls in (leaders, followers):
+        for calls in () if is_parallel else (leaders, followers):
             for _ in as_completed([threads.submit(run, call) for call in calls]):
                 bar.update()
         # Threads that meet a kernel together can overwrite each other's entry in Triton's memory
@@ -83,6 +89,7 @@ def warmup(
         replay.forget()  # a replay would not look there
         for call in leaders + followers:
             run(call)
+            bar.update(is_parallel)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -90,6 +97,13 @@ def warmup(
 def _check_loaded(layer: nn.Module) -> None:
     if any(parameter.is_meta for parameter in layer.parameters()):
         raise ValueError("layer must be on the device that it will run on, got one on meta")
+
+
+def _check_not_sharded(layer: PooledMixer) -> None:
+    """FSDP2's backward pass would accumulate gradients."""
+    own = (None, getattr(layer, "head_mesh", None))
+    if any(getattr(x, "device_mesh", None) not in own for x in layer.parameters()):
+        raise ValueError("layer must be warmed up before fully_shard, got a sharded one")
 
 
 def _model_calls(model: Any, pool: Any, index_dtypes: Sequence[torch.dtype]) -> list[Group]:
@@ -145,13 +159,15 @@ def _run_in_modes(
 
 
 def _zero_tokens(layer: PooledMixer, *shape: int) -> Tensor:
-    return layer._like_tokens().new_zeros(*shape, layer.hidden_size)
+    like = layer._like_tokens()  # may be a DTensor
+    return torch.zeros(*shape, layer.hidden_size, dtype=like.dtype, device=like.device)
 
 
 def training_calls(layer: PooledMixer, index_dtypes: Sequence[torch.dtype]) -> Iterator[Group]:
-    def forward(dtype: torch.dtype | None, backward: bool) -> None:
-        x = _zero_tokens(layer, 1, 2).requires_grad_()
-        cu_seqlens = None if dtype is None else torch.tensor([0, 2], dtype=dtype, device=x.device)
+    def forward(dtype: torch.dtype | None, backward: bool, sequences: int = 1) -> None:
+        x = _zero_tokens(layer, sequences if dtype is None else 1, 2).requires_grad_()
+        edges = [0, *[2] * sequences]
+        cu_seqlens = None if dtype is None else torch.tensor(edges, dtype=dtype, device=x.device)
         with torch.set_grad_enabled(backward):
             y = layer(x, cu_seqlens)
         if backward:
@@ -160,6 +176,8 @@ def training_calls(layer: PooledMixer, index_dtypes: Sequence[torch.dtype]) -> I
 
     for dtype in (None, *index_dtypes):
         yield [partial(forward, dtype, True), partial(forward, dtype, False)]
+        if isinstance(layer, KimiDeltaAttention):
+            yield [partial(forward, dtype, True, MANY_SEQUENCES)]
 
 
 def serving_calls(

@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
+import gdn_ops
 from gdn_ops.distributed import ContextParallel, HeadParallel
 from gdn_ops.nn import GatedDeltaNet
 from tests.distributed.ranks import grid, line, on_ranks
@@ -43,6 +45,23 @@ def test_heads(size, sizes):
     assert_step_matches(layer, parallel, [30], [0, 4, 4, 28])
     assert_step_matches(layer, parallel, [5], None)
     assert all(p.grad.placements == p.placements for p in parallel.parameters())
+
+
+@pytest.mark.parametrize("plan", [HeadParallel, ContextParallel])
+@on_ranks
+def test_warmup_makes_every_call_in_the_callers_thread(plan):
+    layer, threads = parallel_copy(long_memory_layer(), (plan(), line(2))), []
+    layer.out_proj.register_forward_hook(lambda *_: threads.append(threading.current_thread()))
+    gdn_ops.warmup(layer, progress=False)
+    assert len(threads) == 6 and all(x.grad is None for x in layer.parameters())
+    if plan is HeadParallel:
+        gdn_ops.warmup(layer, layer.new_pool(2, ring_size=4), progress=False)
+        assert len(threads) > 6
+    assert set(threads) == {threading.current_thread()}
+    with pytest.raises(ValueError, match="workers must be 1 or None for a parallel layer, got 2"):
+        gdn_ops.warmup(layer, workers=2)
+    with pytest.raises(ValueError, match="layer must be warmed up before fully_shard"):
+        gdn_ops.warmup(fully_shard(layer, mesh=grid()["outer"]))
 
 
 @pytest.mark.parametrize(("plan", "pieces"), [(HeadParallel, [9]), (ContextParallel, [2, 7])])

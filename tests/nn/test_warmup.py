@@ -8,9 +8,16 @@ import torch
 from triton.runtime.jit import JITFunction
 
 import gdn_ops
+from gdn_ops.nn import KimiDeltaAttention
 from tests.every_op.launches import logged_launches
 from tests.harness.offline import wanted_kernels
-from tests.nn.support import every_serving_call, every_training_call, make_layer
+from tests.nn.support import (
+    every_serving_call,
+    every_training_call,
+    integers,
+    make_layer,
+    tokens_for,
+)
 
 POOLS = {
     "plain": {},
@@ -42,6 +49,16 @@ def test_training_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         calls = every_training_call(layer)
         assert_nothing_compiles_after(lambda: gdn_ops.warmup(layer, progress=False), calls)
+
+
+def test_per_channel_training_on_hopper_with_many_short_sequences():
+    layer = make_layer(dtype=torch.bfloat16, sizes=(16, 1, 1, 128, 128), cls=KimiDeltaAttention)
+    with logged_launches() as log:
+        gdn_ops.warmup(layer, index_dtypes=[torch.int32], workers=1, progress=False)
+        warmed, log.entries = {x.kernel for x in log.entries}, []
+        layer(tokens_for(layer, 200, 4)).sum().backward()
+        layer(tokens_for(layer, 1, 600), integers(range(0, 601, 3))).sum().backward()
+    assert len(used := {x.kernel for x in log.entries}) > 10 and not used - warmed
 
 
 def test_it_shows_progress_uses_threads_and_changes_nothing(capsys):

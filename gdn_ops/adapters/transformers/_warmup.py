@@ -7,22 +7,26 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from gdn_ops.delta_rule.ops import MANY_SEQUENCES
+
 TOKENS = 4
 ROWS_OF_MASKS = (None, [0, 1, 1, 1], [1, 1, 1, 0])
 
 
-def warmup_calls(model: Any, packs: bool) -> list[list[Callable[[], object]]]:
+def warmup_calls(model: Any, packs: bool, by_channel: bool) -> list[list[Callable[[], object]]]:
     """In the groups of `gdn_ops.warmup`, which are one call each since all share kernels."""
     weight = model.get_input_embeddings().weight
 
-    def zeros(tokens: int) -> torch.Tensor:
-        return weight.new_zeros(1, tokens, weight.shape[1])
+    def zeros(tokens: int, rows: int = 1) -> torch.Tensor:
+        return weight.new_zeros(rows, tokens, weight.shape[1])
 
     def marks(row: list[int] | None, name: str = "attention_mask") -> dict[str, torch.Tensor]:
         return {} if row is None else {name: torch.tensor([row], device=weight.device)}
 
-    def train(inputs: dict[str, torch.Tensor], backward: bool) -> None:
-        x = zeros(TOKENS).requires_grad_()
+    def train(
+        inputs: dict[str, torch.Tensor], backward: bool, tokens: int = TOKENS, rows: int = 1
+    ) -> None:
+        x = zeros(tokens, rows).requires_grad_()
         with torch.set_grad_enabled(backward):
             y = model(inputs_embeds=x, use_cache=False, **inputs)[0]
         if backward:
@@ -39,6 +43,11 @@ def warmup_calls(model: Any, packs: bool) -> list[list[Callable[[], object]]]:
     if packs:
         batches.append(marks([0, 1, 0, 1], "position_ids"))
     calls = [functools.partial(train, x, backward) for x in batches for backward in (True, False)]
+    if by_channel:
+        calls.append(functools.partial(train, {}, True, rows=MANY_SEQUENCES))
+    if by_channel and packs:
+        pairs = marks([0, 1] * MANY_SEQUENCES, "position_ids")
+        calls.append(functools.partial(train, pairs, True, 2 * MANY_SEQUENCES))
     return [
         [call] for call in (*calls, *(functools.partial(generate, x) for x in ROWS_OF_MASKS[:2]))
     ]
