@@ -60,7 +60,7 @@ def plot_summary(results: Results, path: Path) -> None:
     """A line a suite, and on it a dot for each row of the default input that has a peer."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    figure = Figure(figsize=(8, 1 + 0.18 * len(results.suites)), layout="constrained")
     axes = figure.subplots()
     labels: list[str] = []
     for suite, rows in results.suites.items():
@@ -79,7 +79,7 @@ def plot_summary(results: Results, path: Path) -> None:
             labels.append(f"{suite}, against {', '.join(sorted(set(peers)))}")
     axes.axvline(1, color="darkgray")
     axes.set_xscale("log")
-    axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4], [f"{tick:g}×" for tick in ticks])
+    axes.set_xticks(ticks := [0.5, 1, 2, 4], [f"{tick:g}×" for tick in ticks])
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
     axes.minorticks_off()
     axes.invert_yaxis()
