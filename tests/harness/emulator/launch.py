@@ -173,11 +173,13 @@ class Grid:
         kernel = self.launch.program.kernel
         for z, y, x in itertools.product(*map(range, self.launch.grid[::-1])):
             try:
-                Block(self, (x, y, z)).run()
+                (block := Block(self, (x, y, z))).run()
             except Exception as error:
                 place = f"block {x, y, z} of {kernel.name[:60]} in {kernel.origin}"
                 error.add_note(f"{place}, with {self.schedule}")
                 raise
+            # Its cycles hold megabytes in few objects, which the collector would let pile up.
+            vars(block).clear()
 
 
 def run_launches(launches, storages, seed, history=None):

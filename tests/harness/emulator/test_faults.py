@@ -1,8 +1,11 @@
 """Each fault is one edit of a right kernel. The right one must pass, and the edit be caught."""
 
+import gc
+
 import pytest
 
 from tests.harness.emulator import BadAccess, Deadlock, KernelError, Race, Unsupported
+from tests.harness.emulator.races import RaceDetector
 from tests.harness.emulator.snippets import NEXT_KERNEL, run_snippet
 
 
@@ -203,3 +206,16 @@ def test_a_fault_is_caught_in_every_order(name):
             run_snippet(
                 code.replace(right, wrong), WARPS[code], seed, blocks=1 + (code is HAND_OVER)
             )
+
+
+def test_a_finished_block_frees_its_race_history_without_the_collector():
+    def detectors():
+        return sum(type(x) is RaceDetector for x in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = detectors()
+        run_snippet(EXCHANGE, warps=2)
+        assert detectors() == before
+    finally:
+        gc.enable()
