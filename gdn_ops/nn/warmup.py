@@ -124,7 +124,7 @@ def _model_calls(model: Any, pool: Any, index_dtypes: Sequence[torch.dtype]) -> 
         hasattr(x, "device_mesh") for x in model.parameters()
     ):
         raise ValueError("layer must be warmed up before it is sharded, got a parallel model")
-    return [group for text_model in patched for group in text_model._warmup_calls()]
+    return [group for x in patched for group in x._warmup_calls(MANY_SEQUENCES)]
 
 
 def _check_options(index_dtypes: Sequence[torch.dtype], workers: int | None) -> None:

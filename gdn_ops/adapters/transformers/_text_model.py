@@ -90,11 +90,11 @@ class AnyTextModel(Patched):
                 note_samples(cache, cu_seqlens, given)
         return output
 
-    def _warmup_calls(self: Any) -> Any:
+    def _warmup_calls(self: Any, many: int) -> Any:
         """`gdn_ops.warmup` finds a patched model by this method."""
         packs = self._knows_other_layers() and self._stock_mixer() is None
         by_channel = any(isinstance(x, ChannelDeltaNet) for x in self.modules())
-        return warmup_calls(self, packs, by_channel)
+        return warmup_calls(self, packs, many if by_channel else None)
 
     def _cut_tokens(self: Any, root: nn.Module, make_cut: CutMaker) -> None:
         """`ContextParallel` finds a patched model by this method."""

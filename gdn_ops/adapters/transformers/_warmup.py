@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from gdn_ops.delta_rule.ops import MANY_SEQUENCES
-
 TOKENS = 4
 ROWS_OF_MASKS = (None, [0, 1, 1, 1], [1, 1, 1, 0])
 
 
-def warmup_calls(model: Any, packs: bool, by_channel: bool) -> list[list[Callable[[], object]]]:
-    """In the groups of `gdn_ops.warmup`, which are one call each since all share kernels."""
+def warmup_calls(model: Any, packs: bool, many: int | None) -> list[list[Callable[[], object]]]:
+    """In the groups of `gdn_ops.warmup`, which are one call each since all share kernels.
+
+    `many` is a number of short sequences that take other kernels, if the model has such.
+    """
     weight = model.get_input_embeddings().weight
 
     def zeros(tokens: int, rows: int = 1) -> torch.Tensor:
@@ -43,11 +44,11 @@ def warmup_calls(model: Any, packs: bool, by_channel: bool) -> list[list[Callabl
     if packs:
         batches.append(marks([0, 1, 0, 1], "position_ids"))
     calls = [functools.partial(train, x, backward) for x in batches for backward in (True, False)]
-    if by_channel:
-        calls.append(functools.partial(train, {}, True, rows=MANY_SEQUENCES))
-    if by_channel and packs:
-        pairs = marks([0, 1] * MANY_SEQUENCES, "position_ids")
-        calls.append(functools.partial(train, pairs, True, 2 * MANY_SEQUENCES))
+    if many:
+        calls.append(functools.partial(train, {}, True, rows=many))
+    if many and packs:
+        pairs = marks([0, 1] * many, "position_ids")
+        calls.append(functools.partial(train, pairs, True, 2 * many))
     return [
         [call] for call in (*calls, *(functools.partial(generate, x) for x in ROWS_OF_MASKS[:2]))
     ]
