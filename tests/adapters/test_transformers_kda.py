@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils import parametrize
 
 import gdn_ops
+from gdn_ops.delta_rule import ops
 from tests.adapters.test_transformers_export import assert_generates_as_stock
 from tests.adapters.test_transformers_hooks import by_hook, by_new_forward, by_subclass
 from tests.adapters.transformers_models import (
@@ -266,6 +267,19 @@ def test_warmup_changes_nothing(family):
     )
     assert_same_bits(patched.state_dict(), before)
     assert all(x.grad is None for x in patched.parameters())
+
+
+@slow
+def test_warmup_reaches_both_backward_routes_dense_and_packed(monkeypatch):
+    routes, takes_triton = set(), ops._has_too_many_records
+
+    def noting(call):
+        routes.add((call.cu_seqlens is None, takes_triton(call)))
+        return takes_triton(call)
+
+    monkeypatch.setattr(ops, "_has_too_many_records", noting)
+    gdn_ops.warmup(patch(stock_model("kimi_linear")), workers=1, progress=False)
+    assert len(routes) == 4
 
 
 @slow
