@@ -110,8 +110,9 @@ def test_it_agrees_with_the_triton_kernels(target):
 @in_kernel
 @pytest.mark.parametrize("edges", [None, (0, 67, 134)], ids=["dense", "packed"])
 def test_without_states_or_dt_bias(target, edges):
-    options = {"rows": (2, 67) if edges is None else (1, 134), "edges": edges, "heads": (1, 1)}
-    arguments = make_channel_chunk(target.device, "softplus", **options, rates=(0.01,))
+    """With one head, the gradient of A_log would be a lone sum, which can cancel."""
+    options = {"rows": (2, 67) if edges is None else (1, 134), "edges": edges, "heads": (3, 3)}
+    arguments = make_channel_chunk(target.device, "softplus", **options, rates=(0.01,) * 3)
     cotangents = (draw_cotangents(arguments)[0], None)
     arguments |= {"initial_state": None, "dt_bias": None, "scale": 0.3, "beta_scale": 1.0}
     checked(arguments | {"g": arguments["g"].half()}, cotangents)
