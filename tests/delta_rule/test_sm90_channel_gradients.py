@@ -2,6 +2,7 @@
 
 import math
 
+import cutlass
 import pytest
 import torch
 
@@ -211,7 +212,14 @@ def test_strided_input_equals_dense(target, layout):
 @pytest.mark.parametrize(
     "variant",
     [
-        Variant(FP32, FP32, None, None, False, False, False, False),
+        pytest.param(
+            Variant(FP32, FP32, None, None, False, False, False, False),
+            marks=pytest.mark.xfail(
+                cutlass.__version__.startswith("4.9."),
+                reason="CuTe DSL 4.9 spills 104 bytes here, where 64 are allowed",
+                raises=AssertionError,
+            ),
+        ),
         Variant(BF16, BF16, FP32, FP32, False, True, True, False),
         Variant(BF16, BF16, FP32, FP32, True, True, True, True),
     ],
